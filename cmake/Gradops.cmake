@@ -1,0 +1,53 @@
+# gradops_add_libraries(CPU <sources>... CUDA <sources>...)
+#
+# Turns csrc/ops.cpp and a package's kernels into what its loader looks for, in <package>/lib:
+# one library for each CPU instruction set, one for CUDA, and build.json, which describes them.
+
+include(${CMAKE_CURRENT_LIST_DIR}/Targets.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
+
+function(gradops_add_libraries)
+  cmake_parse_arguments(PARSE_ARGV 0 sources "" "" "CPU;CUDA")
+  set(destination ${PROJECT_NAME}/lib)
+
+  # A library each, or the linker could merge an AVX-512 inline function into baseline code.
+  set(isas baseline)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    list(APPEND isas avx2 avx512)
+  endif()
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+
+  gradops_target(cpu_ops OBJECT csrc/ops.cpp ${GRADOPS_INCLUDE}/gradops/torch/cpu_runtime.cpp)
+  gradops_use_torch(cpu_ops)
+  foreach(isa IN LISTS isas)
+    gradops_target(${isa} MODULE ${sources_CPU})
+    target_compile_options(${isa} PRIVATE ${${isa}_flags} -ffp-contract=fast)
+    target_link_libraries(${isa} PRIVATE cpu_ops)
+    install(TARGETS ${isa} DESTINATION ${destination})
+  endforeach()
+
+  set(cuda_version "")
+  set(cuda_archs "")
+  if(CMAKE_CUDA_COMPILER_LOADED)
+    gradops_target(cuda_ops OBJECT csrc/ops.cpp)
+    gradops_use_torch(cuda_ops)
+    target_compile_definitions(cuda_ops PRIVATE USE_CUDA)
+    gradops_target(cuda_kernels MODULE ${sources_CUDA})
+    gradops_use_cuda(cuda_kernels cuda_archs)
+    target_link_libraries(cuda_kernels PRIVATE cuda_ops)
+    install(TARGETS cuda_kernels DESTINATION ${destination})
+    string(REGEX MATCH "^[0-9]+\\.[0-9]+" cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
+  endif()
+
+  list(TRANSFORM cuda_archs REPLACE "^.+$" "\"\\0\"")
+  list(JOIN cuda_archs ", " cuda_archs)
+  file(CONFIGURE OUTPUT build.json CONTENT [[
+{
+  "version": "@SKBUILD_PROJECT_VERSION_FULL@",
+  "cuda_version": "@cuda_version@",
+  "cuda_archs": [@cuda_archs@]
+}
+]] @ONLY)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/build.json DESTINATION ${destination})
+endfunction()

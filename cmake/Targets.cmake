@@ -1,0 +1,47 @@
+# The settings that every gradops target shares. GRADOPS_INCLUDE is the shared headers' folder.
+
+option(GRADOPS_STRICT "Make compiler warnings and register spills errors" OFF)
+option(GRADOPS_SANITIZE "Build host code with ASan and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+function(gradops_target name kind)
+  add_library(${name} ${kind} ${ARGN})
+  target_include_directories(${name} PRIVATE ${GRADOPS_INCLUDE})
+  set_target_properties(${name} PROPERTIES
+    CXX_STANDARD 20
+    CXX_STANDARD_REQUIRED ON
+    CXX_VISIBILITY_PRESET hidden
+    VISIBILITY_INLINES_HIDDEN ON
+    POSITION_INDEPENDENT_CODE ON
+    COMPILE_WARNING_AS_ERROR ${GRADOPS_STRICT})
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+  if(GRADOPS_SANITIZE)
+    set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+    target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+    target_link_options(${name} PUBLIC ${sanitizers})
+  endif()
+endfunction()
+
+# Torch's stable ABI, from 2.10 on. Its own CMake package is not used: that of a CUDA build
+# demands a toolkit and probes for a GPU.
+function(gradops_use_torch name)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "from importlib.util import find_spec; print(find_spec('torch').origin)"
+    OUTPUT_VARIABLE torch_init
+    OUTPUT_STRIP_TRAILING_WHITESPACE
+    ERROR_QUIET)
+  cmake_path(GET torch_init PARENT_PATH torch)
+  if(NOT EXISTS "${torch}/include/torch/csrc/stable/version.h")
+    message(FATAL_ERROR "The build needs torch 2.10 or later, installed for ${Python_EXECUTABLE}")
+  endif()
+  target_include_directories(${name} SYSTEM PRIVATE ${torch}/include)
+  target_compile_definitions(${name} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+  target_link_directories(${name} PUBLIC ${torch}/lib)
+  target_link_libraries(${name} PUBLIC torch_cpu)
+endfunction()

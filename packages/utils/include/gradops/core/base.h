@@ -1,0 +1,37 @@
+// The vocabulary that host and device code share.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define GRADOPS_INLINE __host__ __device__ __forceinline__
+#else
+#define GRADOPS_INLINE inline __attribute__((always_inline))
+#endif
+
+// For a lambda that captures registers: out of line, they would live in memory.
+#define GRADOPS_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace gradops {
+
+// The cudaStream_t that a kernel runs on. CPU kernels ignore it.
+using Stream = void*;
+
+template <int N>
+using Int = std::integral_constant<int, N>;
+
+// By value, unlike std::min and std::max, and callable on a GPU.
+GRADOPS_INLINE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+GRADOPS_INLINE constexpr int64_t greater(int64_t a, int64_t b) { return a < b ? b : a; }
+
+// For a >= 0 and b > 0.
+GRADOPS_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+GRADOPS_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// The size of the fewest equal parts, none above `limit`, that cover `total` > 0.
+GRADOPS_INLINE constexpr int64_t even_part(int64_t total, int64_t limit) {
+  return ceil_div(total, ceil_div(total, limit));
+}
+
+}  // namespace gradops

@@ -1,0 +1,248 @@
+// SIMD on the vector extensions of GCC and Clang: arithmetic and comparison are the language's own,
+// and this file adds what they lack. Nothing here needs aligned addresses.
+#pragma once
+
+#include <gradops/core/dtype.h>
+
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace gradops::cpu {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64, kVectorRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32, kVectorRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kVectorBytes = 16, kVectorRegisters = 32;
+#else
+inline constexpr int kVectorBytes = 16, kVectorRegisters = 16;
+#endif
+
+template <class T, int N>
+struct VecType {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+
+template <class T, int N = kVectorBytes / sizeof(T)>
+using Vec = typename VecType<T, N>::type;
+
+template <class V>
+using Lane = std::remove_cvref_t<decltype(V{}[0])>;
+
+template <class V>
+inline constexpr int kLanes = sizeof(V) / sizeof(Lane<V>);
+
+// Signed integers, one for each lane of V and as wide.
+template <class V>
+using Indices = Vec<std::conditional_t<sizeof(Lane<V>) == 8, int64_t, int32_t>, kLanes<V>>;
+
+// f(Int<0>), ..., f(Int<N - 1>). Arrays indexed this way stay in registers.
+template <int N, class F>
+GRADOPS_INLINE void unroll(F&& f) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      GRADOPS_INLINE_LAMBDA { (f(Int<I>{}), ...); }(std::make_integer_sequence<int, N>{});
+}
+
+// Covers [0, total) with calls f(Int<size>, start), taking the largest of `Sizes` that fits.
+template <int... Sizes, class F>
+GRADOPS_INLINE void for_each_block(int64_t total, F&& f) {
+  static_assert(((Sizes == 1) || ...));
+  for (int64_t start = 0; start < total;) {
+    (void)((total - start >= Sizes && (f(Int<Sizes>{}, start), start += Sizes)) || ...);
+  }
+}
+
+template <class V>
+GRADOPS_INLINE V load(const void* from) {
+  V v;
+  memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+GRADOPS_INLINE void store(void* to, V v) {
+  memcpy(to, &v, sizeof v);
+}
+
+// A load that the compiler may not repeat as the memory operand of each use.
+template <class V>
+GRADOPS_INLINE V load_once(const void* from) {
+  V v = load<V>(from);
+#ifdef __x86_64__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+// Asks for the line `ahead` elements past `base`, which need not exist.
+template <class T>
+GRADOPS_INLINE void prefetch(const T* base, int64_t ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead * sizeof(T)), 0, 2);
+}
+
+// Lane k of the result is v[index[k]], or zero where index[k] is negative.
+template <class V>
+GRADOPS_INLINE V shuffle(V v, Indices<V> index) {
+#ifdef __clang__
+  V picked;
+  unroll<kLanes<V>>([&](auto k) { picked[k()] = v[index[k()] & (kLanes<V> - 1)]; });
+#else
+  const V picked = __builtin_shuffle(v, index);
+#endif
+  return index < 0 ? V{} : picked;
+}
+
+template <class V, class T>
+GRADOPS_INLINE V decode(T, Vec<uint16_t, kLanes<V>> codes) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64) {
+    if constexpr (std::is_same_v<T, Float16>) return _mm512_maskz_cvtph_ps(-1, __m256i(codes));
+    return V(_mm512_maskz_slli_epi32(-1, _mm512_maskz_cvtepu16_epi32(-1, __m256i(codes)), 16));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32) {
+    if constexpr (std::is_same_v<T, Float16>) return _mm256_cvtph_ps(__m128i(codes));
+    return V(_mm256_slli_epi32(_mm256_cvtepu16_epi32(__m128i(codes)), 16));
+  }
+#endif
+  return bits::decode<V>(T{}, __builtin_convertvector(codes, Vec<uint32_t, kLanes<V>>));
+}
+
+template <class T, class V>
+GRADOPS_INLINE Vec<uint16_t, kLanes<V>> encode(T, V v) {
+  using Codes = Vec<uint16_t, kLanes<V>>;
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, Float16> && sizeof(V) == 64) {
+    return Codes(_mm512_maskz_cvtps_ph(-1, v, _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<T, Float16> && sizeof(V) == 32) {
+    return Codes(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
+  return __builtin_convertvector((bits::encode<Vec<uint32_t, kLanes<V>>>(T{}, v)), Codes);
+}
+
+// The first lanes of a V, for the end of a row. Memory past them is never touched, and they load
+// as zeros. T is V's lane type, or a 16-bit type that is converted on the way.
+template <class V>
+class Prefix {
+ public:
+  GRADOPS_INLINE explicit Prefix(int64_t available) : count_(lesser(available, kLanes<V>)) {}
+
+  template <class T>
+  GRADOPS_INLINE V load(const T* from) const {
+    if constexpr (std::is_same_v<T, Lane<V>>) {
+      return load_bits<V>(from);
+    } else {
+      return decode<V>(T{}, load_bits<Vec<uint16_t, kLanes<V>>>(from));
+    }
+  }
+
+  template <class T>
+  GRADOPS_INLINE void store(T* to, V v) const {
+    if constexpr (std::is_same_v<T, Lane<V>>) {
+      store_bits(to, v);
+    } else {
+      store_bits(to, encode(T{}, v));
+    }
+  }
+
+  template <class T>
+  GRADOPS_INLINE V load(const T* from, int64_t stride) const {
+    if (stride == 1) return load(from);
+    T lanes[kLanes<V>] = {};
+    for (int k = 0; k < count_; ++k) lanes[k] = from[k * stride];
+    return Prefix(kLanes<V>).load(lanes);
+  }
+
+  template <class T>
+  GRADOPS_INLINE void store(T* to, int64_t stride, V v) const {
+    if (stride == 1) return store(to, v);
+    T lanes[kLanes<V>];
+    Prefix(kLanes<V>).store(lanes, v);
+    for (int k = 0; k < count_; ++k) to[k * stride] = lanes[k];
+  }
+
+ private:
+#ifdef __AVX512F__
+  template <class Bits>
+  GRADOPS_INLINE uint64_t byte_mask() const {
+    return ~uint64_t{0} >> (64 - count_ * sizeof(Lane<Bits>));
+  }
+
+  template <class Bits>
+  GRADOPS_INLINE Bits load_bits(const void* from) const {
+    const uint64_t mask = byte_mask<Bits>();
+    if constexpr (sizeof(Bits) == 64) return Bits(_mm512_maskz_loadu_epi8(mask, from));
+    if constexpr (sizeof(Bits) == 32) return Bits(_mm256_maskz_loadu_epi8(mask, from));
+    if constexpr (sizeof(Bits) == 16) return Bits(_mm_maskz_loadu_epi8(mask, from));
+  }
+
+  template <class Bits>
+  GRADOPS_INLINE void store_bits(void* to, Bits v) const {
+    const uint64_t mask = byte_mask<Bits>();
+    if constexpr (sizeof(Bits) == 64) _mm512_mask_storeu_epi8(to, mask, __m512i(v));
+    if constexpr (sizeof(Bits) == 32) _mm256_mask_storeu_epi8(to, mask, __m256i(v));
+    if constexpr (sizeof(Bits) == 16) _mm_mask_storeu_epi8(to, mask, __m128i(v));
+  }
+#else
+#ifdef __AVX2__
+  GRADOPS_INLINE __m256i word_mask() const {
+    return __m256i(Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < count_ * int{sizeof(Lane<V>) / 4});
+  }
+#endif
+
+  template <class Bits>
+  GRADOPS_INLINE Bits load_bits(const void* from) const {
+#ifdef __AVX2__
+    if constexpr (sizeof(Bits) == 32) {
+      return Bits(_mm256_maskload_ps(static_cast<const float*>(from), word_mask()));
+    }
+#endif
+    if (count_ == kLanes<V>) [[likely]] return cpu::load<Bits>(from);
+    Bits v{};
+    unroll<kLanes<V> - 1>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      if (k < count_) v[k()] = cpu::load<Lane<Bits>>(static_cast<const Lane<Bits>*>(from) + k);
+    });
+    return v;
+  }
+
+  // Lane by lane, because the masked store of AVX2 is very slow on older AMD cores.
+  template <class Bits>
+  GRADOPS_INLINE void store_bits(void* to, Bits v) const {
+    if (count_ == kLanes<V>) [[likely]] return cpu::store(to, v);
+    unroll<kLanes<V> - 1>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      if (k < count_) cpu::store<Lane<Bits>>(static_cast<Lane<Bits>*>(to) + k, v[k()]);
+    });
+  }
+#endif
+
+  int count_;
+};
+
+// Calls f(start, Prefix<V>) for each vector of a row.
+template <class V, class F>
+GRADOPS_INLINE void for_each_vector(int64_t length, F&& f) {
+  for (int64_t start = 0; start < length; start += kLanes<V>) f(start, Prefix<V>(length - start));
+}
+
+// Calls f(V{}) for the vector V in which rows of `dtype` and `length` accumulate. Short rows take
+// half an AVX-512 register, which runs at twice the rate on many cores.
+template <class F>
+void dispatch_vector(DType dtype, int64_t length, F&& f) {
+  if (dtype == DType::kFloat64) return f(Vec<double>{});
+  if constexpr (kVectorBytes == 64) {
+    if (length <= 8) return f(Vec<float, 8>{});
+  }
+  f(Vec<float>{});
+}
+
+}  // namespace gradops::cpu

@@ -1,0 +1,37 @@
+// Argument checks for ops.cpp. `torch.ops` can be called directly, so these are what keeps a kernel
+// in bounds.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <torch/headeronly/util/HeaderOnlyArrayRef.h>
+
+namespace gradops {
+
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+template <class T>
+void print(std::ostream& out, const T& part) {
+  out << part;
+}
+
+inline void print(std::ostream& out, const Sizes& sizes) {
+  out << '(';
+  for (size_t dim = 0; dim < sizes.size(); ++dim) out << (dim ? ", " : "") << sizes[dim];
+  out << ')';
+}
+
+// Raises a RuntimeError whose message is the parts, joined.
+template <class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  std::ostringstream message;
+  (print(message, parts), ...);
+  throw std::runtime_error(message.str());
+}
+
+template <class... Parts>
+void check(bool condition, const Parts&... parts) {
+  if (!condition) fail(parts...);
+}
+
+}  // namespace gradops

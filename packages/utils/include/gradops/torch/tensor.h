@@ -1,0 +1,71 @@
+// From torch's stable-ABI tensors to the views that kernels take.
+#pragma once
+
+#include <gradops/core/view.h>
+#include <gradops/torch/check.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+namespace gradops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+inline DType dtype_of(ScalarType type, const char* name) {
+  switch (type) {
+    case ScalarType::Float:
+      return DType::kFloat32;
+    case ScalarType::Double:
+      return DType::kFloat64;
+    case ScalarType::BFloat16:
+      return DType::kBFloat16;
+    case ScalarType::Half:
+      return DType::kFloat16;
+    default:
+      fail(name, " must be float32, float64, bfloat16 or float16, but is ", toString(type));
+  }
+}
+
+// A view for a kernel to read. Asking for mutable data would copy a lazily cloned tensor.
+template <int Rank>
+View<Rank> view_of(const Tensor& tensor, const char* name) {
+  check(tensor.defined(), name, " must be a tensor, but is None");
+  const Sizes sizes = tensor.sizes(), strides = tensor.strides();
+  check(sizes.size() == Rank, name, " must have ", Rank, " dimensions, but has shape ", sizes);
+  const DType dtype = dtype_of(tensor.scalar_type(), name);
+  View<Rank> view{const_cast<void*>(tensor.const_data_ptr()), dtype, {}, {}};
+  for (int dim = 0; dim < Rank; ++dim) {
+    view.size[dim] = sizes[dim];
+    // A dimension of one element may carry any stride. 1 keeps it on the contiguous paths.
+    view.stride[dim] = sizes[dim] == 1 ? 1 : strides[dim];
+  }
+  check(view.data || view.numel() == 0, name, " has shape ", sizes, ", but no storage");
+  return view;
+}
+
+inline void check_shape(const Tensor& tensor, const char* name, Sizes expected) {
+  const Sizes sizes = tensor.sizes();
+  check(sizes.equals(expected), name, " must have shape ", expected, ", but has shape ", sizes);
+}
+
+inline void check_same_device(const Tensor& tensor, const char* name, const Tensor& other,
+                              const char* other_name) {
+  check(tensor.device() == other.device(), name, " must be on the same device as ", other_name);
+}
+
+inline void check_same_dtype(const Tensor& tensor, const char* name, const Tensor& other,
+                             const char* other_name) {
+  check(tensor.scalar_type() == other.scalar_type(), name, " must be ",
+        toString(other.scalar_type()), " like ", other_name, ", but is ",
+        toString(tensor.scalar_type()));
+}
+
+// An uninitialised tensor on the device of `like`.
+inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool channels_last = false) {
+  using torch::headeronly::MemoryFormat;
+  return torch::stable::empty(
+      sizes, type, std::nullopt, like.device(), std::nullopt,
+      channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous);
+}
+
+}  // namespace gradops

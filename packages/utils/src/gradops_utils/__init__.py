@@ -1,0 +1,6 @@
+"""What the gradops operator packages share. Users of those packages need nothing from here."""
+
+from .extension import BuildInfo, Extension, MissingKernelsWarning
+from .operators import Context, Operator
+
+__all__ = ["BuildInfo", "Context", "Extension", "MissingKernelsWarning", "Operator"]

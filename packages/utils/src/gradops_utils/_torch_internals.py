@@ -1,0 +1,60 @@
+"""Every private torch API that gradops uses. tests/ holds each of them to its purpose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+OpOverload = torch._ops.OpOverload
+KeySet = torch._C.DispatchKeySet
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply` for an Autograd kernel, which torch.func enters once for each transform."""
+    allowed = _functorch.get_single_level_autograd_function_allowed()
+    _functorch.set_single_level_autograd_function_allowed(True)
+    try:
+        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+    finally:
+        _functorch.set_single_level_autograd_function_allowed(allowed)
+
+
+def autograd_modes() -> tuple[bool, bool]:
+    """Whether reverse and forward mode are recording."""
+    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+
+def redispatch(op: OpOverload, keys: KeySet, modes: tuple[bool, bool], *args: Any) -> Any:
+    """Runs `op` below autograd, from a Function's forward.
+
+    A Function turns both modes off, but an outer torch.func transform must still see the call, so
+    the caller's `modes` are put back for it.
+    """
+    torch._C._set_grad_enabled(modes[0])
+    torch._C._set_fwd_grad_enabled(modes[1])
+    try:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+    finally:
+        torch._C._set_grad_enabled(False)
+        torch._C._set_fwd_grad_enabled(False)
+
+
+@contextmanager
+def nested_forward_mode(tensors: tuple[torch.Tensor, ...]) -> Iterator[list[torch.Tensor]]:
+    """Inside a Function's jvp: lets outer transforms differentiate it, and gives the primals."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        # The level is named because compiled code does not keep forward_ad's own count.
+        yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in tensors]
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the running backward pass will use the gradient that flows to `node`."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        # Raised for a leaf that autograd.grad is to return, and outside of a backward pass.
+        return True

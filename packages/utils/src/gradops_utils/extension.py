@@ -1,0 +1,88 @@
+"""An op package's side of torch's dispatcher: its libraries, its ops, and its fallbacks."""
+
+import json
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypedDict
+
+import torch
+
+from . import loader
+from .operators import Operator, autograd_kernel, vmap_rule
+
+__all__ = ["BuildInfo", "Extension", "MissingKernelsWarning"]
+
+
+class BuildInfo(TypedDict):
+    version: str
+    cpu_isa: str
+    cuda_version: str | None
+    cuda_archs: list[str]
+    cuda_loaded: bool
+    cuda_problem: str | None
+
+
+class MissingKernelsWarning(UserWarning):
+    """A CUDA tensor is being served by the slow reference."""
+
+
+class Extension:
+    """Loads the libraries of `package`, whose ops live in `torch.ops.<package>`."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+        self._library = torch.library.Library(package, "DEF")
+        self._warned = False
+
+        folder = loader.library_folder(package)
+        self._build = json.loads((folder / "build.json").read_text())
+        self._cpu_isa = loader.cpu_isa()
+        loader.load_cpu(folder, self._cpu_isa)
+
+        self._cuda_error: OSError | None = None
+        self._cuda_problem = loader.why_no_cuda(self._build["cuda_version"], torch.version.cuda)
+        if self._cuda_problem is None:
+            try:
+                loader.load_cuda(folder)
+            except OSError as error:
+                # The CPU kernels still work, so this is raised when a CUDA tensor arrives.
+                self._cuda_error = error
+                self._cuda_problem = f"its CUDA library failed to load: {loader.root_cause(error)}"
+
+    def build_info(self) -> BuildInfo:
+        return BuildInfo(
+            version=self._build["version"],
+            cpu_isa=self._cpu_isa,
+            cuda_version=self._build["cuda_version"] or None,
+            cuda_archs=list(self._build["cuda_archs"]),
+            cuda_loaded=self._cuda_problem is None,
+            cuda_problem=self._cuda_problem,
+        )
+
+    def define(self, rules: type[Operator]) -> Callable[..., Any]:
+        """Registers the operator, and returns it as found in `torch.ops`."""
+        library = self._library
+        name = library.define(rules.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        op = getattr(getattr(torch.ops, self._package), name).default
+        library.impl(name, rules.reference, "CompositeExplicitAutograd")
+        library.impl(name, autograd_kernel(op, rules), "Autograd", with_keyset=True)
+        if self._cuda_problem is not None:
+            library.impl(name, partial(self._without_cuda_kernels, rules.reference), "CUDA")
+        torch.library.register_fake(op, rules.fake, lib=library)
+        torch.library.register_vmap(op, vmap_rule(op, rules), lib=library)
+        return op  # type: ignore[no-any-return]
+
+    def _without_cuda_kernels(self, reference: Callable[..., Any], *args: Any) -> Any:
+        problem = f"{self._package} has no CUDA kernels here: {self._cuda_problem}."
+        remedy = (
+            "To get them, reinstall it from source with GRADOPS_CUDA=on and the nvcc of CUDA "
+            f"{torch.version.cuda} on PATH."
+        )
+        if self._cuda_error is not None:
+            raise RuntimeError(f"{problem} {remedy}") from self._cuda_error
+        if not self._warned:
+            self._warned = True
+            message = f"{problem} It is running its slow reference instead. {remedy}"
+            warnings.warn(message, MissingKernelsWarning, stacklevel=2)
+        return reference(*args)

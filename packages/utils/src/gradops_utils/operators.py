@@ -1,0 +1,126 @@
+"""Declares an operator once, and makes it behave like one of torch's own.
+
+`torch.library.register_autograd` has no forward mode, and silently gives zero tangents. Here the
+op's Autograd kernel is a Function with both rules, applied at one torch.func level at a time, which
+is how built-in ops work. So the same rules serve eager mode, nested transforms, torch.compile,
+exported programs and direct `torch.ops` calls, and Dynamo sees nothing but the op.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from . import _torch_internals as internals
+
+__all__ = ["Context", "Operator"]
+
+Context = Any
+"""A Function's `ctx`. Its `options` are the op's arguments after the tensors."""
+
+
+class Operator:
+    """Subclass this, and hand the class to `Extension.define`. Tensors come first in the schema."""
+
+    schema: ClassVar[str]
+
+    fake: ClassVar[Callable[..., Any]]
+    """(*args): empty outputs with the kernels' shapes, dtypes and strides."""
+
+    reference: ClassVar[Callable[..., Any]]
+    """(*args): the outputs in plain torch, for devices without kernels."""
+
+    save: ClassVar[Callable[..., None]]
+    """(ctx, needs, *tensors): keeps what the gradients flagged in `needs` depend on."""
+
+    backward: ClassVar[Callable[..., Sequence[Tensor | None]]]
+    """(ctx, needs, *grads): a gradient for each tensor, or None where it is not needed."""
+
+    @staticmethod
+    def jvp(
+        op: Callable[..., Any],
+        primals: Sequence[Tensor],
+        tangents: Sequence[Tensor | None],
+        options: Sequence[Any],
+    ) -> Any:
+        """The outputs' tangents. By default, the op is linear in each tensor on its own."""
+        terms = [
+            op(*primals[:index], tangent, *primals[index + 1 :], *options)
+            for index, tangent in enumerate(tangents)
+            if tangent is not None
+        ]
+        return reduce(torch.add, terms)
+
+    @staticmethod
+    def vmap(
+        op: Callable[..., Any],
+        size: int,
+        tensors: Sequence[Tensor],
+        options: Sequence[Any],
+    ) -> Any:
+        """The op on tensors with a new first dimension. By default, it joins the batch."""
+        shape = size, tensors[0].shape[1]
+        result = op(*(tensor.flatten(0, 1) for tensor in tensors), *options)
+        if isinstance(result, Tensor):
+            return result.unflatten(0, shape)
+        return tuple(output.unflatten(0, shape) for output in result)
+
+
+def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any]:
+    count = _tensor_count(rules)
+
+    def forward(ctx: Context, *args: Any) -> Any:
+        tensors, ctx.options, (keys, modes) = args[:count], args[count:-1], args[-1]
+        result = internals.redispatch(op, keys, modes, *tensors, *ctx.options)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_forward(*tensors)
+        if modes[0]:
+            rules.save(ctx, ctx.needs_input_grad[:count], *tensors)
+        return result
+
+    def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        constants = (None,) * (len(ctx.options) + 1)
+        if all(grad is None for grad in grads):
+            return (None,) * count + constants
+        return *rules.backward(ctx, _wanted_gradients(ctx, count), *grads), *constants
+
+    def jvp(ctx: Context, *tangents: Tensor | None) -> Any:
+        with internals.nested_forward_mode(ctx.saved_tensors) as primals:
+            return rules.jvp(op, primals, tangents[:count], ctx.options)
+
+    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    function = type(rules.__name__, (torch.autograd.Function,), methods)
+
+    def kernel(keys: internals.KeySet, *args: Any) -> Any:
+        return internals.apply_at_this_level(function, *args, (keys, internals.autograd_modes()))
+
+    return kernel
+
+
+def vmap_rule(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any]:
+    count = _tensor_count(rules)
+
+    def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
+        tensors = [
+            tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+            for tensor, dim in zip(args[:count], dims[:count], strict=True)
+        ]
+        return rules.vmap(op, info.batch_size, tensors, args[count:]), 0
+
+    return rule
+
+
+def _tensor_count(rules: type[Operator]) -> int:
+    arguments, _ = rules.schema.split("->")
+    return arguments.count("Tensor ")
+
+
+def _wanted_gradients(ctx: Context, count: int) -> Sequence[bool]:
+    """`needs_input_grad`, less what this pass would throw away, as in `autograd.grad(y, x)`."""
+    needs: Sequence[bool] = ctx.needs_input_grad[:count]
+    if sum(needs) < 2 or torch.compiler.is_compiling():
+        return needs
+    edges = zip(needs, ctx.next_functions, strict=True)
+    return [needed and internals.is_wanted(node) for needed, (node, _) in edges]
