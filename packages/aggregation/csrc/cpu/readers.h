@@ -1,0 +1,44 @@
+// The window run backwards, for gradients: which taps of which outputs read each input index.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "../window.h"
+#include "row_map.h"
+
+namespace gradops::aggregation {
+
+struct Reader {
+  int64_t out, tap;
+};
+
+// Axis::for_each_reader as a table.
+class Readers {
+ public:
+  explicit Readers(const Axis& axis) : first_(axis.input + 1) {
+    for (int64_t index = 0; index < axis.input; ++index) {
+      axis.for_each_reader(index, [&](int64_t out, int64_t tap) { all_.push_back({out, tap}); });
+      first_[index + 1] = all_.size();
+    }
+  }
+
+  // The readers of `count` consecutive indices.
+  std::span<const Reader> of(int64_t index, int64_t count = 1) const {
+    return {all_.data() + first_[index], all_.data() + first_[index + count]};
+  }
+
+ private:
+  std::vector<int64_t> first_;
+  std::vector<Reader> all_;
+};
+
+// Sums one row for each tap, `pitch` apart and indexed by output, into the input row that they read.
+template <class V>
+RowMap<V> fold_columns(const Axis& axis, int64_t pitch) {
+  return RowMap<V>(axis.kernel * pitch, axis.input, [&](int64_t index, auto add) {
+    axis.for_each_reader(index, [&](int64_t out, int64_t tap) { add(tap * pitch + out); });
+  });
+}
+
+}  // namespace gradops::aggregation

@@ -1,0 +1,149 @@
+// What the output and the weight gradient share. A block takes a tile of output pixels of one group,
+// a thread for each pixel, so a warp's accesses to the weights, the largest tensor, are coalesced.
+// The input, which every tap reads again, is padded and converted once, into shared memory.
+#pragma once
+
+#include <gradops/cuda/launch.cuh>
+
+#include "../params.h"
+
+namespace gradops::aggregation {
+
+using namespace cuda;
+
+inline constexpr int kMaxThreads = 256;
+
+struct Tiling {
+  int rows, columns;     // Output pixels in a tile.
+  int64_t down, across;  // Tiles in a map.
+  int64_t patch_rows, patch_columns;
+
+  explicit Tiling(const Window& window) {
+    // Whole rows while they are short, since those are adjacent in memory; else a warp for each.
+    const int64_t height = window.rows.output, width = window.columns.output;
+    columns = width <= 2 * kWarpSize ? width : kWarpSize;
+    rows = even_part(height, kMaxThreads / columns);
+    down = ceil_div(height, rows);
+    across = ceil_div(width, columns);
+    patch_rows = window.rows.span(rows);
+    patch_columns = window.columns.span(columns);
+  }
+
+  int threads() const { return round_up(rows * columns, kWarpSize); }
+
+  bool patch_fits(int64_t bytes_per_pixel) const {
+    return patch_rows <= kSharedBytes / bytes_per_pixel / patch_columns;
+  }
+};
+
+// A thread's place: its block's tile, and its own pixel there.
+struct Place {
+  int64_t n, group;
+  int top, left;
+  int row, column;
+  bool active;  // Whether it has a pixel. The others still help to load the patch.
+
+  __device__ Place(const AggregationParams& p, const Tiling& tiling, int64_t tile) {
+    left = peel(tile, tiling.across) * tiling.columns;
+    top = peel(tile, tiling.down) * tiling.rows;
+    group = peel(tile, p.groups());
+    n = tile;
+    row = threadIdx.x / tiling.columns;
+    column = threadIdx.x % tiling.columns;
+    active = row < tiling.rows && h() < p.window.rows.output && w() < p.window.columns.output;
+  }
+
+  __device__ int h() const { return top + row; }
+  __device__ int w() const { return left + column; }
+};
+
+// Reads `Channels` of the group's channels at the taps of a thread's pixel. Channels past the group's
+// end read as zero. If not `Staged`, it reads global memory, for windows too large to stage.
+template <class T, int Channels, bool Staged>
+class Patch {
+ public:
+  using Acc = Accumulator<T>;
+
+  __device__ Patch(const AggregationParams& p, const Tiling& tiling, const Place& place)
+      : p_(p), tiling_(tiling), place_(place) {}
+
+  // Moves to the group's channels from `first` on. Every thread of the block must call it.
+  __device__ void load(int64_t first, int64_t group_size) {
+    planes_ = p_.input.at<const T>(place_.n, place_.group + first * p_.groups());
+    channels_ = lesser(group_size - first, Channels);
+    if constexpr (Staged) {
+      const Axis &rows = p_.window.rows, &columns = p_.window.columns;
+      __syncthreads();  // The last patch may still be in use.
+      for (int cell = threadIdx.x; cell < cells(); cell += blockDim.x) {
+        Acc values[Channels];
+        fetch(rows.source(rows.position(place_.top, 0) + cell / pitch()),
+              columns.source(columns.position(place_.left, 0) + cell % pitch()), values);
+#pragma unroll
+        for (int c = 0; c < Channels; ++c) shared_memory<Acc>()[c * cells() + cell] = values[c];
+      }
+      __syncthreads();
+    }
+  }
+
+  __device__ void read(int i, int j, Acc (&values)[Channels]) const {
+    const Axis &rows = p_.window.rows, &columns = p_.window.columns;
+    if constexpr (Staged) {
+      const int y = place_.row * rows.stride + i * rows.dilation;
+      const int x = place_.column * columns.stride + j * columns.dilation;
+#pragma unroll
+      for (int c = 0; c < Channels; ++c) {
+        values[c] = shared_memory<Acc>()[c * cells() + y * pitch() + x];
+      }
+    } else {
+      fetch(rows.source(place_.h(), i), columns.source(place_.w(), j), values);
+    }
+  }
+
+ private:
+  __device__ int pitch() const { return tiling_.patch_columns; }
+  __device__ int cells() const { return int(tiling_.patch_rows) * pitch(); }
+
+  __device__ void fetch(int y, int x, Acc (&values)[Channels]) const {
+    const int count = y == Axis::kZero || x == Axis::kZero ? 0 : channels_;
+    const int64_t pixel = y * p_.input.stride[2] + x * p_.input.stride[3];
+    const int64_t step = p_.groups() * p_.input.stride[1];
+#pragma unroll
+    for (int c = 0; c < Channels; ++c) values[c] = c < count ? widen(planes_[pixel + c * step]) : 0;
+  }
+
+  const AggregationParams& p_;
+  const Tiling& tiling_;
+  const Place& place_;
+  const T* planes_;
+  int channels_;
+};
+
+// Calls f(T{}, W{}) with the element types of the features and the weight.
+template <class F>
+void dispatch_types(const AggregationParams& p, F&& f) {
+  dispatch(p.input.dtype, [&]<class T>(T) {
+    p.weight.dtype == p.input.dtype ? f(T{}, T{}) : f(T{}, Accumulator<T>{});
+  });
+}
+
+// Launches the kernel that choose(T{}, W{}, Int<Channels>{}, bool_constant<Staged>{}) returns, with
+// the most channels that the group has and shared memory holds.
+template <class F>
+void launch_tiled(const AggregationParams& p, Stream stream, F&& choose) {
+  const Tiling tiling(p.window);
+  const int64_t tiles = p.batch() * p.groups() * tiling.down * tiling.across;
+  dispatch_types(p, [&]<class T, class W>(T, W) {
+    constexpr int64_t kBytes = sizeof(Accumulator<T>);
+    const auto run = [&](auto channels, auto staged) {
+      const int64_t shared =
+          staged ? channels * kBytes * tiling.patch_rows * tiling.patch_columns : 0;
+      launch(choose(T{}, W{}, channels, staged), {tiles, tiling.threads(), shared, stream}, p,
+             tiling, tiles);
+    };
+    if (p.group_size() > 4 && tiling.patch_fits(8 * kBytes)) return run(Int<8>{}, std::true_type{});
+    if (tiling.patch_fits(4 * kBytes)) return run(Int<4>{}, std::true_type{});
+    run(Int<4>{}, std::false_type{});
+  });
+}
+
+}  // namespace gradops::aggregation

@@ -1,0 +1,88 @@
+// The geometry of a sliding window: which input index a tap reads, and which taps read an index.
+#pragma once
+
+#include <gradops/core/base.h>
+
+namespace gradops::aggregation {
+
+enum class PadMode { kZeros, kReflect, kReplicate, kCircular };
+
+// The limit on a padded side, and on each number of the geometry. It lets coordinates be 32-bit,
+// which saves a GPU many registers. Offsets into a tensor are always 64-bit.
+inline constexpr int kMaxSide = 1 << 30;
+
+// One spatial dimension. A position counts along the input, and runs past its ends into the padding.
+// Reflect needs padding < input, and circular padding <= input, so a position wraps at most once.
+struct Axis {
+  int input, output;
+  int kernel, stride, padding, dilation;
+  PadMode mode;
+
+  static constexpr int kZero = -1;
+
+  GRADOPS_INLINE int centre() const { return (kernel - 1) / 2; }
+
+  // How many positions lie from the first tap of an output to the last tap of the `outputs`-th.
+  GRADOPS_INLINE int64_t span(int64_t outputs) const {
+    return (outputs - 1) * stride + int64_t{kernel - 1} * dilation + 1;
+  }
+
+  GRADOPS_INLINE int position(int out, int tap) const {
+    return out * stride + tap * dilation - padding;
+  }
+
+  // The input index that a position stands for. kZero for zero padding, and past the end of any
+  // padding, where the last tile of a map may reach.
+  GRADOPS_INLINE int source(int position) const {
+    if (0 <= position && position < input) return position;
+    if (mode == PadMode::kZeros || position >= input + padding) return kZero;
+    const bool before = position < 0;
+    if (mode == PadMode::kReplicate) return before ? 0 : input - 1;
+    return mode == PadMode::kReflect ? (before ? -position : 2 * (input - 1) - position)
+                                     : (before ? position + input : position - input);
+  }
+
+  GRADOPS_INLINE int source(int out, int tap) const { return source(position(out, tap)); }
+
+  // The inverse of `source`: calls f(out, tap) for every tap that reads `index`. Gradients gather
+  // along it, so they need no atomics.
+  template <class F>
+  GRADOPS_INLINE void for_each_reader(int index, F&& f) const {
+    for (int at = first_position(index); at < input + padding; at = next_position(index, at)) {
+      for (int tap = 0; tap < kernel; ++tap) {
+        const int offset = at - position(0, tap);
+        const int out = stride == 1 ? offset : offset / stride;
+        if (offset >= 0 && out < output && out * stride == offset) f(out, tap);
+      }
+    }
+  }
+
+ private:
+  // The positions that stand for `index`, from left to right.
+  GRADOPS_INLINE int first_position(int index) const {
+    if (mode == PadMode::kReplicate && index == 0) return -padding;
+    const int image = mode == PadMode::kReflect    ? -index
+                      : mode == PadMode::kCircular ? index - input
+                                                   : index;
+    return image >= -padding ? image : index;
+  }
+
+  GRADOPS_INLINE int next_position(int index, int at) const {
+    if (mode == PadMode::kReplicate && (at < index || index == input - 1)) return at + 1;
+    if (at < index) return index;
+    const int image = mode == PadMode::kReflect    ? 2 * (input - 1) - index
+                      : mode == PadMode::kCircular ? index + input
+                                                   : index;
+    return image > at ? image : input + padding;
+  }
+};
+
+struct Window {
+  Axis rows, columns;
+
+  GRADOPS_INLINE int64_t tap(int64_t i, int64_t j) const { return i * columns.kernel + j; }
+  GRADOPS_INLINE int64_t taps() const { return tap(rows.kernel, 0); }
+  GRADOPS_INLINE int64_t pixels() const { return int64_t{rows.output} * columns.output; }
+};
+
+}  // namespace gradops::aggregation
