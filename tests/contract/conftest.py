@@ -1,0 +1,23 @@
+"""Gives a test each op as `op`, or with `@pytest.mark.samples(prefix, ...)`, its samples as `call`."""
+
+import runpy
+from functools import cache
+from pathlib import Path
+
+PACKAGES = Path(__file__).parents[2] / "packages"
+
+
+@cache
+def ops_of(path):
+    return runpy.run_path(str(path))["OPS"]
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.option.package
+    paths = sorted(PACKAGES.glob("*/tests/samples.py"))
+    ops = [op for p in paths if not chosen or p.parents[1].name in chosen for op in ops_of(p)]
+    if "op" in metafunc.fixturenames:
+        metafunc.parametrize("op", ops, ids=str)
+    if "call" in metafunc.fixturenames:
+        prefixes = metafunc.definition.get_closest_marker("samples").args
+        metafunc.parametrize("call", [call for op in ops for call in op.calls(*prefixes)], ids=str)

@@ -1,0 +1,108 @@
+"""What is promised of CUDA tensors: with a GPU, with only a CUDA torch, and with neither."""
+
+import importlib
+import warnings
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from gradops_utils import MissingKernelsWarning
+from support.accuracy import assert_accurate, results
+from support.layouts import channels_last
+from support.recorder import Recorder
+
+pytestmark = [pytest.mark.once, pytest.mark.samples("typical")]
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_cuda_torch = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+
+
+def build_info(call):
+    return importlib.import_module(call.op.package).build_info()
+
+
+def recorded_calls(call):
+    with Recorder(call.op.package) as recorder:
+        results(call, call.inputs(), call.grad_output())
+    assert recorder.calls
+    return recorder.calls
+
+
+def registered_by(op, key):
+    """The file that registered the op's kernel for a dispatch key."""
+    table = torch._C._dispatch_dump(op.name())
+    return next(line for line in table.splitlines() if line.startswith(f"{key}:"))
+
+
+def test_cpu_tensors_reach_the_compiled_kernels(call):
+    assert all("ops.cpp" in registered_by(op, "CPU") for op, *_ in recorded_calls(call))
+
+
+@needs_cuda_torch
+def test_the_cuda_library_loads_and_registers_every_op(call):
+    info = build_info(call)
+    if (info["cuda_version"] or "").split(".")[0] != torch.version.cuda.split(".")[0]:
+        pytest.skip(f"no CUDA kernels for this torch: {info['cuda_problem']}")
+    assert info["cuda_loaded"], info["cuda_problem"]
+    assert info["cuda_archs"]
+    assert all("ops.cpp" in registered_by(op, "CUDA") for op, *_ in recorded_calls(call))
+
+
+@needs_cuda_torch
+def test_fake_cuda_tensors_follow_layout_and_autocast(call, monkeypatch):
+    expected = call(*map(channels_last, call.inputs()))
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    with FakeTensorMode(), torch.autocast("cuda", torch.float16):
+        layout = torch.channels_last
+        shapes = call.sample.shapes
+        output = call(*(torch.empty(s, device="cuda", memory_format=layout) for s in shapes))
+    assert (output.device.type, output.dtype) == ("cuda", torch.float16)
+    assert (output.shape, output.stride()) == (expected.shape, expected.stride())
+
+
+def test_without_cuda_kernels_the_reference_runs_with_one_warning(call, monkeypatch):
+    if build_info(call)["cuda_loaded"]:
+        pytest.skip("the CUDA kernels are loaded")
+    extension = importlib.import_module(f"{call.op.package}._ops")._extension
+    monkeypatch.setattr(extension, "_warned", False)
+    cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for op, args, expected in recorded_calls(call):
+            with torch.no_grad():
+                actual = op.redispatch(cuda, *args)
+            torch.testing.assert_close(actual if len(expected) > 1 else (actual,), expected)
+    (warning,) = (w for w in caught if w.category is MissingKernelsWarning)
+    assert "GRADOPS_CUDA=on" in str(warning.message)
+
+
+@needs_gpu
+def test_a_step_never_synchronises(call):
+    inputs, grad_output = call.inputs("cuda"), call.grad_output("cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = results(call, inputs, grad_output)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_accurate(call, inputs, grad_output, actual)
+
+
+@needs_gpu
+def test_a_step_is_captured_in_a_graph(call):
+    """Capture happens on a side stream, so a launch on any other fails or is left out."""
+    inputs, grad_output = call.inputs("cuda"), call.grad_output("cuda")
+    results(call, inputs, grad_output)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = results(call, inputs, grad_output)
+    for tensor in (*inputs, grad_output):
+        tensor.normal_()
+    graph.replay()
+    assert_accurate(call, inputs, grad_output, actual)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_on_a_device_that_is_not_the_current_one(call):
+    with torch.cuda.device(0):
+        assert_accurate(call, call.inputs("cuda:1"), call.grad_output("cuda:1"))

@@ -1,0 +1,74 @@
+"""The same bits every time, from any thread or process."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from support.accuracy import assert_accurate, results
+
+pytestmark = pytest.mark.samples("threaded")
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+def test_any_thread_count_is_accurate_and_repeats_its_bits(call, threads, set_threads, device):
+    inputs, grad_output = call.inputs(device), call.grad_output(device)
+    set_threads(threads)
+    first, second = results(call, inputs, grad_output), results(call, inputs, grad_output)
+    set_threads(1)
+    assert all(map(torch.equal, first, second))
+    assert_accurate(call, inputs, grad_output, first)
+
+
+def test_concurrent_callers(call, device):
+    jobs = [(call.inputs(device), call.grad_output(device)) for _ in range(4)]
+    expected = [results(call, *job) for job in jobs]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        actual = list(pool.map(lambda job: results(call, *job), jobs))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.once
+def test_in_forked_dataloader_workers(call, set_threads):
+    samples = [call.inputs() for _ in range(2)]
+    call(*samples[0])  # Starts the thread pool that a forked child inherits, dead.
+    loader = DataLoader(
+        samples,
+        batch_size=None,
+        collate_fn=lambda inputs: call(*inputs),
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    actual = list(loader)
+    set_threads(1)
+    torch.testing.assert_close(actual, [call(*inputs) for inputs in samples], rtol=0, atol=0)
+
+
+STEP = """
+import sys, torch
+torch.set_num_threads(2)
+function, options, inputs, grad_output = torch.load(sys.argv[1], weights_only=False)
+output = function(*(tensor.requires_grad_() for tensor in inputs), **options)
+torch.save([output.detach(), *torch.autograd.grad(output, inputs, grad_output)], sys.argv[1])
+"""
+
+
+@pytest.mark.once
+def test_when_openmp_gives_fewer_threads_than_torch_reports(call, tmp_path):
+    inputs, grad_output, file = call.inputs(), call.grad_output(), tmp_path / "step.pt"
+    torch.save((call.op.function, call.sample.options, inputs, grad_output), file)
+    environment = {**os.environ, "OMP_THREAD_LIMIT": "1"}
+    subprocess.run([sys.executable, "-c", STEP, file], env=environment, check=True, timeout=120)
+    assert_accurate(call, inputs, grad_output, torch.load(file))

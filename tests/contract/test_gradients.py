@@ -1,0 +1,92 @@
+"""What a backward pass computes and keeps."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from support.accuracy import results
+from support.recorder import Recorder
+
+pytestmark = pytest.mark.samples("typical")
+
+
+@pytest.mark.parametrize("others", ["frozen", "leaves", "computed"])
+@pytest.mark.parametrize("how", ["grad", "backward"])
+def test_only_the_gradient_asked_for_is_computed(call, others, how, device):
+    inputs, grad_output = call.inputs(device), call.grad_output(device)
+    for index, expected in enumerate(results(call, inputs, grad_output)[1:]):
+        leaves = [
+            t.detach().requires_grad_(k == index or others != "frozen") for k, t in enumerate(inputs)
+        ]
+        output = call(*(leaf * 1 if others == "computed" else leaf for leaf in leaves))
+        with Recorder(call.op.package) as recorder:
+            if how == "grad":
+                (grad,) = torch.autograd.grad(output, leaves[index], grad_output)
+            else:
+                output.backward(grad_output, inputs=leaves[index])
+                grad = leaves[index].grad
+        assert torch.equal(grad, expected)
+        assert sum(t.numel() for *_, outputs in recorder.calls for t in outputs) == grad.numel()
+
+
+def test_only_what_a_gradient_needs_is_kept(call, device):
+    for index, needed in enumerate(call.op.saves):
+        inputs = [t.requires_grad_(k == index) * 1 for k, t in enumerate(call.inputs(device))]
+        positions = {tensor.data_ptr(): k for k, tensor in enumerate(inputs)}
+        alive = [weakref.ref(tensor.untyped_storage()) for tensor in inputs]
+        saved = set()
+
+        def pack(tensor, saved=saved, positions=positions):
+            saved.add(positions.get(tensor.data_ptr(), "a copy"))
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
+            output = call(*inputs)
+        del inputs
+        assert output.grad_fn is not None
+        assert saved == needed
+        # `pack` kept nothing, so whatever lives on was held behind save_for_backward's back.
+        assert not any(storage() is not None for storage in alive)
+
+
+@pytest.mark.once
+def test_overwriting_a_saved_input_is_an_error(call, device):
+    for index in range(len(call.op.saves)):
+        inputs = [tensor.requires_grad_() * 1 for tensor in call.inputs(device)]
+        loss = call(*inputs).sum()
+        inputs[index].add_(1)
+        if any(index in needed for needed in call.op.saves):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+        else:
+            loss.backward()
+
+
+@pytest.mark.once
+def test_retain_graph(call, device):
+    inputs = [tensor.requires_grad_() for tensor in call.inputs(device)]
+    loss = call(*inputs).relu_().sum()
+    first = torch.autograd.grad(loss, inputs, retain_graph=True)
+    assert all(map(torch.equal, first, torch.autograd.grad(loss, inputs)))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(call, reentrant, device):
+    inputs = [tensor.requires_grad_() for tensor in call.inputs(device)]
+    grad_output = call.grad_output(device)
+    checkpoint(call, *inputs, use_reentrant=reentrant).backward(grad_output)
+    expected = results(call, inputs, grad_output)[1:]
+    assert all(map(torch.equal, (tensor.grad for tensor in inputs), expected))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_nothing_is_recorded_without_grad(call, mode, device):
+    inputs = [tensor.requires_grad_() for tensor in call.inputs(device)]
+    with mode():
+        output = call(*inputs)
+        assert not torch.is_grad_enabled()
+    assert not output.requires_grad
+    assert torch.equal(output, call(*inputs))

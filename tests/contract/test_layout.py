@@ -1,0 +1,83 @@
+"""Strides, memory formats, and extreme sizes."""
+
+import pytest
+import torch
+
+from support.accuracy import assert_accurate, results
+from support.layouts import LAYOUTS, channels_last, contiguous, cropped_channels_last
+
+
+@pytest.mark.samples("typical")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_any_strides_in_any_tensor(call, layout, dtype, device):
+    tensors = [*call.inputs(device, dtype), call.grad_output(device, dtype)]
+    everything = range(len(tensors))
+    for chosen in [everything, *([index] for index in everything)]:
+        *inputs, grad_output = (layout(t) if k in chosen else t for k, t in enumerate(tensors))
+        assert_accurate(call, inputs, grad_output)
+
+
+@pytest.mark.samples("threaded", "case")
+def test_channels_last_throughout(call, device):
+    inputs = [channels_last(tensor) for tensor in call.inputs(device)]
+    assert_accurate(call, inputs, channels_last(call.grad_output(device)))
+
+
+@pytest.mark.samples("typical")
+@pytest.mark.parametrize(
+    ("layout", "memory_format"),
+    [
+        (contiguous, torch.contiguous_format),
+        (channels_last, torch.channels_last),
+        (cropped_channels_last, torch.channels_last),
+    ],
+)
+def test_memory_format_follows_the_input(call, layout, memory_format, device):
+    first, *rest = call.inputs(device)
+    output, grad_first, *_ = results(call, [layout(first), *rest], call.grad_output(device))
+    assert output.is_contiguous(memory_format=memory_format)
+    assert grad_first.is_contiguous(memory_format=memory_format)
+
+
+@pytest.mark.samples("typical")
+def test_inputs_are_untouched(call, device):
+    tensors = [*call.inputs(device), call.grad_output(device)]
+    copies = [tensor.clone() for tensor in tensors]
+    results(call, tensors[:-1], tensors[-1])
+    assert all(map(torch.equal, tensors, copies))
+
+
+@pytest.mark.samples("empty", "long")
+def test_empty_and_long_dimensions(call, device):
+    assert_accurate(call, call.inputs(device), call.grad_output(device))
+
+
+@pytest.mark.samples("tiny")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_offsets_beyond_32_bits(call, dtype, device):
+    tensors = [*call.inputs(device, dtype), call.grad_output(device, dtype)]
+    # Raw storage is not poisoned, so only the pages that are used become real.
+    storage = torch.UntypedStorage((2**31 + 2**20) * dtype.itemsize, device=device)
+    memory = torch.empty(0, dtype=dtype, device=device).set_(storage)
+    for index, tensor in enumerate(tensors):
+        for dim, size in enumerate(tensor.shape):
+            strides = list(tensor.stride())
+            strides[dim] = 2**31 // max(size - 1, 1) + 1
+            spread = memory.as_strided(tensor.shape, strides).copy_(tensor)
+            *inputs, grad_output = *tensors[:index], spread, *tensors[index + 1 :]
+            assert_accurate(call, inputs, grad_output)
+
+
+@pytest.mark.huge
+@pytest.mark.samples("huge")
+def test_more_elements_than_32_bits_count(call, device):
+    """Every sample of the batch is the same one, so each must give its results."""
+    batch, dtype = call.sample.shapes[0][0], torch.bfloat16
+    inputs = [torch.randn(1, *shape[1:]).to(device, dtype) for shape in call.sample.shapes]
+    grad_output = torch.randn_like(call.reference(*inputs))
+    *many, many_grads = (t.expand(batch, *t.shape[1:]) for t in (*inputs, grad_output))
+    actual = results(call, many, many_grads)
+    assert max(result.numel() for result in actual) > 2**31
+    assert_accurate(call, inputs, grad_output, [result[-1:] for result in actual])
+    assert all(torch.equal(sample, result[-1]) for result in actual for sample in result)

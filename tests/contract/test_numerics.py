@@ -1,0 +1,67 @@
+"""Dtypes, accuracy and non-finite values."""
+
+import math
+
+import pytest
+import torch
+
+from support.accuracy import assert_accurate, exact_results, results
+from support.spec import DTYPES
+
+
+@pytest.mark.samples("tiny", "typical", "threaded", "case")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_accuracy(call, dtype, device):
+    assert_accurate(call, call.inputs(device, dtype), call.grad_output(device, dtype))
+
+
+@pytest.mark.samples("typical", "case")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_accuracy_when_rounding_errors_do_not_cancel(call, dtype, device):
+    inputs = [tensor.fill_(0.1) for tensor in call.inputs(device, dtype)]
+    assert_accurate(call, inputs, call.grad_output(device, dtype).fill_(0.7))
+
+
+@pytest.mark.samples("typical")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(call, dtype, device):
+    # Values that survive the cast, so that the kernel's error alone is left.
+    inputs = [tensor.float().requires_grad_() for tensor in call.inputs(device, dtype)]
+    grad_output = call.grad_output(device, dtype)
+    with torch.autocast(device, dtype):
+        output = call(*inputs)
+        assert call(*call.inputs(device, torch.float64)).dtype == torch.float64
+    grads = torch.autograd.grad(output, inputs, grad_output)
+    assert all(grad.dtype == torch.float32 for grad in grads)
+    rounded = [output, *(grad.to(dtype) for grad in grads)]
+    assert_accurate(call, [tensor.to(dtype) for tensor in inputs], grad_output, rounded)
+
+
+@pytest.mark.samples("typical", "case")
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(math.nan, torch.float32), (math.inf, torch.float16), (math.nan, torch.bfloat16)],
+    ids=str,
+)
+def test_a_non_finite_value_reaches_what_depends_on_it_and_no_more(call, value, dtype, device):
+    clean = [*call.inputs(device, dtype), call.grad_output(device, dtype)]
+    ones = [torch.ones_like(tensor) for tensor in clean]
+    before = exact_results(call.unsigned, ones[:-1], ones[-1])
+
+    for index, tensor in enumerate(clean):
+        # The last element of a sample lies next to the first of the following one.
+        spots = [tensor[0].numel() - 1, *torch.randint(tensor[0].numel(), (2,)).tolist()]
+
+        def planted(tensors, value, index=index, spots=spots):
+            tensors = [tensor.clone() for tensor in tensors]
+            tensors[index].view(-1)[spots] = value
+            return tensors[:-1], tensors[-1]
+
+        after = exact_results(call.unsigned, *planted(ones, 2))
+        exact = exact_results(call.reference, *planted(clean, value))
+        actual = results(call, *planted(clean, value))
+        for got, want, old, new in zip(actual, exact, before, after, strict=True):
+            finite = got.isfinite().cpu()
+            assert not finite[old != new].any()
+            assert finite[want.isfinite()].all()
+            assert finite[1:].all()

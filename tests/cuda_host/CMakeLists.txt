@@ -1,0 +1,32 @@
+# With -DPACKAGE=<folder>: libcuda_host.so, that package's ops.cpp and CUDA kernels on the shim.
+# Without: libprobes.so, for the shim's own tests.
+cmake_minimum_required(VERSION 3.25...4.1)
+project(cuda_host LANGUAGES CXX)
+
+cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
+set(GRADOPS_INCLUDE ${root}/packages/utils/include)
+include(${root}/cmake/Targets.cmake)
+
+gradops_target(shim OBJECT runtime.cpp)
+target_include_directories(shim PUBLIC include)
+# A fortified longjmp refuses to change stacks.
+target_compile_options(shim PRIVATE -U_FORTIFY_SOURCE)
+
+function(add_host_library name)
+  set_source_files_properties(${ARGN} PROPERTIES
+    LANGUAGE CXX
+    COMPILE_OPTIONS "-O1;-fsanitize=alignment;-Wno-unknown-pragmas")
+  gradops_target(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE shim)
+endfunction()
+
+if(PACKAGE)
+  set(csrc ${root}/packages/${PACKAGE}/csrc)
+  file(GLOB kernels CONFIGURE_DEPENDS ${csrc}/cuda/*.cu)
+  add_host_library(cuda_host ${kernels})
+  gradops_target(ops OBJECT ${csrc}/ops.cpp)
+  gradops_use_torch(ops)
+  target_link_libraries(cuda_host PRIVATE ops)
+else()
+  add_host_library(probes probes.cu)
+endif()

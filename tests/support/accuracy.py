@@ -1,0 +1,50 @@
+"""The one accuracy bound that every result is held to."""
+
+import torch
+
+C = 2
+
+
+def results(function, inputs, grad_output):
+    """The output, then each input's gradient."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    return [output.detach(), *torch.autograd.grad(output, leaves, grad_output)]
+
+
+def exact_results(function, inputs, grad_output, prepare=lambda tensor: tensor):
+    *inputs, grad_output = (prepare(t.detach().cpu().double()) for t in (*inputs, grad_output))
+    return results(function, inputs, grad_output)
+
+
+def ulp(values, dtype):
+    info = torch.finfo(dtype)
+    return info.eps * torch.exp2(values.abs().clamp(min=info.tiny).log2().floor())
+
+
+def assert_accurate(call, inputs, grad_output, actual=None):
+    """A sum of n terms is off by at most an ulp, plus C * sqrt(n) * eps * the terms' magnitudes.
+
+    `actual` is what `results` returns, and by default that of these very inputs.
+    """
+    actual = actual or results(call, inputs, grad_output)
+    exact = exact_results(call.reference, inputs, grad_output)
+    magnitudes = exact_results(call.unsigned, inputs, grad_output, torch.abs)
+    terms = exact_results(call.unsigned, inputs, grad_output, torch.ones_like)
+    names = ["output", *(f"gradient of {name}" for name in call.op.tensor_names)]
+    owners = [grad_output, *inputs]
+
+    for name, owner, got, want, magnitude, n in zip(
+        names, owners, actual, exact, magnitudes, terms, strict=True
+    ):
+        assert (got.shape, got.dtype, got.device) == (want.shape, owner.dtype, owner.device), name
+        eps = torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
+        bound = ulp(want, got.dtype) + C * n.sqrt() * eps * magnitude
+        wrong = ~((got.cpu().double() - want).abs() <= bound)
+        if wrong.any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            raise AssertionError(
+                f"{name}: {wrong.sum()} of {wrong.numel()} elements are out of bounds. "
+                f"At {at} it is {got[at]}, not {want[at]} within {bound[at]:.3g}"
+            )
+    return actual

@@ -1,0 +1,64 @@
+"""Functions that return a tensor of the same shape with other strides. Gaps hold NaN."""
+
+import torch
+
+
+def _surrounded(tensor, shape):
+    return tensor.new_full(shape, torch.nan)
+
+
+def contiguous(tensor):
+    return tensor.contiguous()
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def transposed(tensor):
+    return tensor.mT.contiguous().mT
+
+
+def cropped(tensor):
+    whole = _surrounded(tensor, [size + 3 for size in tensor.shape])
+    return whole[tuple(slice(1, 1 + size) for size in tensor.shape)].copy_(tensor)
+
+
+def stepped(tensor):
+    whole = _surrounded(tensor, [2 * size for size in tensor.shape])
+    return whole[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+
+
+def cropped_channels_last(tensor):
+    return cropped(tensor.movedim(1, -1)).movedim(-1, 1)
+
+
+def stepped_channels_last(tensor):
+    return stepped(tensor.movedim(1, -1)).movedim(-1, 1)
+
+
+def unaligned(tensor):
+    return _surrounded(tensor, [tensor.numel() + 1])[1:].view(tensor.shape).copy_(tensor)
+
+
+def expanded(tensor):
+    """As the gradient of `y.sum()` is. It changes the values, like the next."""
+    return tensor[(slice(0, 1),) * tensor.dim()].expand(tensor.shape)
+
+
+def expanded_channels(tensor):
+    return tensor[:, :1].expand(tensor.shape)
+
+
+LAYOUTS = [
+    contiguous,
+    channels_last,
+    transposed,
+    cropped,
+    stepped,
+    cropped_channels_last,
+    stepped_channels_last,
+    unaligned,
+    expanded,
+    expanded_channels,
+]

@@ -1,0 +1,90 @@
+"""The pytest options that choose which kernels the tests run on, and the fixtures that go with them.
+
+Only one library can serve an op's CPU key in a process, so each choice is a pytest run of its own.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+ISAS = {"avx512": "avx512", "avx2": "avx2", "baseline": "default"}
+HOST_ORDERS = {"cuda-host": "ascending", "cuda-host-descending": "descending"}
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("gradops")
+    group.addoption(
+        "--kernels",
+        default="native",
+        choices=["native", *ISAS, *HOST_ORDERS, "reference"],
+        help="what serves CPU tensors; tests marked `once` and GPU tests run only with `native`",
+    )
+    group.addoption(
+        "--libraries",
+        type=Path,
+        help="load libraries from LIBRARIES/<import name>/ in place of the installed ones",
+    )
+    group.addoption("--package", action="append", help="hold only this package to the contract")
+    group.addoption("--huge", action="store_true", help="also fill tensors of over 2**31 elements")
+
+
+def pytest_configure(config):
+    kernels, libraries = config.option.kernels, config.option.libraries
+    if kernels in ISAS:
+        assert "torch" not in sys.modules, "too late to choose an instruction set"
+        os.environ["ATEN_CPU_CAPABILITY"] = ISAS[kernels]
+    if kernels in HOST_ORDERS:
+        if not libraries:
+            raise pytest.UsageError(f"--kernels={kernels} needs --libraries; nox builds them")
+        os.environ["CUDA_HOST_ORDER"] = HOST_ORDERS[kernels]
+
+    from gradops_utils import loader
+
+    if kernels in ISAS and loader.cpu_isa() != kernels:
+        raise pytest.UsageError(f"this machine cannot run the {kernels} kernels")
+    load_installed = loader.load_cpu
+
+    def load_cpu(folder, isa):
+        if kernels != "reference":
+            folder = libraries.resolve() / folder.parent.name if libraries else folder
+            load_installed(folder, "cuda_host" if kernels in HOST_ORDERS else isa)
+
+    loader.load_cpu = load_cpu
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_selected(item):
+        if item.get_closest_marker("huge") and not config.option.huge:
+            return False
+        if item.get_closest_marker("kernels") and config.option.kernels == "reference":
+            return False
+        return config.option.kernels == "native" or not item.get_closest_marker("once")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
+    items[:] = filter(is_selected, items)
+
+
+def pytest_generate_tests(metafunc):
+    import torch
+
+    if "device" in metafunc.fixturenames:
+        has_gpu = metafunc.config.option.kernels == "native" and torch.cuda.is_available()
+        metafunc.parametrize("device", ["cpu", "cuda"] if has_gpu else ["cpu"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_memory():
+    """Deterministic mode fills torch.empty with NaN, so what a kernel leaves unwritten shows."""
+    import torch
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch
+
+    torch.default_generator.manual_seed(0)
