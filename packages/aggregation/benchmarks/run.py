@@ -1,0 +1,93 @@
+"""The stages of SAN10, and other shapes that show the kernels are not tuned to those alone."""
+
+from dataclasses import replace
+from functools import partial
+
+import peers
+import torch
+
+import aggregation
+from gradops_utils.benchmark import Case, Group, main
+
+Shape = tuple[int, int, int, int]
+
+
+def aggregation_case(shape: Shape, groups: int, k: int, stride: int = 1) -> Case:
+    batch, channels, height, width = shape
+    pixels = ((height - 1) // stride + 1) * ((width - 1) // stride + 1)
+    return Case(
+        name=f"{shape}, Cw {groups}, k {k}" + (f", stride {stride}" if stride > 1 else ""),
+        shapes=[shape, (batch, groups, k * k, pixels)],
+        ours=partial(aggregation.aggregation, kernel_size=k, stride=stride, padding=k // 2),
+        peers={
+            "unfold": partial(peers.aggregation_unfold, k=k, stride=stride),
+            "shift": partial(peers.aggregation_shift, k=k, stride=stride),
+        },
+        flops=3 * 2 * batch * channels * k * k * pixels,
+        backward_reads_inputs=True,
+    )
+
+
+def subtraction2_case(shape: Shape, k: int) -> Case:
+    return Case(
+        name=f"{shape}, k {k}",
+        shapes=[shape, shape],
+        ours=partial(aggregation.subtraction2, kernel_size=k, padding=k // 2),
+        peers={
+            "unfold": partial(peers.subtraction2_unfold, k=k, stride=1),
+            "shift": partial(peers.subtraction2_shift, k=k, stride=1),
+        },
+        flops=3 * k * k * torch.Size(shape).numel(),
+        backward_reads_inputs=False,
+    )
+
+
+def in_bfloat16(case: Case) -> Case:
+    return replace(case, name=f"{case.name}, bfloat16", dtype=torch.bfloat16)
+
+
+def channels_last(case: Case, *inputs: int) -> Case:
+    return replace(case, name=f"{case.name}, channels_last", channels_last=inputs)
+
+
+GROUPS = [
+    Group(
+        "aggregation",
+        [
+            aggregation_case((8, 16, 112, 112), 2, 3),
+            aggregation_case((8, 64, 56, 56), 8, 7),
+            aggregation_case((8, 128, 28, 28), 16, 7),
+            aggregation_case((8, 256, 14, 14), 32, 7),
+            aggregation_case((8, 512, 7, 7), 64, 7),
+        ],
+        target=12,
+    ),
+    Group(
+        "subtraction2",
+        [subtraction2_case((8, 16, 56, 56), 7), subtraction2_case((8, 64, 14, 14), 7)],
+        target=4,
+    ),
+    Group(
+        "other aggregation",
+        [
+            aggregation_case((1, 3, 427, 640), 1, 5),
+            aggregation_case((4, 96, 33, 45), 6, 5),
+            aggregation_case((16, 32, 19, 19), 32, 3),
+            aggregation_case((8, 64, 64, 64), 8, 3, stride=2),
+            in_bfloat16(aggregation_case((8, 128, 28, 28), 16, 5)),
+            channels_last(aggregation_case((8, 128, 28, 28), 16, 5), 0),
+        ],
+    ),
+    Group(
+        "other subtraction2",
+        [
+            subtraction2_case((8, 128, 7, 7), 5),
+            subtraction2_case((2, 4, 150, 201), 3),
+            in_bfloat16(subtraction2_case((8, 32, 28, 28), 5)),
+            channels_last(subtraction2_case((8, 32, 28, 28), 5), 0, 1),
+        ],
+    ),
+]
+
+if __name__ == "__main__":
+    main("aggregation", aggregation.build_info(), GROUPS)

@@ -1,0 +1,70 @@
+"""What is benchmarked, and what comes of it."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row: a function's forward and backward pass, with a gradient for every input."""
+
+    name: str
+    shapes: Sequence[Sequence[int]]
+    ours: Function
+    peers: Mapping[str, Function]
+    """Stock formulations. Each is timed both eager and compiled."""
+
+    flops: int
+    """Of both passes."""
+
+    backward_reads_inputs: bool
+    dtype: torch.dtype = torch.float32
+    channels_last: Sequence[int] = ()
+    """The inputs to lay out that way. The output's gradient is laid out like the output."""
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    cases: Sequence[Case]
+    target: float | None = None
+    """The least geometric mean of the speed-ups."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    ms: float
+    peer_ms: dict[str, float]
+    best_peer: str
+    speedup: float
+    control: float
+    """The best peer's time over its own in a second slot. Far from 1, the machine was not quiet."""
+
+    floor_ms: float
+    copy_gb_per_s: float
+    peak_bytes: int
+    peer_peak_bytes: int
+    essential_bytes: int
+    """The inputs, the output, and the gradients of both."""
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    target: float | None
+    rows: list[Row]
+
+    @property
+    def speedup(self) -> float:
+        return statistics.geometric_mean(row.speedup for row in self.rows)
+
+    @property
+    def meets_target(self) -> bool:
+        return self.speedup >= (self.target or 0) and all(row.speedup >= 0.9 for row in self.rows)

@@ -1,0 +1,77 @@
+"""Results as a Markdown table, as JSON, and as a plot."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from .case import Row, Table
+
+_HEADER = [
+    "case",
+    "ours, ms",
+    "best peer",
+    "its ms",
+    "speed-up",
+    "floor, ms",
+    "ours / floor",
+    "peak, MB",
+    "peak / essential",
+    "peer's peak, MB",
+    "control",
+]
+
+
+def markdown(tables: Sequence[Table]) -> str:
+    parts = []
+    for table in tables:
+        verdict = f"{table.name}: {table.speedup:.1f}x, geometric mean"
+        if table.target is not None:
+            verdict += f" (target {table.target:g}x: {'met' if table.meets_target else 'MISSED'})"
+        cells = [_HEADER, *map(_cells, table.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * width for width in widths])
+        lines = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
+        parts.append("\n".join([verdict, "", *lines]))
+    return "\n\n".join(parts) + "\n"
+
+
+def write_json(tables: Sequence[Table], setup: Mapping[str, object], path: Path) -> None:
+    groups = [{**asdict(table), "speedup": table.speedup} for table in tables]
+    path.write_text(json.dumps({"setup": setup, "groups": groups}, indent=2) + "\n")
+
+
+def write_plot(tables: Sequence[Table], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure  # Only the `benchmark` extra installs it.
+
+    rows = [row for table in tables for row in table.rows]
+    labels = [f"{table.name}: {row.name}" for table in tables for row in table.rows]
+    figure = Figure(figsize=(11, 1.6 + 0.42 * len(rows)), layout="constrained")
+    axes, places = figure.subplots(), range(len(rows))
+    peers = [row.peer_ms[row.best_peer] for row in rows]
+    axes.barh([y - 0.2 for y in places], peers, 0.4, color="#b8b8b8", label="fastest stock peer")
+    axes.barh([y + 0.2 for y in places], [row.ms for row in rows], 0.4, label="gradops")
+    axes.plot([row.floor_ms for row in rows], [y + 0.2 for y in places], "k|", label="floor")
+    for y, row in enumerate(rows):
+        axes.text(max(row.ms, row.floor_ms) * 1.08, y + 0.22, f"{row.speedup:.1f}x", va="center")
+    axes.set_yticks(places, labels, parse_math=False)
+    axes.set_title(title, parse_math=False)
+    axes.set(xscale="log", xlabel="forward + backward, ms", ylim=(len(rows) - 0.4, -0.6))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def _cells(row: Row) -> list[str]:
+    return [
+        row.name,
+        f"{row.ms:.2f}",
+        row.best_peer,
+        f"{row.peer_ms[row.best_peer]:.1f}",
+        f"{row.speedup:.1f}x",
+        f"{row.floor_ms:.2f}",
+        f"{row.ms / row.floor_ms:.1f}",
+        f"{row.peak_bytes / 1e6:.1f}",
+        f"{row.peak_bytes / row.essential_bytes:.2f}",
+        f"{row.peer_peak_bytes / 1e6:.0f}",
+        f"{row.control:.2f}",
+    ]

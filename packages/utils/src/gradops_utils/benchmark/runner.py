@@ -1,0 +1,80 @@
+"""Checks one case against its peers, and measures it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .case import Case, Function, Row
+from .measure import copy_bandwidth, peak_bytes, time_in_turns
+
+
+def run_case(
+    case: Case,
+    device: torch.device,
+    *,
+    rounds: int,
+    compiled: bool,
+    flops_per_ms: float,
+    progress: Callable[[str], None],
+) -> Row:
+    torch.manual_seed(0)
+    inputs = [torch.randn(tuple(shape), dtype=case.dtype, device=device) for shape in case.shapes]
+    for index in case.channels_last:
+        inputs[index] = inputs[index].contiguous(memory_format=torch.channels_last)
+    grad_output = torch.randn_like(case.ours(*inputs))
+    for tensor in inputs:
+        tensor.requires_grad_()
+
+    def step(function: Function) -> list[Tensor]:
+        output = function(*inputs)
+        return [output.detach(), *torch.autograd.grad(output, inputs, grad_output)]
+
+    ours = partial(step, case.ours)
+    peers = {name: partial(step, peer) for name, peer in case.peers.items()}
+    if compiled:
+        torch.compiler.reset()
+        for name, peer in case.peers.items():
+            fused = torch.compile(peer, fullgraph=True, dynamic=False)
+            peers[f"{name}, compiled"] = partial(step, fused)
+    for name, peer_step in peers.items():
+        progress(f"checking against {name}")
+        check_agreement(ours(), peer_step(), f"{case.name} against {name}")
+
+    progress("timing")
+    survey = time_in_turns(peers, device, rounds=3)
+    best = min(survey, key=survey.__getitem__)
+    # Only the peers that could win get the full count of rounds.
+    close = {name: peers[name] for name, ms in survey.items() if ms < 1.5 * survey[best]}
+    times = time_in_turns({**close, "ours": ours, "control": peers[best]}, device, rounds)
+    ms, control = times.pop("ours"), times[best] / times.pop("control")
+    peer_ms = survey | times
+    best = min(times, key=times.__getitem__)
+
+    progress("measuring memory")
+    input_bytes = sum(tensor.nbytes for tensor in inputs)
+    given = input_bytes + grad_output.nbytes
+    moved = 2 * given + (input_bytes if case.backward_reads_inputs else 0)
+    bandwidth = copy_bandwidth(2 * given, device)
+    return Row(
+        name=case.name,
+        ms=ms,
+        peer_ms=peer_ms,
+        best_peer=best,
+        speedup=peer_ms[best] / ms,
+        control=control,
+        floor_ms=max(moved / bandwidth, case.flops / flops_per_ms),
+        copy_gb_per_s=bandwidth / 1e6,
+        peak_bytes=given + peak_bytes(ours, device),
+        peer_peak_bytes=given + peak_bytes(peers[best], device),
+        essential_bytes=2 * given,
+    )
+
+
+def check_agreement(ours: Sequence[Tensor], theirs: Sequence[Tensor], what: str) -> None:
+    """Normwise, since a peer may round every partial sum. The tests hold the tight bound."""
+    for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
+        error = torch.dist(mine.double(), other.double()) / other.double().norm()
+        if mine.shape != other.shape or not error <= 16 * torch.finfo(mine.dtype).eps:
+            raise AssertionError(f"{what}: result {index} has a relative error of {error:.2g}")
