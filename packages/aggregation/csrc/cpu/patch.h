@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "../window.h"
+#include "bands.h"
+#include "footprint.h"
 #include "row_map.h"
 
 namespace gradops::aggregation {
@@ -39,41 +41,53 @@ struct Slots {
 template <class Acc>
 class Patch {
  public:
-  // For bands of up to `rows` output rows of up to `channels` channels of `input`.
-  Patch(const Window& window, const View<4>& input, int64_t workers, int64_t channels, int64_t rows)
+  // For up to `channels` channels of `input` at a time.
+  Patch(const Window& window, const View<4>& input, const Bands& bands, int64_t channels)
       : axis_(window.rows),
-        rows_(window.rows, rows),
+        band_rows_(bands.rows()),
+        rows_(window.rows, bands.rows()),
         columns_(window.columns, window.columns.output),
         pitch_(round_up(columns_.size(), kLanes<V>)),
         row_stride_(channels * pitch_),
         pad_(window.columns.input, pitch_,
              [&](int64_t slot, auto add) {
                if (slot >= columns_.size()) return;
-               const int64_t source = window.columns.source(columns_.position[slot]);
+               const int source = window.columns.source(columns_.position[slot]);
                if (source != Axis::kZero) add(source);
              }),
-        stage_(input, workers, channels, 1),
+        footprints_(find_footprints(bands)),
+        stage_(input, bands.workers(), channels, Footprint::tallest(footprints_)),
         // Inner loops load whole vectors, and discard the lanes that lie past a row's end.
-        scratch_(workers, rows_.size() * row_stride_ + kLanes<V>) {}
+        scratch_(bands.workers(), rows_.size() * row_stride_ + kLanes<V>) {
+    for (int64_t index = 0; index < bands.count(); ++index) {
+      for (int64_t slot = 0; slot < rows_.size(); ++slot) {
+        const int row = source(index, slot);
+        const bool is_zero = row == Axis::kZero || window.columns.input == 0;
+        sources_.push_back(is_zero ? Axis::kZero : footprints_[index].offset(stage_, row));
+      }
+    }
+  }
+
+  const Slots& rows() const { return rows_; }
+  int64_t row_stride() const { return row_stride_; }
 
   // Where tap (i, j) of output (0, 0) lies in a packed tile.
   int64_t offset(int64_t i, int64_t j) const {
     return rows_.start[i] * row_stride_ + columns_.start[j];
   }
 
-  const Slots& rows() const { return rows_; }
-
-  // Packs `Channels` planes for the band that starts at output `row`.
   template <int Channels>
-  Tile<Acc> pack(int64_t worker, const View<3>& planes, int64_t row) const {
-    const Tile<Acc> patch{scratch_[worker], pitch_, row_stride_};
-    for (int64_t slot = 0; slot < rows_.size(); ++slot) {
-      const int source = axis_.source(rows_.position[slot] + row * axis_.stride);
-      if (source == Axis::kZero || planes.size[2] == 0) {
-        std::fill_n(patch.at(0, slot), Channels * pitch_, Acc{});
+  [[gnu::noinline]] Tile<Acc> pack(const Band& band, const View<3>& planes) const {
+    const int64_t index = band.row / band_rows_, slots = rows_.size();
+    const int64_t* sources = sources_.data() + index * slots;
+    const Tile<Acc> input = footprints_[index].read(stage_, band.worker, planes);
+    const Tile<Acc> patch{scratch_[band.worker], pitch_, row_stride_};
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      if (sources[slot] == Axis::kZero) {
+        std::fill_n(patch.at(0, slot), Channels * patch.plane_stride, Acc{});
       } else {
-        const Tile<Acc> line = stage_.read(worker, planes.slice(1, source, 1));
-        pad_.template apply<Channels>(line.data, line.plane_stride, patch.at(0, slot), pitch_);
+        pad_.template apply<Channels, true>(input.data + sources[slot], input.plane_stride,
+                                            patch.at(0, slot), patch.plane_stride);
       }
     }
     return patch;
@@ -82,12 +96,31 @@ class Patch {
  private:
   using V = Vec<Acc>;
 
+  int source(int64_t band_index, int64_t slot) const {
+    return axis_.source(rows_.position[slot] + band_index * band_rows_ * axis_.stride);
+  }
+
+  std::vector<Footprint> find_footprints(const Bands& bands) const {
+    std::vector<Footprint> footprints;
+    for (int64_t index = 0; index < bands.count(); ++index) {
+      std::vector<int> rows;
+      for (int64_t slot = 0; slot < rows_.size(); ++slot) {
+        if (source(index, slot) != Axis::kZero) rows.push_back(source(index, slot));
+      }
+      footprints.emplace_back(std::move(rows));
+    }
+    return footprints;
+  }
+
   Axis axis_;
+  int64_t band_rows_;
   Slots rows_, columns_;
   int64_t pitch_, row_stride_;
   RowMap<V> pad_;
+  std::vector<Footprint> footprints_;
   Stage<Acc> stage_;
   Scratch<Acc> scratch_;
+  std::vector<int64_t> sources_;  // For each band and row slot, an offset into the staged input.
 };
 
 }  // namespace gradops::aggregation

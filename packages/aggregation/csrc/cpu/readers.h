@@ -10,7 +10,7 @@
 namespace gradops::aggregation {
 
 struct Reader {
-  int64_t out, tap;
+  int out, tap;
 };
 
 // Axis::for_each_reader as a table.
@@ -18,14 +18,20 @@ class Readers {
  public:
   explicit Readers(const Axis& axis) : first_(axis.input + 1) {
     for (int64_t index = 0; index < axis.input; ++index) {
-      axis.for_each_reader(index, [&](int64_t out, int64_t tap) { all_.push_back({out, tap}); });
+      axis.for_each_reader(index, [&](int out, int tap) { all_.push_back({out, tap}); });
       first_[index + 1] = all_.size();
     }
   }
 
   // The readers of `count` consecutive indices.
   std::span<const Reader> of(int64_t index, int64_t count = 1) const {
-    return {all_.data() + first_[index], all_.data() + first_[index + count]};
+    return select(std::span(all_), index, count);
+  }
+
+  // The same part of a table that has an entry for each reader.
+  template <class T>
+  std::span<T> select(std::span<T> table, int64_t index, int64_t count = 1) const {
+    return table.subspan(first_[index], first_[index + count] - first_[index]);
   }
 
  private:

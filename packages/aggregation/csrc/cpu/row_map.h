@@ -34,18 +34,21 @@ class RowMap {
     }
   }
 
-  // Maps `Rows` rows at once.
-  template <int Rows>
-  void apply(const Acc* from, int64_t from_stride, Acc* to, int64_t to_stride) const {
-    const Prefix<V> window(greater(from_length_, 1));
+  // Maps `Rows` rows at once. `Narrow` if they may be shorter than a vector; they are never empty.
+  template <int Rows, bool Narrow = false>
+  GRADOPS_INLINE void apply(const Acc* from, int64_t from_stride, Acc* to, int64_t to_stride) const {
+    const Pointers<const Acc, Rows> rows(from, from_stride);
+    const Prefix<V> window(Narrow ? from_length_ : kLanes<V>);
     const Shuffle* step = shuffles_.data();
-    const int64_t* count = counts_.data();
     for_each_vector<V>(to_length_, [&](int64_t start, auto lanes) GRADOPS_INLINE_LAMBDA {
-      V sum[Rows] = {};
-      for (const Shuffle* end = step + *count++; step != end; ++step) {
-        unroll<Rows>([&](auto r) GRADOPS_INLINE_LAMBDA {
-          sum[r] += shuffle(window.load(from + r * from_stride + step->start), step->index);
-        });
+      const auto term = [&](int r) GRADOPS_INLINE_LAMBDA {
+        const Acc* source = rows.at[r] + step->start;
+        return shuffle(Narrow ? window.load(source) : load<V>(source), step->index);
+      };
+      V sum[Rows];
+      unroll<Rows>([&](auto r) GRADOPS_INLINE_LAMBDA { sum[r] = term(r); });
+      while (!(step++)->is_last) {
+        unroll<Rows>([&](auto r) GRADOPS_INLINE_LAMBDA { sum[r] += term(r); });
       }
       unroll<Rows>([&](auto r)
                        GRADOPS_INLINE_LAMBDA { lanes.store(to + r * to_stride + start, sum[r]); });
@@ -59,30 +62,30 @@ class RowMap {
   };
 
   struct Shuffle {
-    Indices<V> index;
-    int64_t start;
+    Indices<V> index = Indices<V>{} - 1;
+    int64_t start = 0;
+    bool is_last = false;  // Of those that make up one vector of the result.
   };
 
   // Greedily covers one vector's links with shuffles, each of which feeds a lane at most once.
   void add_vector(std::vector<Link>& links) {
     constexpr int kCovered = -1;
     std::sort(links.begin(), links.end(), [](Link a, Link b) { return a.source < b.source; });
-    const size_t before = shuffles_.size();
+    if (links.empty()) shuffles_.emplace_back();
     for (auto first = links.begin(); first != links.end(); ++first) {
       if (first->lane == kCovered) continue;
-      Shuffle step{Indices<V>{} - 1, lesser(first->source, greater(from_length_ - kLanes<V>, 0))};
+      Shuffle& step = shuffles_.emplace_back();
+      step.start = lesser(first->source, greater(from_length_ - kLanes<V>, 0));
       for (auto link = first; link != links.end() && link->source < step.start + kLanes<V>; ++link) {
         if (link->lane == kCovered || step.index[link->lane] >= 0) continue;
         step.index[std::exchange(link->lane, kCovered)] = link->source - step.start;
       }
-      shuffles_.push_back(step);
     }
-    counts_.push_back(shuffles_.size() - before);
+    shuffles_.back().is_last = true;
   }
 
   int64_t from_length_, to_length_;
   std::vector<Shuffle> shuffles_;
-  std::vector<int64_t> counts_;  // Of shuffles, for each vector of the result.
 };
 
 }  // namespace gradops::aggregation

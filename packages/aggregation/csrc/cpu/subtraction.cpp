@@ -1,11 +1,13 @@
 // output[c, t, h, w] = centre[c, centre tap of (h, w)] - neighbours[c, tap t of (h, w)]
 //
 // The output is K times the size of the inputs, so both kernels write it in memory order.
-#include "bands.h"
+#include "../params.h"
 #include "patch.h"
 
 namespace gradops::aggregation {
 namespace {
+
+constexpr int64_t kBytesAhead = 2048;
 
 // The axis of a window whose only tap is this one's centre.
 Axis centre_only(Axis axis) {
@@ -14,32 +16,36 @@ Axis centre_only(Axis axis) {
   return axis;
 }
 
+template <class V, class T>
+GRADOPS_INLINE void subtract_rows(Tile<Lane<V>> centre, Tile<Lane<V>> tap, T* out, int64_t height,
+                                  int64_t width) {
+  for (int64_t row = 0; row < height; ++row, out += width) {
+    for_each_vector_split<V>(width, [&](int64_t w, auto lanes) GRADOPS_INLINE_LAMBDA {
+      prefetch(out + w, kBytesAhead / sizeof(T));
+      lanes.store(out + w, load<V>(centre.at(0, row, w)) - load<V>(tap.at(0, row, w)));
+    });
+  }
+}
+
 // Vectors run along a row.
 template <class V, class T>
 void subtract_planar(const SubtractionParams& p) {
   using Acc = Lane<V>;
   const Axis &rows = p.window.rows, &columns = p.window.columns;
   const Bands bands(p.output.size[0], p.output.size[1], rows.output,
-                    24.0 * sizeof(Acc) * columns.output, p.output.numel() / 4.0);
-  const Patch<Acc> centres({centre_only(rows), centre_only(columns)}, p.centre, bands.workers(), 1,
-                           bands.rows());
-  const Patch<Acc> patches(p.window, p.neighbours, bands.workers(), 1, bands.rows());
+                    8.0 * sizeof(Acc) * columns.output, p.output.numel() / 4.0);
+  const Patch<Acc> centres({centre_only(rows), centre_only(columns)}, p.centre, bands, 1);
+  const Patch<Acc> patches(p.window, p.neighbours, bands, 1);
 
-  bands.run(false, [&](const Band& band) {
+  bands.run([&](const Band& band) {
     const auto plane = [&](const View<4>& x) { return x[band.n].slice(0, band.group, 1); };
-    const Tile<Acc> centre = centres.template pack<1>(band.worker, plane(p.centre), band.row);
-    const Tile<Acc> patch = patches.template pack<1>(band.worker, plane(p.neighbours), band.row);
-    const int64_t height = band.rows, width = columns.output;
-    for (int64_t i = 0; i < rows.kernel; ++i) {
-      for (int64_t j = 0; j < columns.kernel; ++j) {
-        const Tile<Acc> tap = patch.from(0, 0, patches.offset(i, j));
-        T* out = p.output.at<T>(band.n, band.group, i * columns.kernel + j, band.row);
-        for (int64_t row = 0; row < height; ++row, out += width) {
-          for_each_vector<V>(width, [&](int64_t w, auto lanes) GRADOPS_INLINE_LAMBDA {
-            prefetch(out + w, 2048 / sizeof(T));
-            lanes.store(out + w, load<V>(centre.at(0, row, w)) - load<V>(tap.at(0, row, w)));
-          });
-        }
+    const Tile<Acc> centre = centres.template pack<1>(band, plane(p.centre));
+    const Tile<Acc> patch = patches.template pack<1>(band, plane(p.neighbours));
+    for (int i = 0; i < rows.kernel; ++i) {
+      for (int j = 0; j < columns.kernel; ++j) {
+        T* out = p.output.at<T>(band.n, band.group, p.window.tap(i, j), band.row);
+        subtract_rows<V>(centre, patch.from(0, 0, patches.offset(i, j)), out, band.rows,
+                         columns.output);
       }
     }
   });
@@ -53,7 +59,7 @@ void subtract_channels_last(const SubtractionParams& p) {
   const Bands bands(p.output.size[0], p.window.taps(), rows.output,
                     2.0 * sizeof(T) * channels * columns.output, p.output.numel() / 4.0);
 
-  bands.run(true, [&](const Band& band) {
+  bands.run([&](const Band& band) {
     const int64_t i = band.group / columns.kernel, j = band.group % columns.kernel;
     const auto pixel = [&](const View<4>& x, int64_t h, int64_t w) -> const T* {
       return h == Axis::kZero || w == Axis::kZero ? nullptr : x.at<T>(band.n, 0, h, w);
@@ -65,8 +71,8 @@ void subtract_channels_last(const SubtractionParams& p) {
       for (int64_t w = 0; w < columns.output; ++w, out += channels) {
         const T* a = pixel(p.centre, a_row, columns.source(w, columns.centre()));
         const T* b = pixel(p.neighbours, b_row, columns.source(w, j));
-        for_each_vector<V>(channels, [&](int64_t c, auto lanes) GRADOPS_INLINE_LAMBDA {
-          prefetch(out + c, 2048 / sizeof(T));
+        for_each_vector_split<V>(channels, [&](int64_t c, auto lanes) GRADOPS_INLINE_LAMBDA {
+          prefetch(out + c, kBytesAhead / sizeof(T));
           lanes.store(out + c, (a ? lanes.load(a + c * a_stride, a_stride) : V{}) -
                                    (b ? lanes.load(b + c * b_stride, b_stride) : V{}));
         });

@@ -4,80 +4,106 @@
 // Both are gathered in one sweep, so the second reading of the large tensor comes from cache.
 #include <gradops/cpu/tile.h>
 
+#include "../params.h"
 #include "bands.h"
+#include "prefetch.h"
 #include "readers.h"
 
 namespace gradops::aggregation {
 namespace {
 
-// Vectors run along a row. As in aggregation_grad_input.cpp, each tap column gets a partial row, and
-// a RowMap folds them; the centre's sum belongs to the centre column.
+// One channel's (K, Ho, Wo) gradient, read along rows. `Stride` is Int<1> or a number.
+template <class V, class T, class Stride>
+struct Plane {
+  const T* data;
+  int64_t tap_stride, row_stride;
+  Stride stride;
+  Lookahead lookahead;
+
+  // sum[k] += tap `first + k` of an output row.
+  template <int Count>
+  GRADOPS_INLINE void add(V (&sum)[Count], int64_t first, int64_t row, int64_t column,
+                          Prefix<V> lanes) const {
+    const T* address = data + first * tap_stride + row * row_stride + column * stride;
+    unroll<Count>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      prefetch(address + k * tap_stride, lookahead.from(row));
+      sum[k] += lanes.load(address + k * tap_stride, stride);
+    });
+  }
+};
+
+// The sums for one input row. As in aggregation_grad_input.cpp, each tap column gets a partial row,
+// still to be folded. `total` is the centre's, and if `p.summed()`, joins the centre column's.
+template <class V, class Plane>
+[[gnu::noinline]] void sum_readers(const SubtractionParams& p, const Plane plane,
+                                   std::span<const Reader> readers, Lane<V>* partial, Lane<V>* total,
+                                   int64_t pitch) {
+  const Window window = p.window;
+  const int width = window.columns.kernel, centre_row = p.centre.data ? window.rows.centre() : -1;
+  const int columns = p.neighbours.data ? width : 0;
+  for_each_vector<V>(window.columns.output, [&](int64_t w, auto lanes) GRADOPS_INLINE_LAMBDA {
+    V centre{};
+    for (const auto [out, tap] : readers) {
+      if (tap != centre_row) continue;
+      for_each_block<8, 4, 1>(window.taps(), [&](auto count, int64_t first) GRADOPS_INLINE_LAMBDA {
+        V sum[count];
+        unroll<count>([&](auto k) GRADOPS_INLINE_LAMBDA { sum[k] = -V{}; });
+        plane.add(sum, first, out, w, lanes);
+        unroll<count - 1>([&](auto k) GRADOPS_INLINE_LAMBDA { sum[0] += sum[k + 1]; });
+        centre += sum[0];
+      });
+    }
+    store(total + w, centre);
+
+    for_each_block<7, 5, 3, 1>(columns, [&](auto count, int64_t j) GRADOPS_INLINE_LAMBDA {
+      V sum[count] = {};
+      for (const auto [out, tap] : readers) plane.add(sum, window.tap(tap, j), out, w, lanes);
+      unroll<count>([&](auto k)
+                        GRADOPS_INLINE_LAMBDA { store(partial + (j + k) * pitch + w, -sum[k]); });
+    });
+    if (p.summed()) {
+      Lane<V>* own = partial + window.columns.centre() * pitch + w;
+      store(own, load<V>(own) + centre);
+    }
+  });
+}
+
+// Vectors run along a row.
 template <class V, class T>
 void gather_planar(const SubtractionParams& p) {
   using Acc = Lane<V>;
-  const Axis rows = p.window.rows, columns = p.window.columns;
-  const int64_t pitch = round_up(columns.output, kLanes<V>), taps = p.window.taps();
-  const int64_t tap_stride = p.output.stride[2], row_stride = p.output.stride[3];
-  const int64_t stride = p.output.stride[4];
-  const bool summed = p.summed();
-
+  const Axis &rows = p.window.rows, &columns = p.window.columns;
+  const int64_t pitch = round_up(columns.output, kLanes<V>);
   const Bands bands(p.output.size[0], p.output.size[1], rows.input, sizeof(Acc) * columns.input,
                     p.output.numel() / 4.0);
   const Readers readers(rows);
   const Lookahead lookahead(p.output);
   const RowMap<V> fold = fold_columns<V>(columns, pitch);
-  const RowMap<V> fold_centre(pitch, columns.input, [&](int64_t index, auto add) {
-    columns.for_each_reader(index, [&](int64_t out, int64_t tap) {
+  const RowMap<V> fold_centre(pitch, columns.input, [&](int index, auto add) {
+    columns.for_each_reader(index, [&](int out, int tap) {
       if (tap == columns.centre()) add(out);
     });
   });
   const Scratch<Acc> partials(bands.workers(), (columns.kernel + 1) * pitch);
   const Stage<Acc> stage(p.centre.data ? p.centre : p.neighbours, bands.workers(), 1, 1);
 
-  bands.run(false, [&](const Band& band) {
-    const T* plane = p.output.at<T>(band.n, band.group);
+  bands.run([&](const Band& band) {
     Acc* partial = partials[band.worker];
     Acc* total = partial + columns.kernel * pitch;
     for (int64_t row = band.row; row < band.row + band.rows; ++row) {
-      const std::span<const Reader> own = readers.of(row);
-      for_each_vector<V>(columns.output, [&](int64_t w, auto lanes) GRADOPS_INLINE_LAMBDA {
-        // `Count` consecutive taps of one output row, added to as many sums.
-        const auto add = [&]<int Count>(V(&sum)[Count], int64_t out, int64_t tap)
-                             GRADOPS_INLINE_LAMBDA {
-          const T* first = plane + tap * tap_stride + out * row_stride + w * stride;
-          unroll<Count>([&](auto k) GRADOPS_INLINE_LAMBDA {
-            prefetch(first + k * tap_stride, lookahead.from(out));
-            sum[k] += lanes.load(first + k * tap_stride, stride);
-          });
-        };
-        V centre{};
-        for (const Reader& reader : own) {
-          if (!p.centre.data || reader.tap != rows.centre()) continue;
-          for_each_block<4, 1>(taps, [&](auto count, int64_t tap) GRADOPS_INLINE_LAMBDA {
-            V sum[count] = {};
-            add(sum, reader.out, tap);
-            unroll<count - 1>([&](auto k) GRADOPS_INLINE_LAMBDA { sum[0] += sum[k + 1]; });
-            centre += sum[0];
-          });
-        }
-        store(total + w, centre);
-        if (!p.neighbours.data) return;
-        for_each_block<4, 3, 1>(columns.kernel, [&](auto count, int64_t j) GRADOPS_INLINE_LAMBDA {
-          V sum[count] = {};
-          for (const Reader& reader : own) add(sum, reader.out, reader.tap * columns.kernel + j);
-          unroll<count>([&](auto k) GRADOPS_INLINE_LAMBDA {
-            const bool takes_centre = summed && j + k == columns.centre();
-            store(partial + (j + k) * pitch + w, takes_centre ? centre - sum[k] : -sum[k]);
-          });
-        });
-      });
+      const auto sum = [&]<class Stride>(Stride stride) {
+        const Plane<V, T, Stride> plane{p.output.at<T>(band.n, band.group), p.output.stride[2],
+                                        p.output.stride[3], stride, lookahead};
+        sum_readers<V>(p, plane, readers.of(row), partial, total, pitch);
+      };
+      p.output.stride[4] == 1 ? sum(Int<1>{}) : sum(p.output.stride[4]);
 
       const auto write = [&](const View<4>& gradient, const RowMap<V>& map, const Acc* from) {
         const View<3> line = gradient[band.n].slice(0, band.group, 1).slice(1, row, 1);
         map.template apply<1>(from, 0, stage.open(band.worker, line).data, 0);
         stage.commit(band.worker, line);
       };
-      if (p.centre.data && !summed) write(p.centre, fold_centre, total);
+      if (p.centre.data && !p.summed()) write(p.centre, fold_centre, total);
       if (p.neighbours.data) write(p.neighbours, fold, partial);
     }
   });
@@ -94,7 +120,7 @@ void gather_channels_last(const SubtractionParams& p) {
                     p.output.numel() / 4.0);
   const Readers row_readers(rows), column_readers(columns);
 
-  bands.run(true, [&](const Band& band) {
+  bands.run([&](const Band& band) {
     for (int64_t y = band.row; y < band.row + band.rows; ++y) {
       for (int64_t x = 0; x < columns.input; ++x) {
         for_each_vector<V>(channels, [&](int64_t c, auto lanes) GRADOPS_INLINE_LAMBDA {
@@ -107,7 +133,7 @@ void gather_channels_last(const SubtractionParams& p) {
             V line{};
             for (const auto [w, j] : column_readers.of(x)) {
               const T* pixel = p.output.at<T>(band.n, c, 0, h, w);
-              if (p.neighbours.data) line += read(pixel + (i * columns.kernel + j) * tap_stride);
+              if (p.neighbours.data) line += read(pixel + p.window.tap(i, j) * tap_stride);
               if (!p.centre.data || i != rows.centre() || j != columns.centre()) continue;
               for (int64_t tap = 0; tap < taps; ++tap) centre += read(pixel + tap * tap_stride);
             }

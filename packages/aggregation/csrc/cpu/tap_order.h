@@ -11,38 +11,40 @@ namespace gradops::aggregation {
 
 class TapOrder {
  public:
-  // A vector of the patch, and which tap it is to the upper and the lower output row.
+  // Offsets from the upper output pixel: of a patch element, and of its weight for each row.
   struct Step {
-    int64_t offset;
-    int64_t tap[2];
+    int64_t patch;
+    int64_t weight[2];
   };
 
   template <class Acc>
-  TapOrder(const Window& window, const Patch<Acc>& patch) {
+  TapOrder(const Window& window, const Patch<Acc>& patch, const Stage<Acc>& weights) {
     const std::vector<int64_t>& start = patch.rows().start;
-    const int64_t height = window.rows.kernel, width = window.columns.kernel;
     std::vector<int64_t> tap_at(patch.rows().size() + 1, -1);
-    for (int64_t i = 0; i < height; ++i) tap_at[start[i]] = i;
+    for (int i = 0; i < window.rows.kernel; ++i) tap_at[start[i]] = i;
 
-    for (int64_t i = 0; i < height; ++i) {
-      const int64_t lower = start[i] > 0 ? tap_at[start[i] - 1] : -1;
-      const bool shared_by_upper = tap_at[start[i] + 1] >= 0;
-      for (int64_t j = 0; j < width; ++j) {
-        const int64_t offset = patch.offset(i, j), tap = i * width + j;
-        (lower < 0 ? upper_ : both_).push_back({offset, {tap, lower * width + j}});
-        if (!shared_by_upper) lower_.push_back({offset, {-1, tap}});
+    for (int i = 0; i < window.rows.kernel; ++i) {
+      // The tap row, if any, through which the lower pixel reads what the upper one reads through i.
+      const int64_t lower_i = start[i] > 0 ? tap_at[start[i] - 1] : -1;
+      const bool upper_reads_next = tap_at[start[i] + 1] >= 0;
+      for (int j = 0; j < window.columns.kernel; ++j) {
+        const auto weight = [&](int64_t tap_row, int row) {
+          return window.tap(tap_row, j) * weights.plane_stride() + row * weights.row_stride();
+        };
+        const int64_t offset = patch.offset(i, j);
+        (lower_i < 0 ? upper_ : both_).push_back({offset, {weight(i, 0), weight(lower_i, 1)}});
+        if (!upper_reads_next) lower_.push_back({offset + patch.row_stride(), {0, weight(i, 1)}});
       }
     }
   }
 
-  // Calls f(offset, step, Int<first>, Int<count>): rows [first, first + count) of `Rows` output rows
-  // read the patch at `offset`.
+  // Calls f(step, Int<first>, Int<count>): of `Rows` output rows, those `count` take the step.
   template <int Rows, class F>
-  GRADOPS_INLINE void visit(int64_t patch_row_stride, F&& f) const {
-    for (const Step& step : upper_) f(step.offset, step, Int<0>{}, Int<1>{});
-    for (const Step& step : both_) f(step.offset, step, Int<0>{}, Int<Rows>{});
+  GRADOPS_INLINE void visit(F&& f) const {
+    for (const Step& step : upper_) f(step, Int<0>{}, Int<1>{});
+    for (const Step& step : both_) f(step, Int<0>{}, Int<Rows>{});
     if constexpr (Rows == 2) {
-      for (const Step& step : lower_) f(step.offset + patch_row_stride, step, Int<1>{}, Int<1>{});
+      for (const Step& step : lower_) f(step, Int<1>{}, Int<1>{});
     }
   }
 

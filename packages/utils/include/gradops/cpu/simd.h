@@ -68,15 +68,29 @@ GRADOPS_INLINE void store(void* to, V v) {
   memcpy(to, &v, sizeof v);
 }
 
-// A load that the compiler may not repeat as the memory operand of each use.
+// Keeps the compiler from repeating the load of `v` as the memory operand of each use.
 template <class V>
-GRADOPS_INLINE V load_once(const void* from) {
-  V v = load<V>(from);
+GRADOPS_INLINE V in_register(V v) {
 #ifdef __x86_64__
   asm("" : "+v"(v));
 #endif
   return v;
 }
+
+// N pointers, `stride` apart, with a register each. Left to itself, the compiler would derive one
+// from the last with an addition before every load.
+template <class T, int N>
+struct Pointers {
+  T* at[N];
+
+  GRADOPS_INLINE Pointers(T* first, int64_t stride) {
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      T* pointer = first + k * stride;
+      asm("" : "+r"(pointer));
+      at[k] = pointer;
+    });
+  }
+};
 
 // Asks for the line `ahead` elements past `base`, which need not exist.
 template <class T>
@@ -155,9 +169,11 @@ class Prefix {
     }
   }
 
+  // With a stride of 0, the one value fills every lane.
   template <class T>
   GRADOPS_INLINE V load(const T* from, int64_t stride) const {
     if (stride == 1) return load(from);
+    if (stride == 0) return widen(*from) - V{};
     T lanes[kLanes<V>] = {};
     for (int k = 0; k < count_; ++k) lanes[k] = from[k * stride];
     return Prefix(kLanes<V>).load(lanes);
@@ -232,6 +248,14 @@ class Prefix {
 template <class V, class F>
 GRADOPS_INLINE void for_each_vector(int64_t length, F&& f) {
   for (int64_t start = 0; start < length; start += kLanes<V>) f(start, Prefix<V>(length - start));
+}
+
+// The same, with f compiled twice so that whole vectors need no mask. For short loop bodies.
+template <class V, class F>
+GRADOPS_INLINE void for_each_vector_split(int64_t length, F&& f) {
+  const int64_t whole = length & -kLanes<V>;
+  for (int64_t start = 0; start < whole; start += kLanes<V>) f(start, Prefix<V>(kLanes<V>));
+  if (whole < length) f(whole, Prefix<V>(length & (kLanes<V> - 1)));
 }
 
 // Calls f(V{}) for the vector V in which rows of `dtype` and `length` accumulate. Short rows take

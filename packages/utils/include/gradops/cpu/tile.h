@@ -44,7 +44,7 @@ void copy(const View<3>& from, Tile<Acc> to) {
   const int64_t stride = from.stride[2];
   for_each_row(from, to, [stride](const auto* element, Acc* cell, int64_t length) {
     if (stride == 1) {
-      for_each_vector<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
+      for_each_vector_split<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
         lanes.store(cell + k, lanes.load(element + k));
       });
     } else if (stride == 0) {
@@ -60,7 +60,7 @@ template <class Acc>
 void copy(Tile<Acc> from, const View<3>& to) {
   const int64_t stride = to.stride[2];
   for_each_row(to, from, [stride]<class T>(T* element, const Acc* cell, int64_t length) {
-    for_each_vector<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
+    for_each_vector_split<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
       lanes.store(element + k * stride, stride, lanes.load(cell + k));
     });
   });
@@ -80,11 +80,14 @@ class Stage {
   template <int Rank>
   Stage(const View<Rank>& tensor, int64_t workers, int64_t planes, int64_t rows)
       : in_place_(is_tiled<Acc>(tensor)),
-        row_stride_(tensor.size[Rank - 1]),
-        plane_stride_(rows * row_stride_),
+        row_stride_(in_place_ ? tensor.stride[Rank - 2] : tensor.size[Rank - 1]),
+        plane_stride_(in_place_ ? tensor.stride[Rank - 3] : rows * row_stride_),
         scratch_(workers, in_place_ ? 0 : planes * plane_stride_) {}
 
   bool in_place() const { return in_place_; }
+  // Of the tile of a part that takes consecutive planes.
+  int64_t plane_stride() const { return plane_stride_; }
+  int64_t row_stride() const { return row_stride_; }
 
   // The tile that stands for `part`, without its contents.
   Tile<Acc> open(int64_t worker, const View<3>& part) const {

@@ -1,0 +1,55 @@
+// These kernels do little arithmetic for each byte, so they live or die by keeping memory busy.
+#pragma once
+
+#include <gradops/core/view.h>
+#include <gradops/cpu/simd.h>
+
+namespace gradops::aggregation {
+
+using namespace cpu;
+
+// A (K, Ho, Wo) block is read as K streams, more than a hardware prefetcher follows: unaided, the
+// kernels take three times as long. This is how far ahead to ask: a few rows, and past the last one,
+// into the next block.
+class Lookahead {
+ public:
+  Lookahead() = default;  // None, for a block that is already in cache.
+
+  explicit Lookahead(const View<5>& taps) {
+    constexpr int64_t kBytesPerStream = 512;
+    const int64_t height = taps.size[3], row_bytes = taps.size[4] * size_of(taps.dtype);
+    const int64_t rows = lesser(round_up(ceil_div(kBytesPerStream, row_bytes), 2), height);
+    wrap_ = height - rows;
+    within_ = rows * taps.stride[3];
+    across_ = taps.stride[taps.size[1] > 1 ? 1 : 0] - wrap_ * taps.stride[3];
+  }
+
+  int64_t from(int64_t row) const { return row < wrap_ ? within_ : across_; }
+
+ private:
+  int64_t wrap_ = 0, within_ = 0, across_ = 0;
+};
+
+// The planes that a worker will need next. While it computes a vector of the present ones, it asks for
+// the matching vector of these.
+class Upcoming {
+ public:
+  // `row_step` of their rows and `column_step` of their columns match one of those computed.
+  explicit Upcoming(const View<3>& planes, int64_t row_step = 1, int64_t column_step = 1)
+      : first_(static_cast<const char*>(planes.data)),
+        plane_(planes.stride[0] * size_of(planes.dtype)),
+        row_(planes.stride[1] * size_of(planes.dtype) * row_step),
+        column_(planes.stride[2] * size_of(planes.dtype) * column_step) {}
+
+  template <int Planes>
+  GRADOPS_INLINE void prefetch(int64_t row, int64_t column) const {
+    const int64_t offset = row * row_ + column * column_;
+    unroll<Planes>([&](auto k) GRADOPS_INLINE_LAMBDA { cpu::prefetch(first_, offset + k * plane_); });
+  }
+
+ private:
+  const char* first_;
+  int64_t plane_, row_, column_;
+};
+
+}  // namespace gradops::aggregation
