@@ -102,6 +102,21 @@ def test_transform_inside_compile(call, name, device):
     torch.testing.assert_close(compiled(v), transform(curved(call.reference, inputs, everything), v))
 
 
+def test_tangents_cross_a_backward_pass_that_builds_no_graph(call, device):
+    tensors = [*call.inputs(device, torch.float64), call.grad_output(device, torch.float64)]
+
+    def tangents(function, index):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        with forward_ad.dual_level():
+            leaves[index] = forward_ad.make_dual(leaves[index], tensors[index].cos())
+            grads = torch.autograd.grad(function(*leaves[:-1]), leaves[:-1], leaves[-1])
+            duals = map(forward_ad.unpack_dual, grads)
+            return [torch.zeros_like(p) if t is None else t for p, t in duals]
+
+    for index in range(len(tensors)):
+        torch.testing.assert_close(tangents(call, index), tangents(call.reference, index))
+
+
 def test_vmap_over_an_inner_dimension(call, device):
     batches = [call.inputs(device) for _ in range(3)]
     stacked = [torch.stack(tensors, 2) for tensors in zip(*batches, strict=True)]

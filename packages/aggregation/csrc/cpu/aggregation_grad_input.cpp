@@ -94,10 +94,17 @@ class Gather {
       for_each_vector<V>(columns.output, [&](int64_t column, auto lanes) GRADOPS_INLINE_LAMBDA {
         next_input.prefetch<Channels>(row, column);
         next_output.prefetch<Channels>(row / rows.stride, column);
-        for_each_block<3, 2, 1>(columns.kernel, [&](auto count, int64_t j) GRADOPS_INLINE_LAMBDA {
+        const auto sum = [&](auto count, int64_t j) GRADOPS_INLINE_LAMBDA {
           sum_terms<V, Channels, count>(terms, weight.from(j, 0, column), output.from(0, 0, column),
                                         partial.from(j, 0, column), lanes);
-        });
+        };
+        // Threes, but never a column left on its own, which would load as much as it multiplies.
+        for (int j = 0; j < columns.kernel;) {
+          const int left = columns.kernel - j;
+          if (left == 1) sum(Int<1>{}, j), j += 1;
+          else if (left == 2 || left == 4) sum(Int<2>{}, j), j += 2;
+          else sum(Int<3>{}, j), j += 3;
+        }
       });
       fold_.template apply<Channels>(partial.data, partial.row_stride, input.at(0, row),
                                      input.plane_stride);

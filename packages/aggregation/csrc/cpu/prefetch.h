@@ -16,7 +16,7 @@ class Lookahead {
   Lookahead() = default;  // None, for a block that is already in cache.
 
   explicit Lookahead(const View<5>& taps) {
-    constexpr int64_t kBytesPerStream = 512;
+    constexpr int64_t kBytesPerStream = 768;
     const int64_t height = taps.size[3], row_bytes = taps.size[4] * size_of(taps.dtype);
     const int64_t rows = lesser(round_up(ceil_div(kBytesPerStream, row_bytes), 2), height);
     wrap_ = height - rows;

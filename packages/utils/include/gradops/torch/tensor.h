@@ -6,6 +6,10 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace gradops {
 
 using torch::headeronly::ScalarType;
@@ -60,12 +64,27 @@ inline void check_same_dtype(const Tensor& tensor, const char* name, const Tenso
         toString(tensor.scalar_type()));
 }
 
+// From 32 MiB on, glibc maps fresh memory for every allocation, and faulting it in 4 KiB at a time
+// takes several times as long as a kernel takes to fill it. This is advice: it may go unheeded.
+inline void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kAlwaysFresh = 32 << 20, kHugePage = 2 << 20;
+  const uintptr_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes < kAlwaysFresh || !tensor.is_cpu()) return;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t first = round_up(start, kHugePage), last = (start + bytes) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 // An uninitialised tensor on the device of `like`.
 inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool channels_last = false) {
   using torch::headeronly::MemoryFormat;
-  return torch::stable::empty(
+  Tensor tensor = torch::stable::empty(
       sizes, type, std::nullopt, like.device(), std::nullopt,
       channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous);
+  prefer_huge_pages(tensor);
+  return tensor;
 }
 
 }  // namespace gradops
