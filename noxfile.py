@@ -1,0 +1,151 @@
+"""Every task, once for each package: `nox -s tests`, or `nox -s "tests(aggregation)"`.
+
+Arguments after `--` go to pytest, the benchmark or the demo. `utils` stands for all that is shared.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent / "ci"))
+
+import builds
+from environment import ROOT, Environment
+
+nox.options.default_venv_backend = "none"  # See ci/environment.py.
+nox.options.sessions = ["lint", "types", "tests"]
+
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+OP_PACKAGES = [package for package in PACKAGES if package != "utils"]
+ISAS = ["avx512", "avx2", "baseline"]
+HOST_ORDERS = ["cuda-host", "cuda-host-descending"]
+
+each_package = nox.parametrize("package", PACKAGES, ids=PACKAGES)
+each_op_package = nox.parametrize("package", OP_PACKAGES, ids=OP_PACKAGES)
+
+
+@nox.session
+@each_package
+def lint(session: nox.Session, package: str) -> None:
+    """ruff and clang-format. With `-- --fix`, they rewrite the files."""
+    env, fix = Environment(session, "lint"), "--fix" in session.posargs
+    shared = package == "utils"
+    python = [f"packages/{package}", *(["noxfile.py", "ci", "tests"] if shared else [])]
+    folders = ["packages/utils/include", "tests"] if shared else [f"packages/{package}/csrc"]
+    patterns = ["*.h", "*.cpp", "*.cuh", "*.cu"]
+    cpp = [path for folder in folders for p in patterns for path in Path(folder).rglob(p)]
+    env.run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *cpp)
+    env.run("ruff", "format", *([] if fix else ["--check"]), *python)
+    env.run("ruff", "check", *(["--fix"] if fix else []), *python)
+
+
+@nox.session
+@each_package
+def types(session: nox.Session, package: str) -> None:
+    """mypy on everything but the tests."""
+    folders = [Path("packages", package, name) for name in ("src", "benchmarks", "examples")]
+    tooling = ["noxfile.py", "ci"] if package == "utils" else []
+    sources = filter(Path.exists, folders)
+    Environment(session).run("mypy", *sources, *tooling, MYPYPATH="packages/utils/src")
+
+
+@nox.session
+@each_package
+def tests(session: nox.Session, package: str) -> None:
+    """The tests: on each instruction set, on the host-run CUDA kernels, and on any GPU."""
+    env = Environment(session)
+    builds.install(env, package)
+    if package == "utils":
+        env.run("pytest", "-q", "packages/utils/tests", "tests/cuda_host", *session.posargs)
+        return
+    host = builds.cuda_on_host(env, package)
+    best, *lesser = runnable_isas(env, package)
+    session.log(f"The native kernels are {best}")
+    for kernels in ["native", *lesser, "reference"]:
+        run_tests(env, package, f"--kernels={kernels}")
+    for kernels in HOST_ORDERS:
+        run_tests(env, package, f"--kernels={kernels}", f"--libraries={host}")
+    report_skips(env, package)
+
+
+@nox.session(name="cuda-torch")
+@each_op_package
+def cuda_torch(session: nox.Session, package: str) -> None:
+    """The same wheel under a CUDA build of another torch release, where its CUDA library loads."""
+    env = Environment(session, "cuda-torch")
+    builds.install(env, package, builder=Environment(session))
+    if problem := build_info(env, package, "cuda_problem"):
+        session.error(f"{package} has no CUDA kernels to load: {problem}")
+    run_tests(env, package, "-m", "not example")
+
+
+@nox.session
+@each_op_package
+def sanitizers(session: nox.Session, package: str) -> None:
+    """The kernel tests under ASan and UBSan: on the CPU kernels, and the host-run CUDA kernels."""
+    env = Environment(session)
+    builds.install(env, package)
+    runs = dict.fromkeys(runnable_isas(env, package), builds.sanitized_cpu(env, package))
+    runs["cuda-host"] = builds.cuda_on_host(env, package, sanitize=True)
+    # Python itself is not instrumented, so ASan is preloaded, with the library whose `throw` it wraps.
+    compiler = os.environ.get("CXX", "c++")
+    preload = [
+        env.run(compiler, f"-print-file-name={name}", quiet=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    for kernels, libraries in runs.items():
+        run_tests(
+            env,
+            package,
+            *(f"--kernels={kernels}", f"--libraries={libraries}", "--capture=sys"),
+            LD_PRELOAD=" ".join(preload),
+            ASAN_OPTIONS="detect_leaks=0:detect_stack_use_after_return=0",
+            UBSAN_OPTIONS="print_stacktrace=1",
+        )
+
+
+@nox.session
+@each_op_package
+def benchmarks(session: nox.Session, package: str) -> None:
+    """Time and memory against stock torch, into build/benchmarks. See `-- --help`."""
+    env = Environment(session)
+    builds.install(env, package)
+    env.run("python", f"packages/{package}/benchmarks/run.py", *session.posargs)
+
+
+@nox.session
+@each_op_package
+def demo(session: nox.Session, package: str) -> None:
+    """The package's demo."""
+    env = Environment(session)
+    builds.install(env, package)
+    env.run("python", f"packages/{package}/examples/demo.py", *session.posargs)
+    report_skips(env, package)
+
+
+def run_tests(env: Environment, package: str, *options: str, **variables: str) -> None:
+    paths = "tests/contract", f"packages/{package}/tests"
+    arguments = "-q", f"--package={package}", *options, *paths, *env.session.posargs
+    env.run("pytest", *arguments, quiet=False, **variables)
+
+
+def build_info(env: Environment, package: str, key: str) -> str:
+    name = builds.import_name(package)
+    return env.evaluate(name, f"{name}.build_info()[{key!r}] or ''")
+
+
+def runnable_isas(env: Environment, package: str) -> list[str]:
+    best = ISAS.index(build_info(env, package, "cpu_isa"))
+    for isa in ISAS[:best]:
+        env.session.warn(f"Skipped the {isa} kernels: this CPU cannot run them")
+    return ISAS[best:]
+
+
+def report_skips(env: Environment, package: str) -> None:
+    if not build_info(env, package, "cuda_version"):
+        reason = "GRADOPS_CUDA=off" if os.environ.get("GRADOPS_CUDA") == "off" else "no nvcc found"
+        env.session.warn(f"Skipped building the CUDA library of {package}: {reason}")
+    if env.evaluate("torch", "torch.cuda.is_available()") != "True":
+        env.session.warn("Nothing ran on a GPU: torch sees none")

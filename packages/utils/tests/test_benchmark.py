@@ -1,0 +1,57 @@
+"""The harness measures and judges rightly. Nothing here depends on how long anything takes."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+from gradops_utils.benchmark import Case, measure, peak_bytes, time_in_turns
+from gradops_utils.benchmark.case import Row, Table
+from gradops_utils.benchmark.report import markdown
+from gradops_utils.benchmark.runner import run_case
+
+CPU = torch.device("cpu")
+
+
+def test_peak_bytes_counts_what_is_held_at_once():
+    def step():
+        kept = torch.empty(1000, dtype=torch.uint8)
+        for size in 5000, 3000:
+            torch.empty(size, dtype=torch.uint8)
+        return kept
+
+    assert peak_bytes(step, CPU) == 6000
+
+
+def test_steps_take_turns_and_report_medians(monkeypatch):
+    calls, durations = [], {"a": iter([60, 60, 900, 70]), "b": iter([999, 80, 50, 55])}
+
+    def step(name):
+        calls.append(name)
+        return next(durations[name])
+
+    monkeypatch.setattr(measure, "_time_once", lambda step, _: step())
+    times = time_in_turns({name: lambda name=name: step(name) for name in "ab"}, CPU, rounds=3)
+    assert times == {"a": 70, "b": 55}
+    assert "".join(calls) == "abababab"
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda x: 2.001 * x, lambda x: x + x.detach(), lambda x: x * torch.nan],
+    ids=["value", "gradient", "nan"],
+)
+def test_a_wrong_result_is_never_timed(wrong):
+    case = Case("double", [(8,)], wrong, {"stock": lambda x: 2 * x}, 16, False)
+    with pytest.raises(AssertionError, match="double against stock"):
+        run_case(case, CPU, rounds=1, compiled=False, flops_per_ms=1, progress=lambda _: None)
+
+
+@pytest.mark.parametrize(
+    ("speedups", "verdict"),
+    [((2, 32), "8.0x, geometric mean (target 4x: met)"), ((2, 4), "MISSED"), ((0.8, 99), "MISSED")],
+)
+def test_a_target_is_a_geometric_mean_with_no_row_slower(speedups, verdict):
+    ones = Row(**dict.fromkeys((field.name for field in fields(Row)), 1))
+    row = replace(ones, name="row", best_peer="stock", peer_ms={"stock": 1})
+    assert verdict in markdown([Table("group", 4, [replace(row, speedup=s) for s in speedups])])
