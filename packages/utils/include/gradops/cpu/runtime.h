@@ -38,13 +38,15 @@ template <class T>
 class Scratch {
  public:
   Scratch(int64_t workers, int64_t count)
-      : stride_(round_up(count, kLineBytes / sizeof(T))),
+      : stride_(round_up(count, kPage) + (workers > 1 ? kPage : 0)),
         memory_(count ? allocate(workers, stride_ * sizeof(T)) : nullptr) {}
 
   T* operator[](int64_t worker) const { return static_cast<T*>(memory_.get()) + worker * stride_; }
 
  private:
-  static constexpr int64_t kLineBytes = 64;
+  // Workers' arrays lie a page apart. Any closer, and one core's hardware prefetcher keeps taking
+  // lines that the next core is writing.
+  static constexpr int64_t kPage = 4096 / sizeof(T);
 
   int64_t stride_;
   std::shared_ptr<void> memory_;
