@@ -89,7 +89,7 @@ def sanitizers(session: nox.Session, package: str) -> None:
     builds.install(env, package)
     runs = dict.fromkeys(runnable_isas(env, package), builds.sanitized_cpu(env, package))
     runs["cuda-host"] = builds.cuda_on_host(env, package, sanitize=True)
-    # Python itself is not instrumented, so ASan is preloaded, with the library whose `throw` it wraps.
+    # Python is not instrumented, so ASan is preloaded, with the library whose `throw` it wraps.
     compiler = os.environ.get("CXX", "c++")
     preload = [
         env.run(compiler, f"-print-file-name={name}", quiet=True).strip()

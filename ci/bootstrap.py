@@ -19,7 +19,7 @@ def main() -> None:
         print(f"Installing nox in {folder}", flush=True)
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "nox>=2025.5"], check=True)
-    os.execv(python, [python, "-m", "nox", "--noxfile", ROOT / "noxfile.py", *sys.argv[1:]])
+    os.execv(python, [str(python), "-m", "nox", "-f", str(ROOT / "noxfile.py"), *sys.argv[1:]])
 
 
 if __name__ == "__main__":

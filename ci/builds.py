@@ -1,4 +1,4 @@
-"""The builds that sessions need. Each keeps its folder under build/, so a rebuild is incremental."""
+"""The builds that sessions need. Each keeps its folder under build/, to rebuild quickly."""
 
 import os
 import shutil
@@ -45,7 +45,9 @@ def cuda_on_host(env: Environment, package: str, *, sanitize: bool = False) -> P
 def sanitized_cpu(env: Environment, package: str) -> Path:
     """The package's CPU kernels under ASan and UBSan. Returns the folder for --libraries."""
     libraries = BUILD / "cpu-sanitized"
-    _cmake(env, ROOT / "packages" / package, libraries / import_name(package), "GRADOPS_SANITIZE=ON")
+    _cmake(
+        env, ROOT / "packages" / package, libraries / import_name(package), "GRADOPS_SANITIZE=ON"
+    )
     return libraries
 
 

@@ -1,4 +1,4 @@
-"""Gives a test each op as `op`, or with `@pytest.mark.samples(prefix, ...)`, its samples as `call`."""
+"""Gives a test each op as `op`, or the samples named by its `samples` mark as `call`."""
 
 import runpy
 from functools import cache

@@ -83,7 +83,10 @@ def test_an_exported_program_resizes_and_differentiates(op, strict, device):
 
 def test_compiled_autograd(op, device):
     call = op.call("typical")
-    inputs, grad_output = [t.requires_grad_() for t in call.inputs(device)], call.grad_output(device)
+    inputs, grad_output = (
+        [t.requires_grad_() for t in call.inputs(device)],
+        call.grad_output(device),
+    )
     output = call(*inputs)
     with torch._dynamo.config.patch(compiled_autograd=True):
         torch.compile(lambda: output.backward(grad_output), backend="aot_eager")()

@@ -18,7 +18,8 @@ def test_only_the_gradient_asked_for_is_computed(call, others, how, device):
     inputs, grad_output = call.inputs(device), call.grad_output(device)
     for index, expected in enumerate(results(call, inputs, grad_output)[1:]):
         leaves = [
-            t.detach().requires_grad_(k == index or others != "frozen") for k, t in enumerate(inputs)
+            t.detach().requires_grad_(k == index or others != "frozen")
+            for k, t in enumerate(inputs)
         ]
         output = call(*(leaf * 1 if others == "computed" else leaf for leaf in leaves))
         with Recorder(call.op.package) as recorder:

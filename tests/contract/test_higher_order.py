@@ -99,7 +99,9 @@ def test_transform_inside_compile(call, name, device):
     f = curved(call, inputs, everything)
     torch.compiler.reset()
     compiled = torch.compile(lambda v: transform(f, v), fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(v), transform(curved(call.reference, inputs, everything), v))
+    torch.testing.assert_close(
+        compiled(v), transform(curved(call.reference, inputs, everything), v)
+    )
 
 
 def test_tangents_cross_a_backward_pass_that_builds_no_graph(call, device):

@@ -15,7 +15,8 @@ namespace cuda_host {
 // ucontext only starts a fiber. Switches use _longjmp, since swapcontext makes a system call.
 class Fiber {
  public:
-  // Runs the fiber until it suspends: from where it last did, or else from `entry`, which never returns.
+  // Runs the fiber until it suspends: from where it last did, or else from `entry`, which never
+  // returns.
   void resume(void (*entry)()) {
     if (_setjmp(caller_)) return arrived(nullptr, nullptr);
     if (started_) {

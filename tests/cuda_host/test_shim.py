@@ -91,7 +91,8 @@ def test_an_oversized_launch_is_refused(run, launch, message):
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
-    ("grid", "block"), [((2, 3, 4), (5, 3, 7)), ((1, 65535, 1), (1, 1, 1)), ((1, 1, 1), (16, 1, 64))]
+    ("grid", "block"),
+    [((2, 3, 4), (5, 3, 7)), ((1, 65535, 1), (1, 1, 1)), ((1, 1, 1), (16, 1, 64))],
 )
 def test_a_legal_launch_runs_each_thread_once(run, grid, block, order):
     data = torch.zeros(*grid, *block)
@@ -130,7 +131,14 @@ def test_shuffles(run, order):
 
 def test_a_static_shared_array_does_not_compile():
     source = "#include <cuda_runtime.h>\n__global__ void f() { __shared__ float tile[32]; }"
-    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", f"-I{HERE / 'include'}", "-xc++", "-"]
+    command = [
+        os.environ.get("CXX", "c++"),
+        "-std=c++20",
+        "-fsyntax-only",
+        f"-I{HERE / 'include'}",
+        "-xc++",
+        "-",
+    ]
     result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     assert result.returncode != 0
     assert "weak" in result.stderr

@@ -1,4 +1,4 @@
-"""The pytest options that choose which kernels the tests run on, and the fixtures that go with them.
+"""The pytest options that choose which kernels the tests run on, and their fixtures.
 
 Only one library can serve an op's CPU key in a process, so each choice is a pytest run of its own.
 """

@@ -37,8 +37,8 @@ struct SubtractionParams {
 
 void subtraction(const SubtractionParams& p, Stream stream);
 
-// The transpose. It skips a gradient whose data is null, and if the two are one tensor, writes their
-// sum, rounded once.
+// The transpose. It skips a gradient whose data is null, and if the two are one tensor, writes
+// their sum, rounded once.
 void subtraction_grad_input(const SubtractionParams& p, Stream stream);
 
 }  // namespace gradops::aggregation

@@ -11,8 +11,9 @@ enum class PadMode { kZeros, kReflect, kReplicate, kCircular };
 // which saves a GPU many registers. Offsets into a tensor are always 64-bit.
 inline constexpr int kMaxSide = 1 << 30;
 
-// One spatial dimension. A position counts along the input, and runs past its ends into the padding.
-// Reflect needs padding < input, and circular padding <= input, so a position wraps at most once.
+// One spatial dimension. A position counts along the input, and runs past its ends into the
+// padding. Reflect needs padding < input, and circular padding <= input, so a position wraps at
+// most once.
 struct Axis {
   int input, output;
   int kernel, stride, padding, dilation;

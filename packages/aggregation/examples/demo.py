@@ -1,4 +1,4 @@
-"""Trains a kernel-prediction denoiser on two photographs, and compares it with the same on `unfold`.
+"""Trains a kernel-prediction denoiser on two photographs, and times it against `unfold`.
 
 A small network looks at the noisy image and predicts a 7x7 filter for every pixel; `aggregation`
 applies those filters to the three colour channels.

@@ -59,7 +59,9 @@ class PatchwiseWeights(nn.Module):
 class Block(nn.Module):
     """A residual bottleneck around either kind of attention. `channels` is a multiple of 32."""
 
-    def __init__(self, kind: type[PairwiseWeights | PatchwiseWeights], channels: int, k: int) -> None:
+    def __init__(
+        self, kind: type[PairwiseWeights | PatchwiseWeights], channels: int, k: int
+    ) -> None:
         super().__init__()
         relations, values = channels // 16, channels // 4
         self.widths = [relations, relations, values]

@@ -52,7 +52,9 @@ def test_every_spelling_agrees(name, suffix, pad_mode):
     module = getattr(aggregation, name.capitalize())(*geometry, pad_mode)
     for actual in (
         getattr(aggregation, name + suffix)(*tensors, *geometry),
-        getattr(aggregation, name)(*tensors, np.int64(3), [2, 2], torch.Size([4, 2]), (4, 2), pad_mode),
+        getattr(aggregation, name)(
+            *tensors, np.int64(3), [2, 2], torch.Size([4, 2]), (4, 2), pad_mode
+        ),
         module(*tensors),
     ):
         torch.testing.assert_close(actual, expected)

@@ -28,7 +28,10 @@ def test_channels_take_weights_modulo_cw(device):
     ],
 )
 def test_pad_modes(pad_mode, padded, device):
-    row, ones = torch.tensor([[[[1.0, 2.0, 3.0]]]], device=device), torch.ones(1, 1, 1, 7).to(device)
+    row, ones = (
+        torch.tensor([[[[1.0, 2.0, 3.0]]]], device=device),
+        torch.ones(1, 1, 1, 7).to(device),
+    )
     assert aggregation(row, ones, 1, 1, (0, 2), 1, pad_mode).flatten().tolist() == padded
     assert aggregation(row.mT, ones, 1, 1, (2, 0), 1, pad_mode).flatten().tolist() == padded
 
@@ -58,7 +61,8 @@ def taps_by_loops(x, kernel, stride, padding, dilation, pad_mode):
     rows, columns = (range(0, size - (k - 1) * d, s) for size, k, s, d in sizes)
     taps = [
         torch.stack(
-            [padded[..., h + i * dilation[0], w + j * dilation[1]] for h in rows for w in columns], 2
+            [padded[..., h + i * dilation[0], w + j * dilation[1]] for h in rows for w in columns],
+            2,
         )
         for i, j in itertools.product(*map(range, kernel))
     ]
@@ -98,5 +102,7 @@ def test_values_and_gradients(geometry, pad_mode, device):
         output, *gradients = results(definition, inputs, grad)
         expected = [output.flatten(), *gradients]
         for function in op, getattr(reference, name):
-            actual = results(lambda *t, f=function: f(*t, *options).flatten(), inputs, grad.flatten())
+            actual = results(
+                lambda *t, f=function: f(*t, *options).flatten(), inputs, grad.flatten()
+            )
             torch.testing.assert_close(actual, expected)

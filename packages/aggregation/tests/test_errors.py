@@ -35,7 +35,11 @@ def test_cw_must_divide_c(x, groups):
 
 @pytest.mark.parametrize(
     ("features", "weights"),
-    [(torch.float32, torch.float16), (torch.float64, torch.float32), (torch.float16, torch.bfloat16)],
+    [
+        (torch.float32, torch.float16),
+        (torch.float64, torch.float32),
+        (torch.float16, torch.bfloat16),
+    ],
 )
 def test_dtypes_that_do_not_go_together(x, features, weights):
     with raises(TypeError, f"weight must be {features} like input"):
@@ -44,7 +48,9 @@ def test_dtypes_that_do_not_go_together(x, features, weights):
 
 @pytest.mark.parametrize("shape", [(1, 4, 5, 6), (2, 1, 5, 6), (2, 4, 6, 5)])
 def test_a_mismatched_input2(x, shape):
-    with raises(ValueError, f"input2 must have shape (2, 4, 5, 6) like input1, but has shape {shape}"):
+    with raises(
+        ValueError, f"input2 must have shape (2, 4, 5, 6) like input1, but has shape {shape}"
+    ):
         subtraction2(x, x.new_zeros(shape))
 
 

@@ -13,7 +13,8 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-// Only `extern __shared__` can be weak. A static array would escape poisoning, so it fails to compile.
+// Only `extern __shared__` can be weak. A static array would escape poisoning, so it fails to
+// compile.
 #define __shared__ __attribute__((weak))
 
 struct dim3 {

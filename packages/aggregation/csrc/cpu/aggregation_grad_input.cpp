@@ -2,8 +2,8 @@
 //                  weight[c mod G, t, h, w] * output[c, h, w]
 //
 // One input row at a time, in two steps. The first sums over the (output row, tap row) pairs that
-// read it, for each tap column apart, so nothing is shifted and one load serves several columns. The
-// second shifts those partial rows into place and folds the padding.
+// read it, for each tap column apart, so nothing is shifted and one load serves several columns.
+// The second shifts those partial rows into place and folds the padding.
 #include "channels.h"
 #include "footprint.h"
 #include "readers.h"
@@ -67,10 +67,11 @@ class Gather {
     bands_.run([&](const Band& band) {
       const Footprint& footprint = footprints_[band.row / bands_.rows()];
       const Tile<Acc> weight = footprint.read(weights_, band.worker, p_.weight[band.n][band.group]);
-      for_each_channel_block(p_, bands_, band, [&](auto count, const auto& block, const auto& next) {
-        const Tile<Acc> output = footprint.read(outputs_, band.worker, block.planes(p_.output));
-        run_block<count>(block, next, weight, output);
-      });
+      for_each_channel_block(
+          p_, bands_, band, [&](auto count, const auto& block, const auto& next) {
+            const Tile<Acc> output = footprint.read(outputs_, band.worker, block.planes(p_.output));
+            run_block<count>(block, next, weight, output);
+          });
     });
   }
 
@@ -101,9 +102,12 @@ class Gather {
         // Threes, but never a column left on its own, which would load as much as it multiplies.
         for (int j = 0; j < columns.kernel;) {
           const int left = columns.kernel - j;
-          if (left == 1) sum(Int<1>{}, j), j += 1;
-          else if (left == 2 || left == 4) sum(Int<2>{}, j), j += 2;
-          else sum(Int<3>{}, j), j += 3;
+          if (left == 1)
+            sum(Int<1>{}, j), j += 1;
+          else if (left == 2 || left == 4)
+            sum(Int<2>{}, j), j += 2;
+          else
+            sum(Int<3>{}, j), j += 3;
         }
       });
       fold_.template apply<Channels>(partial.data, partial.row_stride, input.at(0, row),

@@ -12,7 +12,9 @@ namespace gradops::aggregation {
 
 inline constexpr int kMaxChannels = kVectorRegisters / 4;
 
-inline int64_t block_size(const AggregationParams& p) { return lesser(p.group_size(), kMaxChannels); }
+inline int64_t block_size(const AggregationParams& p) {
+  return lesser(p.group_size(), kMaxChannels);
+}
 
 inline Bands aggregation_bands(const AggregationParams& p, int64_t height) {
   const double row = greater(p.output.size[3], p.input.size[3]);
@@ -43,7 +45,8 @@ struct ChannelBlock {
 
 // Calls f(Int<count>, block, the block after it) for each block of the band.
 template <class F>
-void for_each_channel_block(const AggregationParams& p, const Bands& bands, const Band& band, F&& f) {
+void for_each_channel_block(const AggregationParams& p, const Bands& bands, const Band& band,
+                            F&& f) {
   const int64_t size = p.group_size();
   for_each_block<kMaxChannels, 4, 3, 2, 1>(size, [&](auto count, int64_t first) {
     const ChannelBlock block{band, p.groups(), first, count};

@@ -17,10 +17,11 @@
 
 namespace gradops::aggregation {
 
-// One axis of a patch. Taps whose positions overlap share slots, and positions no tap reads get none.
+// One axis of a patch. Taps whose positions overlap share slots, and positions no tap reads get
+// none.
 struct Slots {
-  std::vector<int> position;  // Of each slot.
-  std::vector<int64_t> start;     // For each tap, the slot of output 0.
+  std::vector<int> position;   // Of each slot.
+  std::vector<int64_t> start;  // For each tap, the slot of output 0.
 
   Slots(const Axis& axis, int64_t outputs) : start(axis.kernel) {
     // Taps this far apart read the same residue modulo the stride, `shift` outputs apart.
@@ -30,7 +31,8 @@ struct Slots {
       for (int64_t tap = phase; tap < axis.kernel; tap += period) {
         const int64_t shared = tap == phase ? 0 : greater(outputs - shift, 0);
         start[tap] = size() - shared;
-        for (int64_t out = shared; out < outputs; ++out) position.push_back(axis.position(out, tap));
+        for (int64_t out = shared; out < outputs; ++out)
+          position.push_back(axis.position(out, tap));
       }
     }
   }

@@ -9,8 +9,8 @@ namespace gradops::aggregation {
 using namespace cpu;
 
 // A (K, Ho, Wo) block is read as K streams, more than a hardware prefetcher follows: unaided, the
-// kernels take three times as long. This is how far ahead to ask: a few rows, and past the last one,
-// into the next block.
+// kernels take three times as long. This is how far ahead to ask: a few rows, and past the last
+// one, into the next block.
 class Lookahead {
  public:
   Lookahead() = default;  // None, for a block that is already in cache.
@@ -30,8 +30,8 @@ class Lookahead {
   int64_t wrap_ = 0, within_ = 0, across_ = 0;
 };
 
-// The planes that a worker will need next. While it computes a vector of the present ones, it asks for
-// the matching vector of these.
+// The planes that a worker will need next. While it computes a vector of the present ones, it asks
+// for the matching vector of these.
 class Upcoming {
  public:
   // `row_step` of their rows and `column_step` of their columns match one of those computed.
@@ -44,7 +44,8 @@ class Upcoming {
   template <int Planes>
   GRADOPS_INLINE void prefetch(int64_t row, int64_t column) const {
     const int64_t offset = row * row_ + column * column_;
-    unroll<Planes>([&](auto k) GRADOPS_INLINE_LAMBDA { cpu::prefetch(first_, offset + k * plane_); });
+    unroll<Planes>([&](auto k)
+                       GRADOPS_INLINE_LAMBDA { cpu::prefetch(first_, offset + k * plane_); });
   }
 
  private:

@@ -39,7 +39,8 @@ class Readers {
   std::vector<Reader> all_;
 };
 
-// Sums one row for each tap, `pitch` apart and indexed by output, into the input row that they read.
+// Sums one row for each tap, `pitch` apart and indexed by output, into the input row that they
+// read.
 template <class V>
 RowMap<V> fold_columns(const Axis& axis, int64_t pitch) {
   return RowMap<V>(axis.kernel * pitch, axis.input, [&](int64_t index, auto add) {

@@ -3,7 +3,8 @@
 //   to[k] = the sum of from[s] over the sources s of k.
 //
 // RowMap compiles such a map into vector shuffles once, and then applies it to many rows. So every
-// geometry runs the same loops, and a narrow map, which is mostly border, is not left to scalar code.
+// geometry runs the same loops, and a narrow map, which is mostly border, is not left to scalar
+// code.
 #pragma once
 
 #include <gradops/cpu/simd.h>
@@ -36,7 +37,8 @@ class RowMap {
 
   // Maps `Rows` rows at once. `Narrow` if they may be shorter than a vector; they are never empty.
   template <int Rows, bool Narrow = false>
-  GRADOPS_INLINE void apply(const Acc* from, int64_t from_stride, Acc* to, int64_t to_stride) const {
+  GRADOPS_INLINE void apply(const Acc* from, int64_t from_stride, Acc* to,
+                            int64_t to_stride) const {
     const Pointers<const Acc, Rows> rows(from, from_stride);
     const Prefix<V> window(Narrow ? from_length_ : kLanes<V>);
     const Shuffle* step = shuffles_.data();
@@ -76,7 +78,8 @@ class RowMap {
       if (first->lane == kCovered) continue;
       Shuffle& step = shuffles_.emplace_back();
       step.start = lesser(first->source, greater(from_length_ - kLanes<V>, 0));
-      for (auto link = first; link != links.end() && link->source < step.start + kLanes<V>; ++link) {
+      for (auto link = first; link != links.end() && link->source < step.start + kLanes<V>;
+           ++link) {
         if (link->lane == kCovered || step.index[link->lane] >= 0) continue;
         step.index[std::exchange(link->lane, kCovered)] = link->source - step.start;
       }

@@ -1,5 +1,6 @@
-// centre[c, y, x]     =  sum over the outputs (h, w) centred on (y, x), and all t, of output[c, t, h, w]
-// neighbours[c, y, x] = -sum over the taps t of outputs (h, w) that read (y, x) of output[c, t, h, w]
+// centre[c, y, x]     =  sum over the outputs (h, w) centred on (y, x), and all t, of output[c, t,
+// h, w] neighbours[c, y, x] = -sum over the taps t of outputs (h, w) that read (y, x) of output[c,
+// t, h, w]
 //
 // Both are gathered in one sweep, so the second reading of the large tensor comes from cache.
 #include <gradops/cpu/tile.h>
@@ -36,8 +37,8 @@ struct Plane {
 // still to be folded. `total` is the centre's, and if `p.summed()`, joins the centre column's.
 template <class V, class Plane>
 [[gnu::noinline]] void sum_readers(const SubtractionParams& p, const Plane plane,
-                                   std::span<const Reader> readers, Lane<V>* partial, Lane<V>* total,
-                                   int64_t pitch) {
+                                   std::span<const Reader> readers, Lane<V>* partial,
+                                   Lane<V>* total, int64_t pitch) {
   const Window window = p.window;
   const int width = window.columns.kernel, centre_row = p.centre.data ? window.rows.centre() : -1;
   const int columns = p.neighbours.data ? width : 0;

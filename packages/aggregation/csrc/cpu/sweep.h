@@ -35,9 +35,10 @@ class Sweep {
       const View<3> w = p_.weight[band.n][band.group].slice(1, band.row, band.rows);
       const Tile<Acc> weight = kWritesWeight ? weights_.open(band.worker, w)  //
                                              : weights_.read(band.worker, w);
-      for_each_channel_block(p_, bands_, band, [&](auto count, const auto& block, const auto& next) {
-        run_block<count>(block, next, weight);
-      });
+      for_each_channel_block(p_, bands_, band,
+                             [&](auto count, const auto& block, const auto& next) {
+                               run_block<count>(block, next, weight);
+                             });
       if (kWritesWeight) weights_.commit(band.worker, w);
     });
   }

@@ -1,6 +1,6 @@
-// Two output rows, one above the other, read mostly the same patch rows. Visiting their taps in this
-// order loads such a row once for both, which nearly halves the loads. They are unaligned, and would
-// otherwise take longer than the multiplications.
+// Two output rows, one above the other, read mostly the same patch rows. Visiting their taps in
+// this order loads such a row once for both, which nearly halves the loads. They are unaligned, and
+// would otherwise take longer than the multiplications.
 #pragma once
 
 #include <vector>
@@ -24,7 +24,8 @@ class TapOrder {
     for (int i = 0; i < window.rows.kernel; ++i) tap_at[start[i]] = i;
 
     for (int i = 0; i < window.rows.kernel; ++i) {
-      // The tap row, if any, through which the lower pixel reads what the upper one reads through i.
+      // The tap row, if any, through which the lower pixel reads what the upper one reads through
+      // i.
       const int64_t lower_i = start[i] > 0 ? tap_at[start[i] - 1] : -1;
       const bool upper_reads_next = tap_at[start[i] + 1] >= 0;
       for (int j = 0; j < window.columns.kernel; ++j) {

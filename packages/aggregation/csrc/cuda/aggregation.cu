@@ -46,9 +46,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }  // namespace
 
 void aggregation(const AggregationParams& p, Stream stream) {
-  launch_tiled(p, stream, []<class T, class W, class Channels, class Staged>(T, W, Channels, Staged) {
-    return &aggregate<T, W, Channels::value, Staged::value>;
-  });
+  launch_tiled(p, stream,
+               []<class T, class W, class Channels, class Staged>(T, W, Channels, Staged) {
+                 return &aggregate<T, W, Channels::value, Staged::value>;
+               });
 }
 
 }  // namespace gradops::aggregation

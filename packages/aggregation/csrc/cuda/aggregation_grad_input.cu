@@ -6,7 +6,8 @@ namespace gradops::aggregation {
 namespace {
 
 // A thread gathers one input pixel of `Channels` channels, which share each weight. Neighbouring
-// threads read neighbouring weights of the same tap, and each weight has one reader in a channel block.
+// threads read neighbouring weights of the same tap, and each weight has one reader in a channel
+// block.
 template <class T, class W, int Channels>
 __global__ void __launch_bounds__(kMaxThreads, 2) gather(const AggregationParams p, int64_t count) {
   using Acc = Accumulator<T>;
@@ -47,7 +48,8 @@ void aggregation_grad_input(const AggregationParams& p, Stream stream) {
   constexpr int kChannels = 8;
   const int64_t count = p.input.numel() / p.group_size() * ceil_div(p.group_size(), kChannels);
   dispatch_types(p, [&]<class T, class W>(T, W) {
-    launch(gather<T, W, kChannels>, {ceil_div(count, kMaxThreads), kMaxThreads, 0, stream}, p, count);
+    launch(gather<T, W, kChannels>, {ceil_div(count, kMaxThreads), kMaxThreads, 0, stream}, p,
+           count);
   });
 }
 

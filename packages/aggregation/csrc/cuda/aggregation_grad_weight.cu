@@ -1,10 +1,12 @@
-// weight[g, t, h, w] = sum over the channels c of group g of output[c, h, w] * input[c, tap t of (h, w)]
+// weight[g, t, h, w] = sum over the channels c of group g of output[c, h, w] * input[c, tap t of
+// (h, w)]
 #include "tiling.cuh"
 
 namespace gradops::aggregation {
 namespace {
 
-// A thread keeps this many taps' sums while the group's channels pass, so each is written only once.
+// A thread keeps this many taps' sums while the group's channels pass, so each is written only
+// once.
 constexpr int kTaps = 9;
 
 template <class T, class W, int Channels, bool Staged>
@@ -61,9 +63,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }  // namespace
 
 void aggregation_grad_weight(const AggregationParams& p, Stream stream) {
-  launch_tiled(p, stream, []<class T, class W, class Channels, class Staged>(T, W, Channels, Staged) {
-    return &correlate<T, W, Channels::value, Staged::value>;
-  });
+  launch_tiled(p, stream,
+               []<class T, class W, class Channels, class Staged>(T, W, Channels, Staged) {
+                 return &correlate<T, W, Channels::value, Staged::value>;
+               });
 }
 
 }  // namespace gradops::aggregation

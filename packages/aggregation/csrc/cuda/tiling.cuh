@@ -1,6 +1,7 @@
-// What the output and the weight gradient share. A block takes a tile of output pixels of one group,
-// a thread for each pixel, so a warp's accesses to the weights, the largest tensor, are coalesced.
-// The input, which every tap reads again, is padded and converted once, into shared memory.
+// What the output and the weight gradient share. A block takes a tile of output pixels of one
+// group, a thread for each pixel, so a warp's accesses to the weights, the largest tensor, are
+// coalesced. The input, which every tap reads again, is padded and converted once, into shared
+// memory.
 #pragma once
 
 #include <gradops/cuda/launch.cuh>
@@ -57,8 +58,9 @@ struct Place {
   __device__ int w() const { return left + column; }
 };
 
-// Reads `Channels` of the group's channels at the taps of a thread's pixel. Channels past the group's
-// end read as zero. If not `Staged`, it reads global memory, for windows too large to stage.
+// Reads `Channels` of the group's channels at the taps of a thread's pixel. Channels past the
+// group's end read as zero. If not `Staged`, it reads global memory, for windows too large to
+// stage.
 template <class T, int Channels, bool Staged>
 class Patch {
  public:

@@ -19,6 +19,7 @@ from . import reference
 from ._window import Window
 
 Needs = Sequence[bool]
+Saved = Sequence[Tensor]
 Gradients = Sequence[Tensor | None]
 
 _WINDOW = "int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, str pad_mode"
@@ -50,8 +51,8 @@ class Aggregation(Operator):
         ctx.groups, ctx.weight_dtype = weight.shape[1], weight.dtype
 
     @staticmethod
-    def backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
-        input, weight = ctx.saved_tensors
+    def backward(ctx: Context, needs: Needs, saved: Saved, grad: Tensor) -> Gradients:
+        input, weight = saved
         window = _window(ctx.options)
         dx = dw = None
         if needs[0]:
@@ -79,8 +80,8 @@ class AggregationGradInput(Operator):
     save = Aggregation.save
 
     @staticmethod
-    def backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
-        grad_output, weight = ctx.saved_tensors
+    def backward(ctx: Context, needs: Needs, saved: Saved, grad: Tensor) -> Gradients:
+        grad_output, weight = saved
         window = _window(ctx.options)
         dy = dw = None
         if needs[0]:
@@ -116,8 +117,8 @@ class AggregationGradWeight(Operator):
         ctx.size, ctx.channels_last = input.shape[2:], is_channels_last(input)
 
     @staticmethod
-    def backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
-        grad_output, input = ctx.saved_tensors
+    def backward(ctx: Context, needs: Needs, saved: Saved, grad: Tensor) -> Gradients:
+        grad_output, input = saved
         tail = *ctx.options[2:], ctx.channels_last
         return (
             aggregation(input, grad, *tail) if needs[0] else None,
@@ -156,7 +157,7 @@ class Subtraction(_Linear):
         return _finish(reference.subtraction(input, *_window(tail)), input, tail)
 
     @staticmethod
-    def backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    def backward(ctx: Context, needs: Needs, saved: Saved, grad: Tensor) -> Gradients:
         return (subtraction_grad_input(grad, ctx.size, *_window(ctx.options), ctx.channels_last),)
 
 
@@ -174,7 +175,7 @@ class SubtractionGradInput(_Linear):
         return _finish(dx1 + dx2, grad_output, tail)
 
     @staticmethod
-    def backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    def backward(ctx: Context, needs: Needs, saved: Saved, grad: Tensor) -> Gradients:
         return (subtraction(grad, *_window(ctx.options), ctx.channels_last),)
 
 
@@ -190,7 +191,7 @@ class Subtraction2(_Linear):
         return _finish(reference.subtraction2(input1, input2, *_window(tail)), input1, tail)
 
     @staticmethod
-    def backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    def backward(ctx: Context, needs: Needs, saved: Saved, grad: Tensor) -> Gradients:
         window = _window(ctx.options)
         dx1, dx2 = subtraction2_grad_inputs(grad, ctx.size, *needs, *window, ctx.channels_last)
         return dx1 if needs[0] else None, dx2 if needs[1] else None
@@ -224,7 +225,7 @@ class Subtraction2GradInputs(_Linear):
 
     @staticmethod
     def backward(
-        ctx: Context, needs: Needs, grad1: Tensor | None, grad2: Tensor | None
+        ctx: Context, needs: Needs, saved: Saved, grad1: Tensor | None, grad2: Tensor | None
     ) -> Gradients:
         _, needs1, needs2, *tail = ctx.options
         grads = grad1 if needs1 else None, grad2 if needs2 else None

@@ -55,8 +55,7 @@ def aggregation(
     window = make_window(kernel_size, stride, padding, dilation, pad_mode)
     input = _features(input, "input", window)
     weight = _weight(weight, input, window)
-    output: Tensor = _ops.aggregation(input, weight, *window, is_channels_last(input))
-    return output
+    return _ops.aggregation(input, weight, *window, is_channels_last(input))
 
 
 def subtraction(
@@ -67,7 +66,7 @@ def subtraction(
     dilation: IntOrPair = 1,
     pad_mode: PadMode = 1,
 ) -> Tensor:
-    """Each window's centre minus each of its taps. The centre is tap ((kh - 1) // 2, (kw - 1) // 2).
+    """Each window's centre, tap ((kh - 1) // 2, (kw - 1) // 2), minus each of its taps.
 
     Args:
         input: (N, C, H, W).
@@ -77,8 +76,7 @@ def subtraction(
     """
     window = make_window(kernel_size, stride, padding, dilation, pad_mode)
     input = _features(input, "input", window)
-    output: Tensor = _ops.subtraction(input, *window, is_channels_last(input))
-    return output
+    return _ops.subtraction(input, *window, is_channels_last(input))
 
 
 def subtraction2(
@@ -102,8 +100,7 @@ def subtraction2(
     window = make_window(kernel_size, stride, padding, dilation, pad_mode)
     input1 = _features(input1, "input1", window)
     input2 = _second_features(input2, input1)
-    output: Tensor = _ops.subtraction2(input1, input2, *window, is_channels_last(input1))
-    return output
+    return _ops.subtraction2(input1, input2, *window, is_channels_last(input1))
 
 
 def aggregation_zeropad(
@@ -209,9 +206,11 @@ def _weight(weight: Tensor, input: Tensor, window: Window) -> Tensor:
             f"but has shape {tuple(weight.shape)}"
         )
     if (channels % groups if groups else channels) != 0:
-        raise ValueError(f"weight's Cw must divide the input's {channels} channels, but is {groups}")
+        raise ValueError(
+            f"weight's Cw must divide the input's {channels} channels, but is {groups}"
+        )
 
-    # The kernels read float32 weights as they are: a cast would copy the largest tensor, and round it.
+    # Kernels read float32 weights as they are: a cast would copy and round the largest tensor.
     if weight.dtype == torch.float32 and input.dtype != torch.float64:
         return weight
     weight = _autocast(weight)

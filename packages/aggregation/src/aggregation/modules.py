@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from gradops_utils.arguments import IntOrPair
 
-from .functional import aggregation, subtraction, subtraction2
 from ._window import PadMode, make_window
+from .functional import aggregation, subtraction, subtraction2
 
 __all__ = ["Aggregation", "Subtraction", "Subtraction2"]
 

@@ -1,4 +1,4 @@
-"""The specification, in plain torch. It holds all K taps of every pixel, so it is slow and large."""
+"""The specification, in plain torch. It holds every tap of every pixel: slow, and large."""
 
 import torch
 import torch.nn.functional as F

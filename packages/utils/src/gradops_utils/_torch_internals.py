@@ -1,6 +1,6 @@
 """Every private torch API that gradops uses. tests/ holds each of them to its purpose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 OpOverload = torch._ops.OpOverload
 KeySet = torch._C.DispatchKeySet
+below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
@@ -36,7 +37,7 @@ def redispatch(op: OpOverload, keys: KeySet, modes: tuple[bool, bool], *args: An
     torch._C._set_grad_enabled(modes[0])
     torch._C._set_fwd_grad_enabled(modes[1])
     try:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
     finally:
         torch._C._set_grad_enabled(False)
@@ -49,6 +50,24 @@ def nested_forward_mode(tensors: tuple[torch.Tensor, ...]) -> Iterator[list[torc
     with forward_ad._set_fwd_grad_enabled(True):
         # The level is named because compiled code does not keep forward_ad's own count.
         yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in tensors]
+
+
+def may_be_differentiated(grads: Sequence[torch.Tensor | None]) -> bool:
+    """Whether anything could be taking derivatives of the backward pass that got `grads`."""
+    return (
+        torch.is_grad_enabled()
+        or is_transformed()
+        or any(
+            _functorch.is_legacy_batchedtensor(grad) or torch._unpack_dual(grad, 0)[1] is not None
+            for grad in grads
+            if grad is not None
+        )
+    )
+
+
+def is_transformed() -> bool:
+    """Whether this runs under torch.func or a compiler, and not in plain eager mode."""
+    return torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
 
 
 def is_wanted(node: Any) -> bool:

@@ -62,7 +62,7 @@ def check_same_device(tensor: Tensor, name: str, other: Tensor, other_name: str)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which autocast would run a convolution of `tensor`: its own, when that is off."""
+    """The dtype in which autocast would convolve `tensor`: its own, when it is off."""
     device = tensor.device.type
     if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
         return tensor.dtype

@@ -71,7 +71,7 @@ class Extension:
             library.impl(name, partial(self._without_cuda_kernels, rules.reference), "CUDA")
         torch.library.register_fake(op, rules.fake, lib=library)
         torch.library.register_vmap(op, vmap_rule(op, rules), lib=library)
-        return op  # type: ignore[no-any-return]
+        return op
 
     def _without_cuda_kernels(self, reference: Callable[..., Any], *args: Any) -> Any:
         problem = f"{self._package} has no CUDA kernels here: {self._cuda_problem}."

@@ -7,6 +7,7 @@ exported programs and direct `torch.ops` calls, and Dynamo sees nothing but the 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -36,7 +37,7 @@ class Operator:
     """(ctx, needs, *tensors): keeps what the gradients flagged in `needs` depend on."""
 
     backward: ClassVar[Callable[..., Sequence[Tensor | None]]]
-    """(ctx, needs, *grads): a gradient for each tensor, or None where it is not needed."""
+    """(ctx, needs, saved, *grads): a gradient for each tensor, or None where it is not needed."""
 
     @staticmethod
     def jvp(
@@ -74,6 +75,7 @@ def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable
     def forward(ctx: Context, *args: Any) -> Any:
         tensors, ctx.options, (keys, modes) = args[:count], args[count:-1], args[-1]
         result = internals.redispatch(op, keys, modes, *tensors, *ctx.options)
+        ctx.had_tangents = False
         ctx.set_materialize_grads(False)
         ctx.save_for_forward(*tensors)
         if modes[0]:
@@ -84,9 +86,15 @@ def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable
         constants = (None,) * (len(ctx.options) + 1)
         if all(grad is None for grad in grads):
             return (None,) * count + constants
-        return *rules.backward(ctx, _wanted_gradients(ctx, count), *grads), *constants
+        # Unpacking can rerun a checkpointed forward pass, so it must happen with autograd on.
+        needs, saved = _wanted_gradients(ctx, count), ctx.saved_tensors
+        # An ordinary backward pass spares its ops their own trips through a Function.
+        ordinary = not (ctx.had_tangents or internals.may_be_differentiated(grads))
+        with internals.below_autograd() if ordinary else nullcontext():
+            return *rules.backward(ctx, needs, saved, *grads), *constants
 
     def jvp(ctx: Context, *tangents: Tensor | None) -> Any:
+        ctx.had_tangents = True
         with internals.nested_forward_mode(ctx.saved_tensors) as primals:
             return rules.jvp(op, primals, tangents[:count], ctx.options)
 
@@ -94,7 +102,10 @@ def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable
     function = type(rules.__name__, (torch.autograd.Function,), methods)
 
     def kernel(keys: internals.KeySet, *args: Any) -> Any:
-        return internals.apply_at_this_level(function, *args, (keys, internals.autograd_modes()))
+        modes = internals.autograd_modes()
+        if count > 1 and modes[0]:
+            args = *_without_leaves(args[:count]), *args[count:]
+        return internals.apply_at_this_level(function, *args, (keys, modes))
 
     return kernel
 
@@ -115,6 +126,20 @@ def vmap_rule(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., 
 def _tensor_count(rules: type[Operator]) -> int:
     arguments, _ = rules.schema.split("->")
     return arguments.count("Tensor ")
+
+
+def _without_leaves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Views in place of the leaves that `_wanted_gradients` will ask about.
+
+    Asked about a leaf under `autograd.grad`, the engine answers by raising, which costs more than a
+    small kernel.
+    """
+    trainable = [tensor is not None and tensor.requires_grad for tensor in tensors]
+    if sum(trainable) < 2 or internals.is_transformed():
+        return tensors
+    return [
+        t[...] if asked and t.is_leaf else t for t, asked in zip(tensors, trainable, strict=True)
+    ]
 
 
 def _wanted_gradients(ctx: Context, count: int) -> Sequence[bool]:

@@ -223,7 +223,8 @@ class Prefix {
       return Bits(_mm256_maskload_ps(static_cast<const float*>(from), word_mask()));
     }
 #endif
-    if (count_ == kLanes<V>) [[likely]] return cpu::load<Bits>(from);
+    if (count_ == kLanes<V>) [[likely]]
+      return cpu::load<Bits>(from);
     Bits v{};
     unroll<kLanes<V> - 1>([&](auto k) GRADOPS_INLINE_LAMBDA {
       if (k < count_) v[k()] = cpu::load<Lane<Bits>>(static_cast<const Lane<Bits>*>(from) + k);
@@ -234,7 +235,8 @@ class Prefix {
   // Lane by lane, because the masked store of AVX2 is very slow on older AMD cores.
   template <class Bits>
   GRADOPS_INLINE void store_bits(void* to, Bits v) const {
-    if (count_ == kLanes<V>) [[likely]] return cpu::store(to, v);
+    if (count_ == kLanes<V>) [[likely]]
+      return cpu::store(to, v);
     unroll<kLanes<V> - 1>([&](auto k) GRADOPS_INLINE_LAMBDA {
       if (k < count_) cpu::store<Lane<Bits>>(static_cast<Lane<Bits>*>(to) + k, v[k()]);
     });

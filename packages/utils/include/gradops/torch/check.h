@@ -2,9 +2,9 @@
 // in bounds.
 #pragma once
 
+#include <torch/headeronly/util/HeaderOnlyArrayRef.h>
 #include <sstream>
 #include <stdexcept>
-#include <torch/headeronly/util/HeaderOnlyArrayRef.h>
 
 namespace gradops {
 

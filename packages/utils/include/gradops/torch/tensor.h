@@ -80,9 +80,9 @@ inline void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 // An uninitialised tensor on the device of `like`.
 inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool channels_last = false) {
   using torch::headeronly::MemoryFormat;
-  Tensor tensor = torch::stable::empty(
-      sizes, type, std::nullopt, like.device(), std::nullopt,
-      channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous);
+  Tensor tensor =
+      torch::stable::empty(sizes, type, std::nullopt, like.device(), std::nullopt,
+                           channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous);
   prefer_huge_pages(tensor);
   return tensor;
 }

@@ -1,6 +1,7 @@
 """Time, peak memory, and the machine's own limits."""
 
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -38,6 +39,7 @@ def peak_bytes(step: Step, device: torch.device) -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - before
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it announces each start and stop.
     cpu = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=cpu, profile_memory=True) as profile:
         step()
