@@ -44,12 +44,12 @@ template <class V, class Plane>
   const int columns = p.neighbours.data ? width : 0;
   for_each_vector<V>(window.columns.output, [&](int64_t w, auto lanes) GRADOPS_INLINE_LAMBDA {
     V centre{};
-    for (const auto [out, tap] : readers) {
-      if (tap != centre_row) continue;
+    for (const Reader& reader : readers) {
+      if (reader.tap != centre_row) continue;
       for_each_block<8, 4, 1>(window.taps(), [&](auto count, int64_t first) GRADOPS_INLINE_LAMBDA {
         V sum[count];
         unroll<count>([&](auto k) GRADOPS_INLINE_LAMBDA { sum[k] = -V{}; });
-        plane.add(sum, first, out, w, lanes);
+        plane.add(sum, first, reader.out, w, lanes);
         unroll<count - 1>([&](auto k) GRADOPS_INLINE_LAMBDA { sum[0] += sum[k + 1]; });
         centre += sum[0];
       });

@@ -80,11 +80,16 @@ inline void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 // An uninitialised tensor on the device of `like`.
 inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool channels_last = false) {
   using torch::headeronly::MemoryFormat;
-  Tensor tensor =
-      torch::stable::empty(sizes, type, std::nullopt, like.device(), std::nullopt,
-                           channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous);
-  prefer_huge_pages(tensor);
-  return tensor;
+  const auto format = channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
+  try {
+    Tensor tensor = torch::stable::empty(sizes, type, {}, like.device(), {}, format);
+    prefer_huge_pages(tensor);
+    return tensor;
+  } catch (const std::runtime_error&) {
+    // The stable ABI drops torch's own message. Batch-size searches look for these words.
+    fail("cannot allocate a ", toString(type), " tensor of shape ", sizes, ": probably ",
+         like.is_cuda() ? "CUDA " : "", "out of memory");
+  }
 }
 
 }  // namespace gradops
