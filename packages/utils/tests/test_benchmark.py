@@ -10,6 +10,8 @@ from gradops_utils.benchmark.case import Row, Table
 from gradops_utils.benchmark.report import markdown
 from gradops_utils.benchmark.runner import run_case
 
+pytestmark = pytest.mark.once
+
 CPU = torch.device("cpu")
 
 

@@ -9,6 +9,8 @@ import torch
 
 from gradops_utils import Extension, Operator, loader
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture
 def lib(request, tmp_path, monkeypatch):
