@@ -17,9 +17,10 @@ pytestmark = pytest.mark.samples("typical")
         (lambda t: t.long(), TypeError, r"must be float32, .* but is torch\.int64"),
         (lambda t: t.cfloat(), TypeError, r"must be float32, .* but is torch\.complex64"),
         (lambda t: t.to_sparse(), TypeError, "must be a dense tensor"),
+        (lambda t: torch.nested.as_nested_tensor(list(t)), TypeError, "must be a dense tensor"),
         (lambda t: t[0], ValueError, r"must have shape \(N, .*\), but has shape"),
     ],
-    ids=["list", "integer", "complex", "sparse", "rank"],
+    ids=["list", "integer", "complex", "sparse", "nested", "rank"],
 )
 def test_the_error_names_the_argument(call, spoil, error, message, device):
     for index, name in enumerate(call.op.tensor_names):
@@ -62,3 +63,13 @@ def test_registered_ops_check_for_themselves(call, device):
             for value in spoiled(argument):
                 with pytest.raises(RuntimeError):
                     op(*args[:index], value, *args[index + 1 :])
+
+
+@pytest.mark.once
+def test_a_registered_op_refuses_a_meta_tensor_beside_real_ones(call, device):
+    with Recorder(call.op.package) as recorder:
+        call(*call.inputs(device))
+    ((op, args, _),) = recorder.calls
+    for index in range(1, len(call.op.tensor_names)):
+        with pytest.raises(RuntimeError, match="on one device"):
+            op(*args[:index], args[index].to("meta"), *args[index + 1 :])

@@ -65,6 +65,18 @@ def test_overwriting_a_saved_input_is_an_error(call, device):
 
 
 @pytest.mark.once
+def test_parameters_can_be_offloaded_between_the_passes(call, device):
+    inputs, grad_output = call.inputs(device), call.grad_output(device)
+    parameters = [torch.nn.Parameter(tensor.clone()) for tensor in inputs]
+    output = call(*parameters)
+    for parameter, copy in zip(parameters, inputs, strict=True):
+        parameter.untyped_storage().resize_(0)
+        parameter.data = copy
+    grads = torch.autograd.grad(output, parameters, grad_output)
+    assert all(map(torch.equal, grads, results(call, inputs, grad_output)[1:]))
+
+
+@pytest.mark.once
 def test_retain_graph(call, device):
     inputs = [tensor.requires_grad_() for tensor in call.inputs(device)]
     loss = call(*inputs).relu_().sum()

@@ -6,20 +6,24 @@ import pytest
 import torch
 
 from support.accuracy import assert_accurate, exact_results, results
+from support.layouts import channels_last, contiguous
 from support.spec import DTYPES
 
 
-@pytest.mark.samples("tiny", "typical", "threaded", "case")
+@pytest.mark.samples("tiny", "typical", "threaded", "case", "sums")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_accuracy(call, dtype, device):
     assert_accurate(call, call.inputs(device, dtype), call.grad_output(device, dtype))
 
 
-@pytest.mark.samples("typical", "case")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_accuracy_when_rounding_errors_do_not_cancel(call, dtype, device):
-    inputs = [tensor.fill_(0.1) for tensor in call.inputs(device, dtype)]
-    assert_accurate(call, inputs, call.grad_output(device, dtype).fill_(0.7))
+@pytest.mark.samples("typical", "sums")
+@pytest.mark.parametrize("layout", [contiguous, channels_last])
+def test_accuracy_when_rounding_errors_do_not_cancel(call, layout, device):
+    """All terms are equal, so they round the same way. How far depends on the value."""
+    tensors = [*call.inputs(device), call.grad_output(device)]
+    for _ in range(8):
+        *inputs, grad_output = (layout(t.fill_(torch.rand(()).item())) for t in tensors)
+        assert_accurate(call, inputs, grad_output)
 
 
 @pytest.mark.samples("typical")

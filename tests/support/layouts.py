@@ -37,6 +37,11 @@ def stepped_channels_last(tensor):
     return stepped(tensor.movedim(1, -1)).movedim(-1, 1)
 
 
+def split_channels_last(tensor):
+    """Dimensions 1 and 2 last, as when a channels_last tensor's channels are viewed as two."""
+    return tensor.movedim((1, 2), (-2, -1)).contiguous().movedim((-2, -1), (1, 2))
+
+
 def unaligned(tensor):
     return _surrounded(tensor, [tensor.numel() + 1])[1:].view(tensor.shape).copy_(tensor)
 
@@ -58,6 +63,7 @@ LAYOUTS = [
     stepped,
     cropped_channels_last,
     stepped_channels_last,
+    split_channels_last,
     unaligned,
     expanded,
     expanded_channels,

@@ -24,7 +24,8 @@ class Op:
     samples: dict[str, "Sample"]
     """Named for their use: `tiny` for Jacobians, `typical` (and `resized`, with other sizes but the
     same options), `threaded` with work for several threads, `huge` with a result of over 2**31
-    elements, and any number of `empty-*`, `long-*` (a dimension over 65,535) and `case-*`."""
+    elements, and any number of `empty-*`, `long-*` (a dimension over 65,535), `sums-*` (with
+    sums of many terms) and `case-*`."""
 
     def __str__(self):
         return self.function.__name__

@@ -119,5 +119,5 @@ def test_registered_ops_check_sizes(x):
 @pytest.mark.once
 @pytest.mark.parametrize("kernel_size", [1, 2**20], ids=["too-much-memory", "size-overflows"])
 def test_an_output_that_cannot_be_allocated(x, kernel_size):
-    with pytest.raises(RuntimeError, match=r"cannot allocate a Float tensor .* out of memory"):
+    with pytest.raises(RuntimeError, match=r"(allocate|CUDA out of) memory\. A Float tensor"):
         subtraction(x, kernel_size, padding=2**24, pad_mode="zeros")

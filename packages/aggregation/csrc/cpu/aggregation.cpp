@@ -1,4 +1,5 @@
 // output[c, h, w] = sum over taps t of weight[c mod G, t, h, w] * input[c, tap t of (h, w)]
+#include "planar.h"
 #include "sweep.h"
 
 namespace gradops::aggregation {
@@ -12,7 +13,7 @@ struct Aggregate {
   static GRADOPS_INLINE void apply(const Site<V>& site) {
     const Pointers<Lane<V>, Channels> patch(site.patch.data, site.patch.plane_stride);
     V sum[Rows][Channels] = {};
-    site.order.template visit<Rows>([&](auto step, auto first, auto count) GRADOPS_INLINE_LAMBDA {
+    site.taps.template visit<Rows>([&](auto step, auto first, auto count) GRADOPS_INLINE_LAMBDA {
       V w[count];
       unroll<count>([&](auto r) GRADOPS_INLINE_LAMBDA {
         prefetch(site.weight + step.weight[first + r], site.weight_ahead);
@@ -23,15 +24,16 @@ struct Aggregate {
         unroll<count>([&](auto r) GRADOPS_INLINE_LAMBDA { sum[first + r][c] += w[r] * shared; });
       });
     });
-    unroll<Rows * Channels>([&](auto k) GRADOPS_INLINE_LAMBDA {
-      constexpr int r = k / Channels, c = k % Channels;
-      site.lanes.store(site.output.at(c, r), sum[r][c]);
+    unroll<Rows>([&](auto r) GRADOPS_INLINE_LAMBDA {
+      site.lanes.store_rows(site.output.at(0, r), site.output.plane_stride, sum[r], site.add);
     });
   }
 };
 
 }  // namespace
 
-void aggregation(const AggregationParams& p, Stream) { sweep<Aggregate>(p); }
+void aggregation(const AggregationParams& p, Stream) {
+  run_planar(p, Writes::kOutput, sweep<Aggregate>);
+}
 
 }  // namespace gradops::aggregation

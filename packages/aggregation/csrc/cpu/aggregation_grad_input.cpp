@@ -6,6 +6,7 @@
 // The second shifts those partial rows into place and folds the padding.
 #include "channels.h"
 #include "footprint.h"
+#include "planar.h"
 #include "readers.h"
 
 namespace gradops::aggregation {
@@ -20,22 +21,24 @@ struct Term {
 template <class V, int Channels, int Columns, class Acc = Lane<V>>
 GRADOPS_INLINE void sum_terms(std::span<const Term> terms, Tile<Acc> weight, Tile<Acc> output,
                               Tile<Acc> partial, Prefix<V> lanes) {
-  V sum[Columns][Channels] = {};
-  for (const Term& term : terms) {
-    V w[Columns];
+  size_t done = 0;
+  do {
+    V sum[Columns][Channels] = {};
+    for (const Term& term : terms.subspan(done, lesser(terms.size() - done, kTermsPerRun))) {
+      V w[Columns];
+      unroll<Columns>([&](auto j) GRADOPS_INLINE_LAMBDA {
+        prefetch(weight.at(j) + term.weight, term.weight_ahead);
+        w[j] = lanes.load(weight.at(j) + term.weight);
+      });
+      unroll<Channels>([&](auto c) GRADOPS_INLINE_LAMBDA {
+        const V y = in_register(lanes.load(output.at(c) + term.output));
+        unroll<Columns>([&](auto j) GRADOPS_INLINE_LAMBDA { sum[j][c] += w[j] * y; });
+      });
+    }
     unroll<Columns>([&](auto j) GRADOPS_INLINE_LAMBDA {
-      prefetch(weight.at(j) + term.weight, term.weight_ahead);
-      w[j] = lanes.load(weight.at(j) + term.weight);
+      Prefix<V>(kLanes<V>).store_rows(partial.at(j), partial.row_stride, sum[j], done > 0);
     });
-    unroll<Channels>([&](auto c) GRADOPS_INLINE_LAMBDA {
-      const V y = in_register(lanes.load(output.at(c) + term.output));
-      unroll<Columns>([&](auto j) GRADOPS_INLINE_LAMBDA { sum[j][c] += w[j] * y; });
-    });
-  }
-  unroll<Columns * Channels>([&](auto k) GRADOPS_INLINE_LAMBDA {
-    constexpr int j = k / Channels, c = k % Channels;
-    store(partial.at(j, c), sum[j][c]);
-  });
+  } while ((done += kTermsPerRun) < terms.size());
 }
 
 template <class V>
@@ -100,15 +103,10 @@ class Gather {
                                         partial.from(j, 0, column), lanes);
         };
         // Threes, but never a column left on its own, which would load as much as it multiplies.
-        for (int j = 0; j < columns.kernel;) {
-          const int left = columns.kernel - j;
-          if (left == 1)
-            sum(Int<1>{}, j), j += 1;
-          else if (left == 2 || left == 4)
-            sum(Int<2>{}, j), j += 2;
-          else
-            sum(Int<3>{}, j), j += 3;
-        }
+        int j = 0;
+        for (; j + 3 <= columns.kernel && j + 4 != columns.kernel; j += 3) sum(Int<3>{}, j);
+        for (; j + 2 <= columns.kernel; j += 2) sum(Int<2>{}, j);
+        if (j < columns.kernel) sum(Int<1>{}, j);
       });
       fold_.template apply<Channels>(partial.data, partial.row_stride, input.at(0, row),
                                      input.plane_stride);
@@ -139,10 +137,14 @@ class Gather {
   std::vector<Term> terms_;  // One for each reader.
 };
 
+void gather(const AggregationParams& p) {
+  dispatch_vector(p.input.dtype, p.window.columns.output, [&]<class V>(V) { Gather<V>(p).run(); });
+}
+
 }  // namespace
 
 void aggregation_grad_input(const AggregationParams& p, Stream) {
-  dispatch_vector(p.input.dtype, p.window.columns.output, [&]<class V>(V) { Gather<V>(p).run(); });
+  run_planar(p, Writes::kInput, gather);
 }
 
 }  // namespace gradops::aggregation

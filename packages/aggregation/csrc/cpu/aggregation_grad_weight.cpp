@@ -1,5 +1,6 @@
 // weight[g, t, h, w] = sum over the channels c of group g of
 //                      output[c, h, w] * input[c, tap t of (h, w)]
+#include "planar.h"
 #include "sweep.h"
 
 namespace gradops::aggregation {
@@ -17,7 +18,7 @@ struct Correlate {
       y[r][c] = site.lanes.load(site.output.at(c, r));
     });
     const Pointers<Lane<V>, Channels> patch(site.patch.data, site.patch.plane_stride);
-    site.order.template visit<Rows>([&](auto step, auto first, auto count) GRADOPS_INLINE_LAMBDA {
+    site.taps.template visit<Rows>([&](auto step, auto first, auto count) GRADOPS_INLINE_LAMBDA {
       V sum[count];
       unroll<Channels>([&](auto c) GRADOPS_INLINE_LAMBDA {
         const V x = load<V>(patch.at[c] + step.patch), shared = count > 1 ? in_register(x) : x;
@@ -28,7 +29,7 @@ struct Correlate {
       unroll<count>([&](auto r) GRADOPS_INLINE_LAMBDA {
         Lane<V>* weight = site.weight + step.weight[first + r];
         prefetch(weight, site.weight_ahead);
-        site.lanes.store(weight, site.is_first_block ? sum[r] : sum[r] + site.lanes.load(weight));
+        site.lanes.store(weight, site.add ? sum[r] + site.lanes.load(weight) : sum[r]);
       });
     });
   }
@@ -36,6 +37,8 @@ struct Correlate {
 
 }  // namespace
 
-void aggregation_grad_weight(const AggregationParams& p, Stream) { sweep<Correlate>(p); }
+void aggregation_grad_weight(const AggregationParams& p, Stream) {
+  run_planar(p, Writes::kWeight, sweep<Correlate>);
+}
 
 }  // namespace gradops::aggregation

@@ -7,6 +7,7 @@
 // code.
 #pragma once
 
+#include <gradops/core/sum.h>
 #include <gradops/cpu/simd.h>
 
 #include <algorithm>
@@ -47,13 +48,15 @@ class RowMap {
         const Acc* source = rows.at[r] + step->start;
         return shuffle(Narrow ? window.load(source) : load<V>(source), step->index);
       };
-      V sum[Rows];
-      unroll<Rows>([&](auto r) GRADOPS_INLINE_LAMBDA { sum[r] = term(r); });
-      while (!(step++)->is_last) {
-        unroll<Rows>([&](auto r) GRADOPS_INLINE_LAMBDA { sum[r] += term(r); });
-      }
-      unroll<Rows>([&](auto r)
-                       GRADOPS_INLINE_LAMBDA { lanes.store(to + r * to_stride + start, sum[r]); });
+      bool is_first_run = true;
+      do {
+        V sum[Rows];
+        unroll<Rows>([&](auto r) GRADOPS_INLINE_LAMBDA { sum[r] = term(r); });
+        while ((step++)->ends == Ends::kNothing) {
+          unroll<Rows>([&](auto r) GRADOPS_INLINE_LAMBDA { sum[r] += term(r); });
+        }
+        lanes.store_rows(to + start, to_stride, sum, !std::exchange(is_first_run, false));
+      } while (step[-1].ends == Ends::kRun);
     });
   }
 
@@ -63,10 +66,12 @@ class RowMap {
     int lane;
   };
 
+  enum class Ends : char { kNothing, kRun, kVector };
+
   struct Shuffle {
     Indices<V> index = Indices<V>{} - 1;
     int64_t start = 0;
-    bool is_last = false;  // Of those that make up one vector of the result.
+    Ends ends = Ends::kNothing;
   };
 
   // Greedily covers one vector's links with shuffles, each of which feeds a lane at most once.
@@ -74,9 +79,11 @@ class RowMap {
     constexpr int kCovered = -1;
     std::sort(links.begin(), links.end(), [](Link a, Link b) { return a.source < b.source; });
     if (links.empty()) shuffles_.emplace_back();
+    int64_t count = 0;
     for (auto first = links.begin(); first != links.end(); ++first) {
       if (first->lane == kCovered) continue;
       Shuffle& step = shuffles_.emplace_back();
+      if (++count % kTermsPerRun == 0) step.ends = Ends::kRun;
       step.start = lesser(first->source, greater(from_length_ - kLanes<V>, 0));
       for (auto link = first; link != links.end() && link->source < step.start + kLanes<V>;
            ++link) {
@@ -84,7 +91,7 @@ class RowMap {
         step.index[std::exchange(link->lane, kCovered)] = link->source - step.start;
       }
     }
-    shuffles_.back().is_last = true;
+    shuffles_.back().ends = Ends::kVector;
   }
 
   int64_t from_length_, to_length_;

@@ -3,6 +3,7 @@
 // t, h, w]
 //
 // Both are gathered in one sweep, so the second reading of the large tensor comes from cache.
+#include <gradops/core/sum.h>
 #include <gradops/cpu/tile.h>
 
 #include "../params.h"
@@ -43,7 +44,7 @@ template <class V, class Plane>
   const int width = window.columns.kernel, centre_row = p.centre.data ? window.rows.centre() : -1;
   const int columns = p.neighbours.data ? width : 0;
   for_each_vector<V>(window.columns.output, [&](int64_t w, auto lanes) GRADOPS_INLINE_LAMBDA {
-    V centre{};
+    Sums<V> centre;
     for (const Reader& reader : readers) {
       if (reader.tap != centre_row) continue;
       for_each_block<8, 4, 1>(window.taps(), [&](auto count, int64_t first) GRADOPS_INLINE_LAMBDA {
@@ -51,20 +52,24 @@ template <class V, class Plane>
         unroll<count>([&](auto k) GRADOPS_INLINE_LAMBDA { sum[k] = -V{}; });
         plane.add(sum, first, reader.out, w, lanes);
         unroll<count - 1>([&](auto k) GRADOPS_INLINE_LAMBDA { sum[0] += sum[k + 1]; });
-        centre += sum[0];
+        centre.add(sum[0]);
       });
     }
-    store(total + w, centre);
+    store(total + w, centre.total());
 
     for_each_block<7, 5, 3, 1>(columns, [&](auto count, int64_t j) GRADOPS_INLINE_LAMBDA {
-      V sum[count] = {};
-      for (const auto [out, tap] : readers) plane.add(sum, window.tap(tap, j), out, w, lanes);
-      unroll<count>([&](auto k)
-                        GRADOPS_INLINE_LAMBDA { store(partial + (j + k) * pitch + w, -sum[k]); });
+      Sums<V, count> sums;
+      for (const auto [out, tap] : readers) {
+        plane.add(sums.run, window.tap(tap, j), out, w, lanes);
+        sums.next();
+      }
+      unroll<count>([&](auto k) GRADOPS_INLINE_LAMBDA {
+        store(partial + (j + k) * pitch + w, -sums.total(k));
+      });
     });
     if (p.summed()) {
       Lane<V>* own = partial + window.columns.centre() * pitch + w;
-      store(own, load<V>(own) + centre);
+      store(own, load<V>(own) + centre.total());
     }
   });
 }
@@ -129,22 +134,21 @@ void gather_channels_last(const SubtractionParams& p) {
             prefetch(address, 512 / sizeof(T));
             return lanes.load(address);
           };
-          V centre{}, neighbours{};
+          Sums<V> centre, neighbours;
           for (const auto [h, i] : row_readers.of(y)) {
-            V line{};
             for (const auto [w, j] : column_readers.of(x)) {
               const T* pixel = p.output.at<T>(band.n, c, 0, h, w);
-              if (p.neighbours.data) line += read(pixel + p.window.tap(i, j) * tap_stride);
+              if (p.neighbours.data) neighbours.add(read(pixel + p.window.tap(i, j) * tap_stride));
               if (!p.centre.data || i != rows.centre() || j != columns.centre()) continue;
-              for (int64_t tap = 0; tap < taps; ++tap) centre += read(pixel + tap * tap_stride);
+              for (int64_t tap = 0; tap < taps; ++tap) centre.add(read(pixel + tap * tap_stride));
             }
-            neighbours -= line;
           }
           const auto write = [&](const View<4>& gradient, V value) GRADOPS_INLINE_LAMBDA {
             lanes.store(gradient.at<T>(band.n, c, y, x), gradient.stride[1], value);
           };
-          if (p.centre.data && !summed) write(p.centre, centre);
-          if (p.neighbours.data) write(p.neighbours, summed ? centre + neighbours : neighbours);
+          if (p.centre.data && !summed) write(p.centre, centre.total());
+          if (p.neighbours.data)
+            write(p.neighbours, (summed ? centre.total() : V{}) - neighbours.total());
         });
       }
     }

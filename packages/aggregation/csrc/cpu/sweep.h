@@ -10,12 +10,12 @@ namespace gradops::aggregation {
 // Where a microkernel works: each pointer is at the same output pixel.
 template <class V>
 struct Site {
-  const TapOrder& order;
+  const TapRun& taps;
   Tile<Lane<V>> patch, output;
   Lane<V>* weight;
   int64_t weight_ahead;
   Prefix<V> lanes;
-  bool is_first_block;
+  bool add;  // To what is there: the result is a later part of a sum.
 };
 
 template <class V, class Kernel>
@@ -27,8 +27,10 @@ class Sweep {
         patches_(p.window, p.input, bands_, block_size(p)),
         weights_(p.weight, bands_.workers(), p.window.taps(), bands_.rows()),
         outputs_(p.output, bands_.workers(), block_size(p), bands_.rows()),
-        order_(p.window, patches_, weights_),
-        lookahead_(weight_lookahead<Acc>(p)) {}
+        tap_runs_(TapRun::plan(p.window, patches_, weights_)),
+        lookahead_(weight_lookahead<Acc>(p)),
+        carried_(bands_.workers(),
+                 carries() ? p.window.taps() * bands_.rows() * p.window.columns.output : 0) {}
 
   void run() const {
     bands_.run([&](const Band& band) {
@@ -38,6 +40,7 @@ class Sweep {
       for_each_channel_block(p_, bands_, band,
                              [&](auto count, const auto& block, const auto& next) {
                                run_block<count>(block, next, weight);
+                               if (carries()) carry(block, weight);
                              });
       if (kWritesWeight) weights_.commit(band.worker, w);
     });
@@ -46,6 +49,25 @@ class Sweep {
  private:
   using Acc = Lane<V>;
   static constexpr bool kWritesWeight = Kernel::kWritesWeight;
+  static constexpr int64_t kChannelsPerRun = kTermsPerRun * kMaxChannels;
+
+  // Whether the weight's sum over channels takes more than one run of blocks.
+  bool carries() const { return kWritesWeight && p_.group_size() > kChannelsPerRun; }
+
+  // At the end of a run, adds the earlier runs to it, and sets the sum aside for the next.
+  void carry(const ChannelBlock& block, Tile<Acc> weight) const {
+    const int64_t end = block.first + block.count;
+    if (end % kChannelsPerRun && end < p_.group_size()) return;
+    Acc* carried = carried_[block.band.worker];
+    for (int64_t tap = 0; tap < p_.window.taps(); ++tap) {
+      for (int64_t row = 0; row < block.band.rows; ++row) {
+        Acc* sum = weight.at(tap, row);
+        for (int w = 0; w < p_.window.columns.output; ++w, ++carried) {
+          *carried = end > kChannelsPerRun ? sum[w] += *carried : sum[w];
+        }
+      }
+    }
+  }
 
   template <int Channels>
   [[gnu::noinline]] void run_block(const ChannelBlock& block, const ChannelBlock& next,
@@ -67,9 +89,13 @@ class Sweep {
           next_input.prefetch<Channels>(row + r, column);
           next_output.prefetch<Channels>(row + r, column);
         });
-        Kernel::template apply<V, Channels, count>(
-            {order_, patch.from(0, row, column), output.from(0, row, column),
-             weight.at(0, row, column), ahead, lanes, block.first == 0});
+        for (const TapRun& taps : tap_runs_) {
+          const bool add =
+              kWritesWeight ? block.first % kChannelsPerRun > 0 : &taps != tap_runs_.data();
+          Kernel::template apply<V, Channels, count>(
+              {taps, patch.from(0, row, column), output.from(0, row, column),
+               weight.at(0, row, column), ahead, lanes, add});
+        }
       });
     });
     if (!kWritesWeight) outputs_.commit(band.worker, y);
@@ -79,8 +105,9 @@ class Sweep {
   Bands bands_;
   Patch<Acc> patches_;
   Stage<Acc> weights_, outputs_;
-  TapOrder order_;
+  std::vector<TapRun> tap_runs_;
   Lookahead lookahead_;
+  Scratch<Acc> carried_;
 };
 
 template <class Kernel>

@@ -3,13 +3,16 @@
 // would otherwise take longer than the multiplications.
 #pragma once
 
+#include <gradops/core/sum.h>
+
 #include <vector>
 
 #include "patch.h"
 
 namespace gradops::aggregation {
 
-class TapOrder {
+// A run of the taps (see core/sum.h). Most windows have only one.
+class TapRun {
  public:
   // Offsets from the upper output pixel: of a patch element, and of its weight for each row.
   struct Step {
@@ -18,7 +21,9 @@ class TapOrder {
   };
 
   template <class Acc>
-  TapOrder(const Window& window, const Patch<Acc>& patch, const Stage<Acc>& weights) {
+  static std::vector<TapRun> plan(const Window& window, const Patch<Acc>& patch,
+                                  const Stage<Acc>& weights) {
+    std::vector<TapRun> runs(ceil_div(window.taps(), kTermsPerRun));
     const std::vector<int64_t>& start = patch.rows().start;
     std::vector<int64_t> tap_at(patch.rows().size() + 1, -1);
     for (int i = 0; i < window.rows.kernel; ++i) tap_at[start[i]] = i;
@@ -33,10 +38,14 @@ class TapOrder {
           return window.tap(tap_row, j) * weights.plane_stride() + row * weights.row_stride();
         };
         const int64_t offset = patch.offset(i, j);
-        (lower_i < 0 ? upper_ : both_).push_back({offset, {weight(i, 0), weight(lower_i, 1)}});
-        if (!upper_reads_next) lower_.push_back({offset + patch.row_stride(), {0, weight(i, 1)}});
+        TapRun& run = runs[window.tap(i, j) / kTermsPerRun];
+        (lower_i < 0 ? run.upper_ : run.both_)
+            .push_back({offset, {weight(i, 0), weight(lower_i, 1)}});
+        if (!upper_reads_next)
+          run.lower_.push_back({offset + patch.row_stride(), {0, weight(i, 1)}});
       }
     }
+    return runs;
   }
 
   // Calls f(step, Int<first>, Int<count>): of `Rows` output rows, those `count` take the step.

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       patch.load(first, group_size);
       if (!place.active) continue;
 
-      Acc sum[Channels] = {};
+      Sums<Acc, Channels> sums;
       const W* weight = p.weight.at<const W>(place.n, place.group, 0, place.h(), place.w());
       for (int i = 0; i < height; ++i) {
         // Unrolled, so that several weights are in flight.
@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
           Acc x[Channels];
           patch.read(i, j, x);
 #pragma unroll
-          for (int c = 0; c < Channels; ++c) sum[c] += w * x[c];
+          for (int c = 0; c < Channels; ++c) sums.run[c] += w * x[c];
+          sums.next();
         }
       }
 
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       for (int c = 0; c < Channels; ++c) {
         if (first + c >= group_size) break;
         const int64_t channel = place.group + (first + c) * p.groups();
-        *p.output.at<T>(place.n, channel, place.h(), place.w()) = narrow<T>(sum[c]);
+        *p.output.at<T>(place.n, channel, place.h(), place.w()) = narrow<T>(sums.total(c));
       }
     }
   }

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) gather(const AggregationParams
     const int64_t n = index, channel = group + first * p.groups();
     const int channels = lesser(group_size - first, Channels);
 
-    Acc sum[Channels] = {};
+    Sums<Acc, Channels> sums;
     rows.for_each_reader(y, [&](int h, int i) {
       const W* weights = p.weight.at<const W>(n, group, p.window.tap(i, 0), h);
       const T* outputs = p.output.at<const T>(n, channel, h);
@@ -30,14 +30,16 @@ __global__ void __launch_bounds__(kMaxThreads, 2) gather(const AggregationParams
         const T* output = outputs + w * p.output.stride[3];
 #pragma unroll
         for (int c = 0; c < Channels; ++c) {
-          if (c < channels) sum[c] += weight * widen(output[c * step]);
+          if (c < channels) sums.run[c] += weight * widen(output[c * step]);
         }
+        sums.next();
       });
     });
 
 #pragma unroll
     for (int c = 0; c < Channels; ++c) {
-      if (c < channels) *p.input.at<T>(n, channel + c * p.groups(), y, x) = narrow<T>(sum[c]);
+      if (c < channels)
+        *p.input.at<T>(n, channel + c * p.groups(), y, x) = narrow<T>(sums.total(c));
     }
   });
 }

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     int next_i = 0, next_j = 0;
     for (int64_t tap = 0; tap < taps; tap += kTaps) {
       const int count = lesser(taps - tap, kTaps), first_i = next_i, first_j = next_j;
-      Acc sum[kTaps] = {};
+      Sums<Acc, kTaps> sums;
       for (int64_t first = 0; first < group_size; first += Channels) {
         // A group that fits one patch is loaded once for all its taps.
         if (tap == 0 || group_size > Channels) {
@@ -46,15 +46,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
           patch.read(next_i, next_j, x);
 #pragma unroll
           for (int c = 0; c < Channels; ++c) dot += y[c] * x[c];
-          sum[t] += dot;
+          sums.run[t] += dot;
           if (++next_j == width) next_j = 0, ++next_i;
         }
+        sums.next();
       }
 
 #pragma unroll
       for (int t = 0; t < kTaps; ++t) {
         if (t >= count || !place.active) break;
-        *p.weight.at<W>(place.n, place.group, tap + t, place.h(), place.w()) = narrow<W>(sum[t]);
+        *p.weight.at<W>(place.n, place.group, tap + t, place.h(), place.w()) =
+            narrow<W>(sums.total(t));
       }
     }
   }

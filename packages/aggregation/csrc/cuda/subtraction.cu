@@ -1,6 +1,8 @@
 // output[c, t, h, w] = centre[c, centre tap of (h, w)] - neighbours[c, tap t of (h, w)], and its
 // transpose. The output is K times the size of the inputs, so threads are laid out along its
 // innermost dimension, and the inputs are left to the cache.
+#include <gradops/core/sum.h>
+
 #include <gradops/cuda/launch.cuh>
 
 #include "../params.h"
@@ -56,26 +58,22 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const SubtractionParams p,
   const int64_t taps = p.window.taps(), tap_stride = p.output.stride[2];
   grid_stride(count, [&](int64_t index) {
     const Element e(index, p.output, rows.input, columns.input);
-    Acc centre = 0, neighbours = 0;
+    Sums<Acc> centre, neighbours;
     rows.for_each_reader(e.row, [&](int h, int i) {
-      Acc line = 0;
       columns.for_each_reader(e.column, [&](int w, int j) {
         const T* pixel = p.output.at<T>(e.n, e.c, 0, h, w);
-        if (p.neighbours.data) line += widen(pixel[p.window.tap(i, j) * tap_stride]);
+        if (p.neighbours.data) neighbours.add(widen(pixel[p.window.tap(i, j) * tap_stride]));
         if (!p.centre.data || i != rows.centre() || j != columns.centre()) return;
-        Acc total = 0;
-        for (int64_t tap = 0; tap < taps; ++tap) total += widen(pixel[tap * tap_stride]);
-        centre += total;
+        for (int64_t tap = 0; tap < taps; ++tap) centre.add(widen(pixel[tap * tap_stride]));
       });
-      neighbours -= line;
     });
 
     const auto write = [&](const View<4>& gradient, Acc value) {
       if (gradient.data) *gradient.at<T>(e.n, e.c, e.row, e.column) = narrow<T>(value);
     };
-    if (p.summed()) return write(p.centre, centre + neighbours);
-    write(p.centre, centre);
-    write(p.neighbours, neighbours);
+    if (p.summed()) return write(p.centre, centre.total() - neighbours.total());
+    write(p.centre, centre.total());
+    write(p.neighbours, -neighbours.total());
   });
 }
 

@@ -4,6 +4,8 @@
 // memory.
 #pragma once
 
+#include <gradops/core/sum.h>
+
 #include <gradops/cuda/launch.cuh>
 
 #include "../params.h"

@@ -1,6 +1,6 @@
 """Every private torch API that gradops uses. tests/ holds each of them to its purpose."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +13,18 @@ KeySet = torch._C.DispatchKeySet
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
-def apply_at_this_level(function: type[torch.autograd.Function], *args: Any) -> Any:
-    """`function.apply` for an Autograd kernel, which torch.func enters once for each transform."""
+def single_level_function(name: str, *methods: Callable[..., Any]) -> Any:
+    """A Function for an Autograd kernel, which torch.func enters once for each transform."""
+    members = {method.__name__: staticmethod(method) for method in methods}
+    members["_compiled_autograd_key"] = staticmethod(torch.autograd.Function._compiled_autograd_key)
+    return type(name, (torch.autograd.function._SingleLevelFunction,), members)
+
+
+def apply_at_this_level(function: Any, *args: Any) -> Any:
     allowed = _functorch.get_single_level_autograd_function_allowed()
     _functorch.set_single_level_autograd_function_allowed(True)
     try:
-        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+        return function.apply(*args)
     finally:
         _functorch.set_single_level_autograd_function_allowed(allowed)
 

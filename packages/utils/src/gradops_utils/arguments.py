@@ -42,6 +42,8 @@ def check_tensor(tensor: Any, name: str, dims: Sequence[str]) -> None:
     """That it is a dense floating-point tensor, with as many dimensions as `dims` names."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
+    if tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, but is nested")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, but has layout {tensor.layout}")
     if tensor.dtype not in _DTYPES:

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import torch
 
 from . import loader
-from .operators import Operator, autograd_kernel, vmap_rule
+from .operators import Operator, autograd_kernel, fake_kernel, vmap_rule
 
 __all__ = ["BuildInfo", "Extension", "MissingKernelsWarning"]
 
@@ -69,7 +69,7 @@ class Extension:
         library.impl(name, autograd_kernel(op, rules), "Autograd", with_keyset=True)
         if self._cuda_problem is not None:
             library.impl(name, partial(self._without_cuda_kernels, rules.reference), "CUDA")
-        torch.library.register_fake(op, rules.fake, lib=library)
+        torch.library.register_fake(op, fake_kernel(rules), lib=library)
         torch.library.register_vmap(op, vmap_rule(op, rules), lib=library)
         return op
 

@@ -73,13 +73,13 @@ def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable
     count = _tensor_count(rules)
 
     def forward(ctx: Context, *args: Any) -> Any:
-        tensors, ctx.options, (keys, modes) = args[:count], args[count:-1], args[-1]
+        tensors, ctx.options, (keys, modes, originals) = args[:count], args[count:-1], args[-1]
         result = internals.redispatch(op, keys, modes, *tensors, *ctx.options)
         ctx.had_tangents = False
         ctx.set_materialize_grads(False)
         ctx.save_for_forward(*tensors)
         if modes[0]:
-            rules.save(ctx, ctx.needs_input_grad[:count], *tensors)
+            rules.save(ctx, ctx.needs_input_grad[:count], *originals)
         return result
 
     def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -98,14 +98,14 @@ def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable
         with internals.nested_forward_mode(ctx.saved_tensors) as primals:
             return rules.jvp(op, primals, tangents[:count], ctx.options)
 
-    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
-    function = type(rules.__name__, (torch.autograd.Function,), methods)
+    function = internals.single_level_function(rules.__name__, forward, backward, jvp)
 
     def kernel(keys: internals.KeySet, *args: Any) -> Any:
-        modes = internals.autograd_modes()
-        if count > 1 and modes[0]:
-            args = *_without_leaves(args[:count]), *args[count:]
-        return internals.apply_at_this_level(function, *args, (keys, modes))
+        modes, originals = internals.autograd_modes(), args[:count]
+        tensors = _without_leaves(originals) if count > 1 and modes[0] else originals
+        return internals.apply_at_this_level(
+            function, *tensors, *args[count:], (keys, modes, originals)
+        )
 
     return kernel
 
@@ -123,6 +123,19 @@ def vmap_rule(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., 
     return rule
 
 
+def fake_kernel(rules: type[Operator]) -> Callable[..., Any]:
+    count = _tensor_count(rules)
+
+    def kernel(*args: Any) -> Any:
+        # One meta tensor is enough to dispatch here, and real ones would get an unwritten result.
+        devices = [tensor.device for tensor in args[:count]]
+        if any(device != devices[0] for device in devices):
+            raise RuntimeError(f"the tensors must be on one device, but are on {devices}")
+        return rules.fake(*args)
+
+    return kernel
+
+
 def _tensor_count(rules: type[Operator]) -> int:
     arguments, _ = rules.schema.split("->")
     return arguments.count("Tensor ")
@@ -132,7 +145,7 @@ def _without_leaves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Views in place of the leaves that `_wanted_gradients` will ask about.
 
     Asked about a leaf under `autograd.grad`, the engine answers by raising, which costs more than a
-    small kernel.
+    small kernel. The originals are still what is saved, for hooks and offloaders to recognise.
     """
     trainable = [tensor is not None and tensor.requires_grad for tensor in tensors]
     if sum(trainable) < 2 or internals.is_transformed():

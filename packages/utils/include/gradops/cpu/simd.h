@@ -111,6 +111,31 @@ GRADOPS_INLINE V shuffle(V v, Indices<V> index) {
   return index < 0 ? V{} : picked;
 }
 
+// a[From], b[From], a[From + 1], b[From + 1], and so on.
+template <int From, class V>
+GRADOPS_INLINE V interleave(V a, V b) {
+  return [&]<int... K>(std::integer_sequence<int, K...>) GRADOPS_INLINE_LAMBDA {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (From + K / 2 + K % 2 * kLanes<V>)...);
+#else
+    return __builtin_shuffle(a, b, Indices<V>{(From + K / 2 + K % 2 * kLanes<V>)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes<V>>{});
+}
+
+// Interleaving the two halves of a square matrix log2(N) times transposes it.
+template <class V, int N>
+GRADOPS_INLINE void transpose(V (&rows)[N]) {
+  static_assert(N == kLanes<V>);
+  unroll<__builtin_ctz(N)>([&](auto) GRADOPS_INLINE_LAMBDA {
+    V next[N];
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      next[k] = interleave<k % 2 * N / 2>(rows[k / 2], rows[(k + N) / 2]);
+    });
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { rows[k] = next[k]; });
+  });
+}
+
 template <class V, class T>
 GRADOPS_INLINE V decode(T, Vec<uint16_t, kLanes<V>> codes) {
 #ifdef __AVX512F__
@@ -167,6 +192,15 @@ class Prefix {
     } else {
       store_bits(to, encode(T{}, v));
     }
+  }
+
+  // Stores rows that lie `stride` apart or, for the later runs of a long sum, adds to them.
+  template <int N>
+  GRADOPS_INLINE void store_rows(Lane<V>* to, int64_t stride, V (&rows)[N], bool add) const {
+    if (add) [[unlikely]] {
+      unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { rows[k] += load(to + k * stride); });
+    }
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { store(to + k * stride, rows[k]); });
   }
 
   // With a stride of 0, the one value fills every lane.

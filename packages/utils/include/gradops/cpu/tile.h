@@ -24,47 +24,11 @@ struct Tile {
   }
 };
 
-// Calls f(element, cell, length) for each row of `view` and the matching row of `tile`.
-template <class Acc, class F>
-void for_each_row(View<3> view, Tile<Acc> tile, F&& f) {
-  if (view.stride[1] == view.size[2] * view.stride[2] && tile.row_stride == view.size[2]) {
-    view.size[2] *= std::exchange(view.size[1], 1);
-  }
-  dispatch_within<Acc>(view.dtype, [&]<class T>(T) {
-    for (int64_t plane = 0; plane < view.size[0]; ++plane) {
-      for (int64_t row = 0; row < view.size[1]; ++row) {
-        f(view.at<T>(plane, row), tile.at(plane, row), view.size[2]);
-      }
-    }
-  });
-}
-
+// The view has any strides, and any dtype that accumulates in Acc.
 template <class Acc>
-void copy(const View<3>& from, Tile<Acc> to) {
-  const int64_t stride = from.stride[2];
-  for_each_row(from, to, [stride](const auto* element, Acc* cell, int64_t length) {
-    if (stride == 1) {
-      for_each_vector_split<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
-        lanes.store(cell + k, lanes.load(element + k));
-      });
-    } else if (stride == 0) {
-      const Acc value = widen(*element);
-      for (int64_t k = 0; k < length; ++k) cell[k] = value;
-    } else {
-      for (int64_t k = 0; k < length; ++k) cell[k] = widen(element[k * stride]);
-    }
-  });
-}
-
+void copy(const View<3>& from, Tile<Acc> to);
 template <class Acc>
-void copy(Tile<Acc> from, const View<3>& to) {
-  const int64_t stride = to.stride[2];
-  for_each_row(to, from, [stride]<class T>(T* element, const Acc* cell, int64_t length) {
-    for_each_vector_split<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
-      lanes.store(element + k * stride, stride, lanes.load(cell + k));
-    });
-  });
-}
+void copy(Tile<Acc> from, const View<3>& to);
 
 // Whether parts of the tensor are tiles as they stand.
 template <class Acc, int Rank>

@@ -86,9 +86,9 @@ inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool chann
     prefer_huge_pages(tensor);
     return tensor;
   } catch (const std::runtime_error&) {
-    // The stable ABI drops torch's own message. Batch-size searches look for these words.
-    fail("cannot allocate a ", toString(type), " tensor of shape ", sizes, ": probably ",
-         like.is_cuda() ? "CUDA " : "", "out of memory");
+    // The stable ABI drops torch's own message, and batch-size searches look for its exact words.
+    fail(like.is_cuda() ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.",
+         " A ", toString(type), " tensor of shape ", sizes, " could not be allocated.");
   }
 }
 
