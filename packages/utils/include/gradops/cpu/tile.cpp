@@ -4,23 +4,33 @@
 namespace gradops::cpu {
 namespace {
 
-// to[j * to_stride + i] = from[i * from_stride + j], for i < height and j < width.
-template <class Acc, class From, class To>
-void copy_transposed(const From* from, int64_t from_stride, To* to, int64_t to_stride,
-                     int64_t height, int64_t width) {
-  using V = Vec<Acc>;
-  for_each_vector<V>(height, [&](int64_t i, auto to_lanes) GRADOPS_INLINE_LAMBDA {
-    for_each_vector<V>(width, [&](int64_t j, auto from_lanes) GRADOPS_INLINE_LAMBDA {
-      V block[kLanes<V>];
-      unroll<kLanes<V>>([&](auto k) GRADOPS_INLINE_LAMBDA {
-        block[k] = i + k < height ? from_lanes.load(from + (i + k) * from_stride + j) : V{};
-      });
-      transpose(block);
-      unroll<kLanes<V>>([&](auto k) GRADOPS_INLINE_LAMBDA {
-        if (j + k < width) to_lanes.store(to + (j + k) * to_stride + i, block[k]);
-      });
-    });
+// to[j * to_stride + i] = from[i * from_stride + j], for as many i < height and j < width as a
+// vector has lanes.
+template <class V, class From, class To>
+GRADOPS_INLINE void transpose_block(const From* from, int64_t from_stride, To* to,
+                                    int64_t to_stride, int64_t height, int64_t width) {
+  V block[kLanes<V>];
+  unroll<kLanes<V>>([&](auto i) GRADOPS_INLINE_LAMBDA {
+    block[i] = i < height ? Prefix<V>(width).load(from + i * from_stride) : V{};
   });
+  transpose(block);
+  unroll<kLanes<V>>([&](auto j) GRADOPS_INLINE_LAMBDA {
+    if (j < width) Prefix<V>(height).store(to + j * to_stride, block[j]);
+  });
+}
+
+// Calls f(pixel, plane) at the corner of each block of an interleaved row, in memory order.
+template <class V, class T, class F>
+GRADOPS_INLINE void for_each_corner(const T* row, int64_t stride, int64_t pixels, int64_t planes,
+                                    F&& f) {
+  for (int64_t pixel = 0; pixel < pixels; pixel += kLanes<V>) {
+    for (int64_t plane = 0; plane < planes; plane += kLanes<V>) {
+      unroll<kLanes<V>>([&](auto k) GRADOPS_INLINE_LAMBDA {
+        prefetch(row, (pixel + 2 * kLanes<V> + k) * stride + plane);
+      });
+      f(pixel, plane);
+    }
+  }
 }
 
 // Whether planes lie side by side, as channels-last ones do, and enough of them to fill a
@@ -52,7 +62,11 @@ void copy(const View<3>& from, Tile<Acc> to) {
   const int64_t planes = from.size[0], stride = from.stride[2];
   if (is_interleaved<Acc>(from)) {
     return for_each_row(from, to, 1, [&](const auto* element, Acc* cell, int64_t length) {
-      copy_transposed<Acc>(element, stride, cell, to.plane_stride, length, planes);
+      for_each_corner<Vec<Acc>>(element, stride, length, planes, [&](int64_t x, int64_t plane) {
+        transpose_block<Vec<Acc>>(element + x * stride + plane, stride,
+                                  cell + plane * to.plane_stride + x, to.plane_stride, length - x,
+                                  planes - plane);
+      });
     });
   }
   for_each_row(from, to, planes, [stride](const auto* element, Acc* cell, int64_t length) {
@@ -74,7 +88,10 @@ void copy(Tile<Acc> from, const View<3>& to) {
   const int64_t planes = to.size[0], stride = to.stride[2];
   if (is_interleaved<Acc>(to)) {
     return for_each_row(to, from, 1, [&](auto* element, const Acc* cell, int64_t length) {
-      copy_transposed<Acc>(cell, from.plane_stride, element, stride, planes, length);
+      for_each_corner<Vec<Acc>>(element, stride, length, planes, [&](int64_t x, int64_t plane) {
+        transpose_block<Vec<Acc>>(cell + plane * from.plane_stride + x, from.plane_stride,
+                                  element + x * stride + plane, stride, planes - plane, length - x);
+      });
     });
   }
   for_each_row(to, from, planes, [stride](auto* element, const Acc* cell, int64_t length) {
