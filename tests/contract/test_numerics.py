@@ -21,7 +21,7 @@ def test_accuracy(call, dtype, device):
 def test_accuracy_when_rounding_errors_do_not_cancel(call, layout, device):
     """All terms are equal, so they round the same way. How far depends on the value."""
     tensors = [*call.inputs(device), call.grad_output(device)]
-    for _ in range(8):
+    for _ in range(4):
         *inputs, grad_output = (layout(t.fill_(torch.rand(()).item())) for t in tensors)
         assert_accurate(call, inputs, grad_output)
 

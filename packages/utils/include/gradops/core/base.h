@@ -4,14 +4,19 @@
 #include <cstdint>
 #include <type_traits>
 
+// For a lambda that captures registers: out of line, they would live in memory. Under ASan, forced
+// inlining would make the build several times as long.
+#ifdef __SANITIZE_ADDRESS__
+#define GRADOPS_INLINE_LAMBDA
+#else
+#define GRADOPS_INLINE_LAMBDA __attribute__((always_inline))
+#endif
+
 #ifdef __CUDACC__
 #define GRADOPS_INLINE __host__ __device__ __forceinline__
 #else
-#define GRADOPS_INLINE inline __attribute__((always_inline))
+#define GRADOPS_INLINE inline GRADOPS_INLINE_LAMBDA
 #endif
-
-// For a lambda that captures registers: out of line, they would live in memory.
-#define GRADOPS_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace gradops {
 
