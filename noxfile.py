@@ -73,12 +73,12 @@ def tests(session: nox.Session, package: str) -> None:
 @nox.session(name="cuda-torch")
 @each_op_package
 def cuda_torch(session: nox.Session, package: str) -> None:
-    """The same wheel under a CUDA build of another torch release, where its CUDA library loads."""
+    """The same wheel under a CUDA build of another torch: autograd, compilation and loading."""
     env = Environment(session, "cuda-torch")
     builds.install(env, package, builder=Environment(session))
     if problem := build_info(env, package, "cuda_problem"):
         session.error(f"{package} has no CUDA kernels to load: {problem}")
-    run_tests(env, package, "-m", "not example")
+    run_tests(env, package, "-m", "once and not example")
 
 
 @nox.session
@@ -101,7 +101,7 @@ def sanitizers(session: nox.Session, package: str) -> None:
             package,
             *(f"--kernels={kernels}", f"--libraries={libraries}", "--capture=sys"),
             LD_PRELOAD=" ".join(preload),
-            ASAN_OPTIONS="detect_leaks=0:detect_stack_use_after_return=0",
+            ASAN_OPTIONS="detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
             UBSAN_OPTIONS="print_stacktrace=1",
         )
 
@@ -128,7 +128,10 @@ def demo(session: nox.Session, package: str) -> None:
 def run_tests(env: Environment, package: str, *options: str, **variables: str) -> None:
     paths = "tests/contract", f"packages/{package}/tests"
     arguments = "-q", f"--package={package}", *options, *paths, *env.session.posargs
-    env.run("pytest", *arguments, quiet=False, **variables)
+    # Two threads each, so that work is still shared out, and no spinning, since cores are too.
+    threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
+    parallel = "--numprocesses=auto", "--maxprocesses=4"
+    env.run("pytest", *parallel, *arguments, quiet=False, **threads, **variables)
 
 
 def build_info(env: Environment, package: str, key: str) -> str:
