@@ -100,6 +100,7 @@ def sanitizers(session: nox.Session, package: str) -> None:
             env,
             package,
             *(f"--kernels={kernels}", f"--libraries={libraries}", "--capture=sys"),
+            *("-m", "not revalued"),
             LD_PRELOAD=" ".join(preload),
             ASAN_OPTIONS="detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
             UBSAN_OPTIONS="print_stacktrace=1",

@@ -16,6 +16,7 @@ def test_accuracy(call, dtype, device):
     assert_accurate(call, call.inputs(device, dtype), call.grad_output(device, dtype))
 
 
+@pytest.mark.revalued
 @pytest.mark.samples("typical", "sums")
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
 def test_accuracy_when_rounding_errors_do_not_cancel(call, layout, device):
@@ -41,6 +42,7 @@ def test_autocast(call, dtype, device):
     assert_accurate(call, [tensor.to(dtype) for tensor in inputs], grad_output, rounded)
 
 
+@pytest.mark.revalued
 @pytest.mark.samples("typical", "case")
 @pytest.mark.parametrize(
     ("value", "dtype"),
