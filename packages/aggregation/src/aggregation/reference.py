@@ -97,9 +97,18 @@ def _scatter(taps: Tensor, size: list[int], window: Window) -> Tensor:
     # Pixels are numbered from 1, so zero padding lands in a slot of its own.
     pixels = size[0] * size[1]
     numbers = torch.arange(1, pixels + 1, dtype=torch.float64, device="cpu").view(1, 1, *size)
-    index = _gather(numbers, window).flatten().long().to(taps.device)
-    sums = taps.new_zeros(*taps.shape[:2], pixels + 1).index_add_(2, index, taps.flatten(2))
-    return sums[:, :, 1:].unflatten(2, size)
+    index = _gather(numbers, window).flatten().long()
+    return _sum_by_index(taps.flatten(2), index, pixels + 1)[:, :, 1:].unflatten(2, size)
+
+
+def _sum_by_index(terms: Tensor, index: Tensor, count: int) -> Tensor:
+    """`index_add` on dimension 2, in runs of 64 like the kernels: one running sum would drift."""
+    place = index.argsort(stable=True).argsort()
+    run, runs = index + place // 64, count + len(index) // 64
+    owner = index.new_zeros(runs).scatter_(0, run, index)
+    for into, size in (run, runs), (owner, count):
+        terms = terms.new_zeros(*terms.shape[:2], size).index_add_(2, into.to(terms.device), terms)
+    return terms
 
 
 def _by_group(taps: Tensor, groups: int) -> Tensor:
