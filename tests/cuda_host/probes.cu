@@ -1,5 +1,6 @@
 // Small kernels, right and wrong, with which test_shim.py tests the shim.
 #include <gradops/core/dtype.h>
+#include <gradops/cuda/assert.cuh>
 #include <gradops/cuda/launch.cuh>
 
 #include <map>
@@ -60,6 +61,8 @@ __global__ void load_float4(float* data) {
   data[0] = v.x + v.y + v.z + v.w;
 }
 
+__global__ void assert_small(float* data) { assert(data[threadIdx.x] < 100 && "too large"); }
+
 __global__ void count_visits(float* data) {
   const int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
@@ -83,6 +86,7 @@ extern "C" __attribute__((visibility("default"))) const char* run_probe(const ch
       {"warp_sum", warp_sum},
       {"segment_shuffles", segment_shuffles},
       {"load_float4", load_float4},
+      {"assert_small", assert_small},
       {"count_visits", count_visits},
   };
   const cudaLaunchConfig_t config{

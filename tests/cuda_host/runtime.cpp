@@ -4,6 +4,7 @@
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <cstdlib>
 #include <mutex>
 #include <span>
@@ -163,11 +164,16 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
                                        kSharedGuard);
   std::fill(guard.begin(), guard.end(), kPoison);
   ASAN_POISON_MEMORY_REGION(guard.data(), guard.size());
+  // A GPU knows nothing of the host's flush-to-zero.
+  std::fenv_t host_environment;
+  std::fegetenv(&host_environment);
+  std::fesetenv(FE_DFL_ENV);
   in_order(volume(gridDim), [&](int64_t index) {
     blockIdx = unflatten(index, gridDim);
     std::fill_n(dynamic_shared_memory, config.dynamicSmemBytes, kPoison);
     run_block(block);
   });
+  std::fesetenv(&host_environment);
   ASAN_UNPOISON_MEMORY_REGION(guard.data(), guard.size());
   if (std::count(guard.begin(), guard.end(), kPoison) != kSharedGuard) {
     fail(cudaErrorIllegalAddress, "a write went past the end of shared memory");
@@ -199,6 +205,14 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
   if (!current) std::abort();  // In host code, where there is no launch to fail.
   fail(cudaErrorMisalignedAddress, "misaligned address");
   wait(State::kDone);
+}
+
+extern "C" void __assert_fail(const char* condition, const char*, unsigned, const char*) noexcept {
+  if (current) {
+    fail(cudaErrorAssert, std::string("device-side assert triggered: ") + condition);
+    wait(State::kDone);
+  }
+  std::abort();
 }
 
 }  // namespace cuda_host

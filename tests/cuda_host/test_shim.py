@@ -129,6 +129,12 @@ def test_shuffles(run, order):
     assert run("segment_shuffles", ramp(), order=order).tolist() == expected
 
 
+def test_a_failed_assert_fails_the_launch(run):
+    run("assert_small", ramp())
+    with pytest.raises(LaunchError, match=r"device-side assert triggered: .*too large"):
+        run("assert_small", 2 * ramp())
+
+
 def test_a_static_shared_array_does_not_compile():
     source = "#include <cuda_runtime.h>\n__global__ void f() { __shared__ float tile[32]; }"
     command = [

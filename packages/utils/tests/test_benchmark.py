@@ -1,5 +1,6 @@
 """The harness measures and judges rightly. Nothing here depends on how long anything takes."""
 
+import re
 from dataclasses import fields, replace
 
 import pytest
@@ -57,3 +58,12 @@ def test_a_target_is_a_geometric_mean_with_no_row_slower(speedups, verdict):
     ones = Row(**dict.fromkeys((field.name for field in fields(Row)), 1))
     row = replace(ones, name="row", best_peer="stock", peer_ms={"stock": 1})
     assert verdict in markdown([Table("group", 4, [replace(row, speedup=s) for s in speedups])])
+
+
+@pytest.mark.parametrize(
+    ("ms", "shown"), [(0.05, r"ours, µs .* 50\.00 "), (2, r"ours, ms .* 2\.00 ")]
+)
+def test_short_times_are_in_microseconds(ms, shown):
+    ones = Row(**dict.fromkeys((field.name for field in fields(Row)), 1))
+    row = replace(ones, name="row", best_peer="stock", peer_ms={"stock": 1}, ms=ms)
+    assert re.search(shown, markdown([Table("group", None, [row])]), re.DOTALL)

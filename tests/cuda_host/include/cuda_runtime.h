@@ -12,10 +12,16 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // Only `extern __shared__` can be weak. A static array would escape poisoning, so it fails to
 // compile.
 #define __shared__ __attribute__((weak))
+
+// A failed `assert` fails the launch, and not the process.
+#define __assert_fail cuda_host_assert_fail
+extern "C" [[noreturn]] void __assert_fail(const char* condition, const char* file, unsigned line,
+                                           const char* function) noexcept;
 
 struct dim3 {
   unsigned x, y, z;
@@ -37,6 +43,7 @@ enum cudaError_t {
   cudaErrorMisalignedAddress,
   cudaErrorIllegalAddress,
   cudaErrorLaunchFailure,
+  cudaErrorAssert,
 };
 
 using cudaStream_t = struct CUstream_st*;

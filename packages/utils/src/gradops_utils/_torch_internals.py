@@ -51,11 +51,11 @@ def redispatch(op: OpOverload, keys: KeySet, modes: tuple[bool, bool], *args: An
 
 
 @contextmanager
-def nested_forward_mode(tensors: tuple[torch.Tensor, ...]) -> Iterator[list[torch.Tensor]]:
+def nested_forward_mode(tensors: Sequence[torch.Tensor | None]) -> Iterator[list[Any]]:
     """Inside a Function's jvp: lets outer transforms differentiate it, and gives the primals."""
     with forward_ad._set_fwd_grad_enabled(True):
         # The level is named because compiled code does not keep forward_ad's own count.
-        yield [forward_ad.unpack_dual(tensor, level=0).primal for tensor in tensors]
+        yield [None if t is None else forward_ad.unpack_dual(t, level=0).primal for t in tensors]
 
 
 def may_be_differentiated(grads: Sequence[torch.Tensor | None]) -> bool:

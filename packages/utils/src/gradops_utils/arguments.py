@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 __all__ = [
+    "KERNEL_DTYPES",
     "IntOrPair",
     "Pair",
     "autocast_dtype",
+    "check_dense",
     "check_same_device",
     "check_tensor",
     "is_channels_last",
@@ -21,7 +23,7 @@ __all__ = [
 Pair = tuple[int, int]
 IntOrPair = int | Sequence[int]
 
-_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def pair(value: Any, name: str, least: int, most: int) -> Pair:
@@ -38,19 +40,23 @@ def pair(value: Any, name: str, least: int, most: int) -> Pair:
     return h, w
 
 
-def check_tensor(tensor: Any, name: str, dims: Sequence[str]) -> None:
-    """That it is a dense floating-point tensor, with as many dimensions as `dims` names."""
+def check_dense(tensor: Any, name: str) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
     if tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, but is nested")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, but has layout {tensor.layout}")
-    if tensor.dtype not in _DTYPES:
+
+
+def check_tensor(tensor: Any, name: str, dims: Sequence[str] | None = None) -> None:
+    """That it is a dense floating-point tensor, with as many dimensions as `dims` names, if any."""
+    check_dense(tensor, name)
+    if tensor.dtype not in KERNEL_DTYPES:
         raise TypeError(
             f"{name} must be float32, float64, bfloat16 or float16, but is {tensor.dtype}"
         )
-    if tensor.dim() != len(dims):
+    if dims is not None and tensor.dim() != len(dims):
         raise ValueError(
             f"{name} must have shape ({', '.join(dims)}), but has shape {tuple(tensor.shape)}"
         )

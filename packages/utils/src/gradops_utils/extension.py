@@ -67,7 +67,7 @@ class Extension:
         op = getattr(getattr(torch.ops, self._package), name).default
         library.impl(name, rules.reference, "CompositeExplicitAutograd")
         library.impl(name, autograd_kernel(op, rules), "Autograd", with_keyset=True)
-        if self._cuda_problem is not None:
+        if rules.has_kernels and self._cuda_problem is not None:
             library.impl(name, partial(self._without_cuda_kernels, rules.reference), "CUDA")
         torch.library.register_fake(op, fake_kernel(rules), lib=library)
         torch.library.register_vmap(op, vmap_rule(op, rules), lib=library)

@@ -23,9 +23,15 @@ Context = Any
 
 
 class Operator:
-    """Subclass this, and hand the class to `Extension.define`. Tensors come first in the schema."""
+    """Subclass this, and hand the class to `Extension.define`. Tensors come first in the schema.
+
+    All but the first tensor may be optional.
+    """
 
     schema: ClassVar[str]
+
+    has_kernels: ClassVar[bool] = True
+    """If not, the reference serves every device."""
 
     fake: ClassVar[Callable[..., Any]]
     """(*args): empty outputs with the kernels' shapes, dtypes and strides."""
@@ -61,7 +67,10 @@ class Operator:
         tensors: Sequence[Tensor],
         options: Sequence[Any],
     ) -> Any:
-        """The op on tensors with a new first dimension. By default, it joins the batch."""
+        """The op on tensors with a new first dimension. By default, it joins the batch.
+
+        An integer tensor, such as offsets, has that dimension only if it varies along it.
+        """
         shape = size, tensors[0].shape[1]
         result = op(*(tensor.flatten(0, 1) for tensor in tensors), *options)
         if isinstance(result, Tensor):
@@ -76,6 +85,7 @@ def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable
         tensors, ctx.options, (keys, modes, originals) = args[:count], args[count:-1], args[-1]
         result = internals.redispatch(op, keys, modes, *tensors, *ctx.options)
         ctx.had_tangents = False
+        ctx.is_given = [tensor is not None for tensor in tensors]
         ctx.set_materialize_grads(False)
         ctx.save_for_forward(*tensors)
         if modes[0]:
@@ -114,10 +124,13 @@ def vmap_rule(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., 
     count = _tensor_count(rules)
 
     def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
-        tensors = [
-            tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-            for tensor, dim in zip(args[:count], dims[:count], strict=True)
-        ]
+        def batched(tensor: Any, dim: int | None) -> Any:
+            if dim is not None:
+                return tensor.movedim(dim, 0)
+            is_data = tensor is not None and tensor.is_floating_point()
+            return tensor.expand(info.batch_size, *tensor.shape) if is_data else tensor
+
+        tensors = list(map(batched, args[:count], dims))
         return rules.vmap(op, info.batch_size, tensors, args[count:]), 0
 
     return rule
@@ -128,7 +141,7 @@ def fake_kernel(rules: type[Operator]) -> Callable[..., Any]:
 
     def kernel(*args: Any) -> Any:
         # One meta tensor is enough to dispatch here, and real ones would get an unwritten result.
-        devices = [tensor.device for tensor in args[:count]]
+        devices = [tensor.device for tensor in args[:count] if tensor is not None]
         if any(device != devices[0] for device in devices):
             raise RuntimeError(f"the tensors must be on one device, but are on {devices}")
         return rules.fake(*args)
@@ -138,7 +151,7 @@ def fake_kernel(rules: type[Operator]) -> Callable[..., Any]:
 
 def _tensor_count(rules: type[Operator]) -> int:
     arguments, _ = rules.schema.split("->")
-    return arguments.count("Tensor ")
+    return arguments.count("Tensor")
 
 
 def _without_leaves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -160,5 +173,6 @@ def _wanted_gradients(ctx: Context, count: int) -> Sequence[bool]:
     needs: Sequence[bool] = ctx.needs_input_grad[:count]
     if sum(needs) < 2 or torch.compiler.is_compiling():
         return needs
-    edges = zip(needs, ctx.next_functions, strict=True)
-    return [needed and internals.is_wanted(node) for needed, (node, _) in edges]
+    edges = iter(ctx.next_functions)
+    nodes = [next(edges)[0] if is_given else None for is_given in ctx.is_given]
+    return [needed and internals.is_wanted(node) for needed, node in zip(needs, nodes, strict=True)]

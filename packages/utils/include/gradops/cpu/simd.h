@@ -99,41 +99,93 @@ GRADOPS_INLINE void prefetch(const T* base, int64_t ahead) {
       reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead * sizeof(T)), 0, 2);
 }
 
-// Lane k of the result is v[index[k]], or zero where index[k] is negative.
+// Lane k of the result is v[index[k] mod the number of lanes].
 template <class V>
-GRADOPS_INLINE V shuffle(V v, Indices<V> index) {
+GRADOPS_INLINE V permuted(V v, Indices<V> index) {
 #ifdef __clang__
   V picked;
   unroll<kLanes<V>>([&](auto k) { picked[k()] = v[index[k()] & (kLanes<V> - 1)]; });
+  return picked;
 #else
-  const V picked = __builtin_shuffle(v, index);
+  return __builtin_shuffle(v, index);
 #endif
-  return index < 0 ? V{} : picked;
 }
 
-// a[From], b[From], a[From + 1], b[From + 1], and so on.
-template <int From, class V>
-GRADOPS_INLINE V interleave(V a, V b) {
+// The same, with zero where index[k] is negative.
+template <class V>
+GRADOPS_INLINE V shuffle(V v, Indices<V> index) {
+  return index < 0 ? V{} : permuted(v, index);
+}
+
+// Lane k of the result is lane Source(k) of a and b side by side.
+template <auto Source, class V>
+GRADOPS_INLINE V rearranged(V a, V b) {
   return [&]<int... K>(std::integer_sequence<int, K...>) GRADOPS_INLINE_LAMBDA {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, (From + K / 2 + K % 2 * kLanes<V>)...);
+    return __builtin_shufflevector(a, b, Source(K)...);
 #else
-    return __builtin_shuffle(a, b, Indices<V>{(From + K / 2 + K % 2 * kLanes<V>)...});
+    return __builtin_shuffle(a, b, Indices<V>{Int<Source(K)>::value...});
 #endif
   }(std::make_integer_sequence<int, kLanes<V>>{});
 }
 
-// Interleaving the two halves of a square matrix log2(N) times transposes it.
+// a[From], b[From], a[From + 1], b[From + 1], and so on.
+template <int From, int Lanes>
+constexpr int interleaving(int k) {
+  return From + k / 2 + k % 2 * Lanes;
+}
+
+template <int Lanes>
+constexpr int reversing(int k) {
+  return Lanes - 1 - k;
+}
+
+template <class V>
+GRADOPS_INLINE V reversed(V v) {
+  return rearranged<reversing<kLanes<V>>>(v, v);
+}
+
+template <int From>
+constexpr int every_other(int k) {
+  return From + 2 * k;
+}
+
+// From N rows, to the sequence rows[0][0], rows[1][0], ..., rows[0][1], and so on: it takes
+// interleaving the two halves log2(N) times. For a square matrix, that is its transpose.
 template <class V, int N>
-GRADOPS_INLINE void transpose(V (&rows)[N]) {
-  static_assert(N == kLanes<V>);
+GRADOPS_INLINE void interleave(V (&rows)[N]) {
   unroll<__builtin_ctz(N)>([&](auto) GRADOPS_INLINE_LAMBDA {
     V next[N];
     unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
-      next[k] = interleave<k % 2 * N / 2>(rows[k / 2], rows[(k + N) / 2]);
+      next[k] = rearranged<interleaving<k % 2 * kLanes<V> / 2, kLanes<V>>>(rows[k / 2],
+                                                                           rows[(k + N) / 2]);
     });
     unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { rows[k] = next[k]; });
   });
+}
+
+// The inverse.
+template <class V, int N>
+GRADOPS_INLINE void deinterleave(V (&rows)[N]) {
+  unroll<__builtin_ctz(N)>([&](auto) GRADOPS_INLINE_LAMBDA {
+    V next[N];
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      next[k] = rearranged<every_other<2 * k / N>>(rows[2 * k % N], rows[2 * k % N + 1]);
+    });
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { rows[k] = next[k]; });
+  });
+}
+
+// Floats to doubles. GCC 12 would convert in two halves.
+template <class V>
+GRADOPS_INLINE V to_doubles(Vec<float, kLanes<V>> v) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(V) == 64) return _mm512_maskz_cvtps_pd(-1, v);
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == 32) return _mm256_cvtps_pd(v);
+#endif
+  return __builtin_convertvector(v, V);
 }
 
 template <class V, class T>
@@ -148,6 +200,9 @@ GRADOPS_INLINE V decode(T, Vec<uint16_t, kLanes<V>> codes) {
   if constexpr (sizeof(V) == 32) {
     if constexpr (std::is_same_v<T, Float16>) return _mm256_cvtph_ps(__m128i(codes));
     return V(_mm256_slli_epi32(_mm256_cvtepu16_epi32(__m128i(codes)), 16));
+  }
+  if constexpr (sizeof(V) == 16 && std::is_same_v<T, Float16>) {
+    return _mm_cvtph_ps(_mm_cvtsi64_si128(bits::cast<int64_t>(codes)));
   }
 #endif
   return bits::decode<V>(T{}, __builtin_convertvector(codes, Vec<uint32_t, kLanes<V>>));
@@ -165,21 +220,28 @@ GRADOPS_INLINE Vec<uint16_t, kLanes<V>> encode(T, V v) {
   if constexpr (std::is_same_v<T, Float16> && sizeof(V) == 32) {
     return Codes(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
   }
+  if constexpr (std::is_same_v<T, Float16> && sizeof(V) == 16) {
+    return bits::cast<Codes>(_mm_cvtsi128_si64(_mm_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)));
+  }
 #endif
   return __builtin_convertvector((bits::encode<Vec<uint32_t, kLanes<V>>>(T{}, v)), Codes);
 }
 
 // The first lanes of a V, for the end of a row. Memory past them is never touched, and they load
-// as zeros. T is V's lane type, or a 16-bit type that is converted on the way.
+// as zeros. T is V's lane type, or a narrower type that is converted on the way.
 template <class V>
 class Prefix {
  public:
   GRADOPS_INLINE explicit Prefix(int64_t available) : count_(lesser(available, kLanes<V>)) {}
 
+  GRADOPS_INLINE int count() const { return count_; }
+
   template <class T>
   GRADOPS_INLINE V load(const T* from) const {
     if constexpr (std::is_same_v<T, Lane<V>>) {
       return load_bits<V>(from);
+    } else if constexpr (std::is_same_v<Lane<V>, double>) {
+      return to_doubles<V>(Prefix<Floats>(count_).load(from));
     } else {
       return decode<V>(T{}, load_bits<Vec<uint16_t, kLanes<V>>>(from));
     }
@@ -189,6 +251,8 @@ class Prefix {
   GRADOPS_INLINE void store(T* to, V v) const {
     if constexpr (std::is_same_v<T, Lane<V>>) {
       store_bits(to, v);
+    } else if constexpr (std::is_same_v<Lane<V>, double>) {
+      Prefix<Floats>(count_).store(to, __builtin_convertvector(v, Floats));
     } else {
       store_bits(to, encode(T{}, v));
     }
@@ -207,7 +271,8 @@ class Prefix {
   template <class T>
   GRADOPS_INLINE V load(const T* from, int64_t stride) const {
     if (stride == 1) return load(from);
-    if (stride == 0) return widen(*from) - V{};
+    if (stride == 0) return Lane<V>(widen(*from)) - V{};
+    if (stride == -1 && count_ == kLanes<V>) return reversed(load(from - (kLanes<V> - 1)));
     T lanes[kLanes<V>] = {};
     for (int k = 0; k < count_; ++k) lanes[k] = from[k * stride];
     return Prefix(kLanes<V>).load(lanes);
@@ -216,12 +281,15 @@ class Prefix {
   template <class T>
   GRADOPS_INLINE void store(T* to, int64_t stride, V v) const {
     if (stride == 1) return store(to, v);
+    if (stride == -1 && count_ == kLanes<V>) return store(to - (kLanes<V> - 1), reversed(v));
     T lanes[kLanes<V>];
     Prefix(kLanes<V>).store(lanes, v);
     for (int k = 0; k < count_; ++k) to[k * stride] = lanes[k];
   }
 
  private:
+  using Floats = Vec<float, kLanes<V>>;
+
 #ifdef __AVX512F__
   template <class Bits>
   GRADOPS_INLINE uint64_t byte_mask() const {

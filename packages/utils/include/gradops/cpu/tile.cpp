@@ -13,7 +13,7 @@ GRADOPS_INLINE void transpose_block(const From* from, int64_t from_stride, To* t
   unroll<kLanes<V>>([&](auto i) GRADOPS_INLINE_LAMBDA {
     block[i] = i < height ? Prefix<V>(width).load(from + i * from_stride) : V{};
   });
-  transpose(block);
+  interleave(block);
   unroll<kLanes<V>>([&](auto j) GRADOPS_INLINE_LAMBDA {
     if (j < width) Prefix<V>(height).store(to + j * to_stride, block[j]);
   });
@@ -21,9 +21,9 @@ GRADOPS_INLINE void transpose_block(const From* from, int64_t from_stride, To* t
 
 // Calls f(pixel, plane) at the corner of each block of an interleaved row, in memory order.
 template <class V, class T, class F>
-GRADOPS_INLINE void for_each_corner(const T* row, int64_t stride, int64_t pixels, int64_t planes,
-                                    F&& f) {
-  for (int64_t pixel = 0; pixel < pixels; pixel += kLanes<V>) {
+GRADOPS_INLINE void for_each_corner(const T* row, int64_t stride, int64_t first, int64_t pixels,
+                                    int64_t planes, F&& f) {
+  for (int64_t pixel = first; pixel < pixels; pixel += kLanes<V>) {
     for (int64_t plane = 0; plane < planes; plane += kLanes<V>) {
       unroll<kLanes<V>>([&](auto k) GRADOPS_INLINE_LAMBDA {
         prefetch(row, (pixel + 2 * kLanes<V> + k) * stride + plane);
@@ -33,11 +33,75 @@ GRADOPS_INLINE void for_each_corner(const T* row, int64_t stride, int64_t pixels
   }
 }
 
-// Whether planes lie side by side, as channels-last ones do, and enough of them to fill a
-// transpose.
+// Whether planes lie side by side, as channels-last ones do: with no gaps, or enough of them to
+// fill a transpose.
 template <class Acc>
 bool is_interleaved(const View<3>& view) {
-  return view.stride[0] == 1 && view.stride[2] != 1 && 2 * view.size[0] >= kLanes<Vec<Acc>>;
+  return view.stride[0] == 1 && view.stride[2] != 1 &&
+         (view.stride[2] == view.size[0] || 2 * view.size[0] >= kLanes<Vec<Acc>>);
+}
+
+// Few planes that are interleaved with no gaps, as the colours of an image are. A square transpose
+// would be mostly padding. Instead a vector holds several pixels, each widened to N lanes, and
+// log2(N) rounds of shuffles separate N such vectors into planes, or merge them.
+template <class V, int N>
+class Braid {
+ public:
+  static constexpr int kPixels = kLanes<V> / N;
+
+  explicit Braid(int planes) : planes_(planes) {
+    Indices<V> lane;
+    unroll<kLanes<V>>([&](auto k) GRADOPS_INLINE_LAMBDA { lane[k()] = k; });
+    widened_ = lane / N * planes + lane % N;
+    // lane / planes, by counting: vectors have no division.
+    Indices<V> pixel{};
+    for (int k = 1; k < kPixels; ++k) pixel -= lane >= k * planes;
+    packed_ = lane + pixel * (N - planes);
+  }
+
+  // Each moves as many pixels as a vector has lanes.
+  template <class T>
+  GRADOPS_INLINE void separate(const T* pixels, Lane<V>* cell, int64_t plane_stride) const {
+    V v[N];
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      v[k] = Prefix<V>(kPixels * planes_).load(pixels + k * kPixels * planes_);
+      if (planes_ < N) v[k] = permuted(v[k], widened_);
+    });
+    deinterleave(v);
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      if (k < planes_) store(cell + k * plane_stride, v[k]);
+    });
+  }
+
+  template <class T>
+  GRADOPS_INLINE void merge(const Lane<V>* cell, int64_t plane_stride, T* pixels) const {
+    V v[N];
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      v[k] = k < planes_ ? load<V>(cell + k * plane_stride) : V{};
+    });
+    interleave(v);
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      if (planes_ < N) v[k] = permuted(v[k], packed_);
+      Prefix<V>(kPixels * planes_).store(pixels + k * kPixels * planes_, v[k]);
+    });
+  }
+
+ private:
+  int planes_;
+  Indices<V> widened_, packed_;
+};
+
+// Calls f(braid, pixel) for each whole vector of a row's pixels, and returns how many that covers.
+template <class V, int N = 2, class F>
+GRADOPS_INLINE int64_t for_each_braid(int64_t planes, int64_t stride, int64_t pixels, F&& f) {
+  if constexpr (N < kLanes<V>) {
+    if (planes > N) return for_each_braid<V, 2 * N>(planes, stride, pixels, f);
+    if (stride != planes || pixels < kLanes<V>) return 0;
+    const Braid<V, N> braid(planes);
+    for (int64_t pixel = 0; pixel + kLanes<V> <= pixels; pixel += kLanes<V>) f(braid, pixel);
+    return pixels & -kLanes<V>;
+  }
+  return 0;
 }
 
 // Calls f(element, cell, length) at the start of each row of `planes` planes of `view` and `tile`.
@@ -46,10 +110,12 @@ void for_each_row(View<3> view, Tile<Acc> tile, int64_t planes, F&& f) {
   if (view.stride[1] == view.size[2] * view.stride[2] && tile.row_stride == view.size[2]) {
     view.size[2] *= std::exchange(view.size[1], 1);
   }
-  dispatch_within<Acc>(view.dtype, [&]<class T>(T) {
-    for (int64_t plane = 0; plane < planes; ++plane) {
-      for (int64_t row = 0; row < view.size[1]; ++row) {
-        f(view.at<T>(plane, row), tile.at(plane, row), view.size[2]);
+  dispatch(view.dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) <= sizeof(Acc)) {
+      for (int64_t plane = 0; plane < planes; ++plane) {
+        for (int64_t row = 0; row < view.size[1]; ++row) {
+          f(view.at<T>(plane, row), tile.at(plane, row), view.size[2]);
+        }
       }
     }
   });
@@ -62,17 +128,26 @@ void copy(const View<3>& from, Tile<Acc> to) {
   const int64_t planes = from.size[0], stride = from.stride[2];
   if (is_interleaved<Acc>(from)) {
     return for_each_row(from, to, 1, [&](const auto* element, Acc* cell, int64_t length) {
-      for_each_corner<Vec<Acc>>(element, stride, length, planes, [&](int64_t x, int64_t plane) {
-        transpose_block<Vec<Acc>>(element + x * stride + plane, stride,
-                                  cell + plane * to.plane_stride + x, to.plane_stride, length - x,
-                                  planes - plane);
-      });
+      const int64_t done = for_each_braid<Vec<Acc>>(
+          planes, stride, length, [&](const auto& braid, int64_t x) GRADOPS_INLINE_LAMBDA {
+            braid.separate(element + x * stride, cell + x, to.plane_stride);
+          });
+      for_each_corner<Vec<Acc>>(
+          element, stride, done, length, planes, [&](int64_t x, int64_t plane) {
+            transpose_block<Vec<Acc>>(element + x * stride + plane, stride,
+                                      cell + plane * to.plane_stride + x, to.plane_stride,
+                                      length - x, planes - plane);
+          });
     });
   }
   for_each_row(from, to, planes, [stride](const auto* element, Acc* cell, int64_t length) {
     if (stride == 1) {
       for_each_vector_split<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
         lanes.store(cell + k, lanes.load(element + k));
+      });
+    } else if (stride == -1) {
+      for_each_vector_split<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
+        lanes.store(cell + k, lanes.load(element - k, -1));
       });
     } else if (stride == 0) {
       const Acc value = widen(*element);
@@ -88,10 +163,16 @@ void copy(Tile<Acc> from, const View<3>& to) {
   const int64_t planes = to.size[0], stride = to.stride[2];
   if (is_interleaved<Acc>(to)) {
     return for_each_row(to, from, 1, [&](auto* element, const Acc* cell, int64_t length) {
-      for_each_corner<Vec<Acc>>(element, stride, length, planes, [&](int64_t x, int64_t plane) {
-        transpose_block<Vec<Acc>>(cell + plane * from.plane_stride + x, from.plane_stride,
-                                  element + x * stride + plane, stride, planes - plane, length - x);
-      });
+      const int64_t done = for_each_braid<Vec<Acc>>(
+          planes, stride, length, [&](const auto& braid, int64_t x) GRADOPS_INLINE_LAMBDA {
+            braid.merge(cell + x, from.plane_stride, element + x * stride);
+          });
+      for_each_corner<Vec<Acc>>(
+          element, stride, done, length, planes, [&](int64_t x, int64_t plane) {
+            transpose_block<Vec<Acc>>(cell + plane * from.plane_stride + x, from.plane_stride,
+                                      element + x * stride + plane, stride, planes - plane,
+                                      length - x);
+          });
     });
   }
   for_each_row(to, from, planes, [stride](auto* element, const Acc* cell, int64_t length) {

@@ -24,7 +24,7 @@ struct Tile {
   }
 };
 
-// The view has any strides, and any dtype that accumulates in Acc.
+// The view has any strides, and any dtype that is no wider than Acc.
 template <class Acc>
 void copy(const View<3>& from, Tile<Acc> to);
 template <class Acc>

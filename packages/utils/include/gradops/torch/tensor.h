@@ -30,20 +30,25 @@ inline DType dtype_of(ScalarType type, const char* name) {
   }
 }
 
-// A view for a kernel to read. Asking for mutable data would copy a lazily cloned tensor.
+// Asking for mutable data would copy a lazily cloned tensor, which a kernel only reads.
+inline void* data_of(const Tensor& tensor, const char* name) {
+  void* data = const_cast<void*>(tensor.const_data_ptr());
+  if (!data && tensor.numel()) fail(name, " has shape ", tensor.sizes(), ", but no storage");
+  return data;
+}
+
 template <int Rank>
 View<Rank> view_of(const Tensor& tensor, const char* name) {
   check(tensor.defined(), name, " must be a tensor, but is None");
   const Sizes sizes = tensor.sizes(), strides = tensor.strides();
   check(sizes.size() == Rank, name, " must have ", Rank, " dimensions, but has shape ", sizes);
   const DType dtype = dtype_of(tensor.scalar_type(), name);
-  View<Rank> view{const_cast<void*>(tensor.const_data_ptr()), dtype, {}, {}};
+  View<Rank> view{data_of(tensor, name), dtype, {}, {}};
   for (int dim = 0; dim < Rank; ++dim) {
     view.size[dim] = sizes[dim];
     // A dimension of one element may carry any stride. 1 keeps it on the contiguous paths.
     view.stride[dim] = sizes[dim] == 1 ? 1 : strides[dim];
   }
-  check(view.data || view.numel() == 0, name, " has shape ", sizes, ", but no storage");
   return view;
 }
 
@@ -77,12 +82,11 @@ inline void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
-// An uninitialised tensor on the device of `like`.
-inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool channels_last = false) {
-  using torch::headeronly::MemoryFormat;
-  const auto format = channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
+// Returns make(), a new tensor of that shape and type on the device of `like`.
+template <class F>
+Tensor allocate(Sizes sizes, ScalarType type, const Tensor& like, F&& make) {
   try {
-    Tensor tensor = torch::stable::empty(sizes, type, {}, like.device(), {}, format);
+    Tensor tensor = make();
     prefer_huge_pages(tensor);
     return tensor;
   } catch (const std::runtime_error&) {
@@ -90,6 +94,26 @@ inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool chann
     fail(like.is_cuda() ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.",
          " A ", toString(type), " tensor of shape ", sizes, " could not be allocated.");
   }
+}
+
+// An uninitialised tensor on the device of `like`.
+inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool channels_last = false) {
+  using torch::headeronly::MemoryFormat;
+  const auto format = channels_last ? MemoryFormat::ChannelsLast : MemoryFormat::Contiguous;
+  return allocate(sizes, type, like,
+                  [&] { return torch::stable::empty(sizes, type, {}, like.device(), {}, format); });
+}
+
+// The same, with the shape of `like`, and its dimensions in the same order in memory.
+inline Tensor empty_like(const Tensor& like, ScalarType type) {
+  return allocate(like.sizes(), type, like, [&] {
+    // torch::stable::empty_like takes no dtype.
+    using torch::stable::detail::from;
+    const StableIValue none = from(std::nullopt);
+    StableIValue stack[] = {from(like), from(std::optional(type)), none, none, none, none};
+    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::empty_like", "", stack, TORCH_ABI_VERSION));
+    return torch::stable::detail::to<Tensor>(stack[0]);
+  });
 }
 
 }  // namespace gradops

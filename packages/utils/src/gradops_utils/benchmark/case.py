@@ -28,6 +28,12 @@ class Case:
     channels_last: Sequence[int] = ()
     """The inputs to lay out that way. The output's gradient is laid out like the output."""
 
+    draw: Callable[[Sequence[int]], Tensor] = torch.randn
+    """Gives an input of that shape."""
+
+    tolerance: float = 16
+    """How far a peer may be from our results, normwise, in units of the dtype's epsilon."""
+
 
 @dataclass(frozen=True)
 class Group:

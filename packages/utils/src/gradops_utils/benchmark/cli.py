@@ -78,7 +78,7 @@ def main(package: str, build: BuildInfo, groups: Sequence[Group]) -> None:
         report.write_json(tables, setup, args.out / f"{package}.json")
 
     text = f"{heading}\n\n{report.markdown(tables)}"
-    (args.out / f"{package}.md").write_text(text)
+    (args.out / f"{package}.md").write_text(text, encoding="utf-8")
     report.write_plot(tables, title, args.out / f"{package}.png")
     print(f"{text}\nWritten to {args.out / package}.md, .json and .png")
 

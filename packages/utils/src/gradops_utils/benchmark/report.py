@@ -9,11 +9,11 @@ from .case import Row, Table
 
 _HEADER = [
     "case",
-    "ours, ms",
+    "ours, {unit}",
     "best peer",
-    "its ms",
+    "its {unit}",
     "speed-up",
-    "floor, ms",
+    "floor, {unit}",
     "ours / floor",
     "peak, MB",
     "peak / essential",
@@ -28,7 +28,9 @@ def markdown(tables: Sequence[Table]) -> str:
         verdict = f"{table.name}: {table.speedup:.1f}x, geometric mean"
         if table.target is not None:
             verdict += f" (target {table.target:g}x: {'met' if table.meets_target else 'MISSED'})"
-        cells = [_HEADER, *map(_cells, table.rows)]
+        unit, per_ms = ("µs", 1000) if all(row.ms < 0.1 for row in table.rows) else ("ms", 1)
+        header = [title.format(unit=unit) for title in _HEADER]
+        cells = [header, *(_cells(row, per_ms) for row in table.rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         cells.insert(1, ["-" * width for width in widths])
         lines = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
@@ -61,14 +63,14 @@ def write_plot(tables: Sequence[Table], title: str, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Row, per_ms: int) -> list[str]:
     return [
         row.name,
-        f"{row.ms:.2f}",
+        f"{row.ms * per_ms:.2f}",
         row.best_peer,
-        f"{row.peer_ms[row.best_peer]:.1f}",
+        f"{row.peer_ms[row.best_peer] * per_ms:.1f}",
         f"{row.speedup:.1f}x",
-        f"{row.floor_ms:.2f}",
+        f"{row.floor_ms * per_ms:.2f}",
         f"{row.ms / row.floor_ms:.1f}",
         f"{row.peak_bytes / 1e6:.1f}",
         f"{row.peak_bytes / row.essential_bytes:.2f}",

@@ -20,7 +20,7 @@ def run_case(
     progress: Callable[[str], None],
 ) -> Row:
     torch.manual_seed(0)
-    inputs = [torch.randn(tuple(shape), dtype=case.dtype, device=device) for shape in case.shapes]
+    inputs = [case.draw(tuple(shape)).to(device, case.dtype) for shape in case.shapes]
     for index in case.channels_last:
         inputs[index] = inputs[index].contiguous(memory_format=torch.channels_last)
     grad_output = torch.randn_like(case.ours(*inputs))
@@ -40,7 +40,7 @@ def run_case(
             peers[f"{name}, compiled"] = partial(step, fused)
     for name, peer_step in peers.items():
         progress(f"checking against {name}")
-        check_agreement(ours(), peer_step(), f"{case.name} against {name}")
+        check_agreement(ours(), peer_step(), f"{case.name} against {name}", case.tolerance)
 
     progress("timing")
     survey = time_in_turns(peers, device, rounds=3)
@@ -72,9 +72,13 @@ def run_case(
     )
 
 
-def check_agreement(ours: Sequence[Tensor], theirs: Sequence[Tensor], what: str) -> None:
+def check_agreement(
+    ours: Sequence[Tensor], theirs: Sequence[Tensor], what: str, tolerance: float = 16
+) -> None:
     """Normwise, since a peer may round every partial sum. The tests hold the tight bound."""
     for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
-        error = torch.dist(mine.double(), other.double()) / other.double().norm()
-        if mine.shape != other.shape or not error <= 16 * torch.finfo(mine.dtype).eps:
-            raise AssertionError(f"{what}: result {index} has a relative error of {error:.2g}")
+        error, size = torch.dist(mine.double(), other.double()), other.double().norm()
+        if mine.shape != other.shape or not error <= tolerance * torch.finfo(mine.dtype).eps * size:
+            raise AssertionError(
+                f"{what}: result {index} has a relative error of {error / size:.2g}"
+            )
