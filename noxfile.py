@@ -1,6 +1,7 @@
 """Every task, once for each package: `nox -s tests`, or `nox -s "tests(aggregation)"`.
 
 Arguments after `--` go to pytest, the benchmark or the demo. `utils` stands for all that is shared.
+To `tests` and `sanitizers`, any number of `--kernels=NAME` select among their pytest runs.
 """
 
 import os
@@ -21,6 +22,7 @@ PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.t
 OP_PACKAGES = [package for package in PACKAGES if package != "utils"]
 ISAS = ["avx512", "avx2", "baseline"]
 HOST_ORDERS = ["cuda-host", "cuda-host-descending"]
+KERNELS = "--kernels="
 
 each_package = nox.parametrize("package", PACKAGES, ids=PACKAGES)
 each_op_package = nox.parametrize("package", OP_PACKAGES, ids=OP_PACKAGES)
@@ -60,13 +62,12 @@ def tests(session: nox.Session, package: str) -> None:
     if package == "utils":
         env.run("pytest", "-q", "packages/utils/tests", "tests/cuda_host", *session.posargs)
         return
-    host = builds.cuda_on_host(env, package)
     best, *lesser = runnable_isas(env, package)
     session.log(f"The native kernels are {best}")
-    for kernels in ["native", *lesser, "reference"]:
-        run_tests(env, package, f"--kernels={kernels}")
-    for kernels in HOST_ORDERS:
-        run_tests(env, package, f"--kernels={kernels}", f"--libraries={host}")
+    for kernels in chosen_kernels(session, ["native", *lesser, "reference", *HOST_ORDERS]):
+        on_host = kernels in HOST_ORDERS
+        libraries = [f"--libraries={builds.cuda_on_host(env, package)}"] if on_host else []
+        run_tests(env, package, f"--kernels={kernels}", *libraries)
     report_skips(env, package)
 
 
@@ -87,15 +88,17 @@ def sanitizers(session: nox.Session, package: str) -> None:
     """The kernel tests under ASan and UBSan: on the CPU kernels, and the host-run CUDA kernels."""
     env = Environment(session)
     builds.install(env, package)
-    runs = dict.fromkeys(runnable_isas(env, package), builds.sanitized_cpu(env, package))
-    runs["cuda-host"] = builds.cuda_on_host(env, package, sanitize=True)
     # Python is not instrumented, so ASan is preloaded, with the library whose `throw` it wraps.
     compiler = os.environ.get("CXX", "c++")
     preload = [
         env.run(compiler, f"-print-file-name={name}", quiet=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    for kernels, libraries in runs.items():
+    for kernels in chosen_kernels(session, [*runnable_isas(env, package), "cuda-host"]):
+        if kernels in ISAS:
+            libraries = builds.sanitized_cpu(env, package, kernels)
+        else:
+            libraries = builds.cuda_on_host(env, package, sanitize=True)
         run_tests(
             env,
             package,
@@ -126,9 +129,17 @@ def demo(session: nox.Session, package: str) -> None:
     report_skips(env, package)
 
 
+def chosen_kernels(session: nox.Session, available: list[str]) -> list[str]:
+    named = [arg.removeprefix(KERNELS) for arg in session.posargs if arg.startswith(KERNELS)]
+    if unknown := set(named) - set(available):
+        session.error(f"The kernels here are {available}, and not {sorted(unknown)}")
+    return named or available
+
+
 def run_tests(env: Environment, package: str, *options: str, **variables: str) -> None:
     paths = "tests/contract", f"packages/{package}/tests"
-    arguments = "-q", f"--package={package}", *options, *paths, *env.session.posargs
+    extra = [arg for arg in env.session.posargs if not arg.startswith(KERNELS)]
+    arguments = "-q", f"--package={package}", *options, *paths, *extra
     # Two threads each, so that work is still shared out, and no spinning, since cores are too.
     threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
     parallel = "--numprocesses=auto", "--maxprocesses=4"

@@ -42,16 +42,15 @@ def cuda_on_host(env: Environment, package: str, *, sanitize: bool = False) -> P
     return libraries
 
 
-def sanitized_cpu(env: Environment, package: str) -> Path:
+def sanitized_cpu(env: Environment, package: str, isa: str) -> Path:
     """The package's CPU kernels under ASan and UBSan. Returns the folder for --libraries."""
     libraries = BUILD / "cpu-sanitized"
-    _cmake(
-        env, ROOT / "packages" / package, libraries / import_name(package), "GRADOPS_SANITIZE=ON"
-    )
+    source, build = ROOT / "packages" / package, libraries / import_name(package)
+    _cmake(env, source, build, "GRADOPS_SANITIZE=ON", target=isa)
     return libraries
 
 
-def _cmake(env: Environment, source: Path, build: Path, *defines: str) -> None:
+def _cmake(env: Environment, source: Path, build: Path, *defines: str, target: str = "all") -> None:
     flags = [f"-D{define}" for define in (*defines, STRICT, f"Python_EXECUTABLE={env.python}")]
     env.run("cmake", "-GNinja", "-S", source, "-B", build, *flags, quiet=True, GRADOPS_CUDA="off")
-    env.run("cmake", "--build", build)
+    env.run("cmake", "--build", build, "--target", target)

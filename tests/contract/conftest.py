@@ -16,8 +16,17 @@ def pytest_generate_tests(metafunc):
     chosen = metafunc.config.option.package
     paths = sorted(PACKAGES.glob("*/tests/samples.py"))
     ops = [op for p in paths if not chosen or p.parents[1].name in chosen for op in ops_of(p)]
+    for mark in metafunc.definition.iter_markers("ops"):
+        ops = list(filter(mark.kwargs["where"], ops))
     if "op" in metafunc.fixturenames:
         metafunc.parametrize("op", ops, ids=str)
     if "call" in metafunc.fixturenames:
         prefixes = metafunc.definition.get_closest_marker("samples").args
         metafunc.parametrize("call", [call for op in ops for call in op.calls(*prefixes)], ids=str)
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that none of the chosen ops is held to has not been skipped."""
+    idle = [item for item in items if item.get_closest_marker("skip") and "NOTSET" in item.name]
+    config.hook.pytest_deselected(items=idle)
+    items[:] = [item for item in items if item not in idle]

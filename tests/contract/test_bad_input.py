@@ -9,20 +9,7 @@ from support.recorder import Recorder
 pytestmark = pytest.mark.samples("typical")
 
 
-@pytest.mark.once
-@pytest.mark.parametrize(
-    ("spoil", "error", "message"),
-    [
-        (lambda t: t.tolist(), TypeError, "must be a tensor, but is a list"),
-        (lambda t: t.long(), TypeError, r"must be float32, .* but is torch\.int64"),
-        (lambda t: t.cfloat(), TypeError, r"must be float32, .* but is torch\.complex64"),
-        (lambda t: t.to_sparse(), TypeError, "must be a dense tensor"),
-        (lambda t: torch.nested.as_nested_tensor(list(t)), TypeError, "must be a dense tensor"),
-        (lambda t: t[0], ValueError, r"must have shape \(N, .*\), but has shape"),
-    ],
-    ids=["list", "integer", "complex", "sparse", "nested", "rank"],
-)
-def test_the_error_names_the_argument(call, spoil, error, message, device):
+def assert_each_is_refused(call, device, spoil, error, message):
     for index, name in enumerate(call.op.tensor_names):
         inputs = call.inputs(device)
         inputs[index] = spoil(inputs[index])
@@ -31,6 +18,36 @@ def test_the_error_names_the_argument(call, spoil, error, message, device):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda t: t.tolist(), "must be a tensor, but is a list"),
+        (lambda t: t.to_sparse(), "must be a dense tensor"),
+        (lambda t: torch.nested.as_nested_tensor(list(t)), "must be a dense tensor"),
+    ],
+    ids=["list", "sparse", "nested"],
+)
+def test_not_a_dense_tensor(call, spoil, message, device):
+    assert_each_is_refused(call, device, spoil, TypeError, message)
+
+
+@pytest.mark.once
+@pytest.mark.ops(where=lambda op: not op.takes_any_dtype)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.complex64], ids=str)
+def test_a_wrong_dtype(call, dtype, device):
+    message = f"must be float32, .* but is {dtype}"
+    assert_each_is_refused(call, device, lambda t: t.to(dtype), TypeError, message)
+
+
+@pytest.mark.once
+@pytest.mark.ops(where=lambda op: not op.takes_any_rank)
+def test_a_wrong_rank(call, device):
+    message = r"must have shape \(N, .*\), but has shape"
+    assert_each_is_refused(call, device, lambda t: t[0], ValueError, message)
+
+
+@pytest.mark.once
+@pytest.mark.ops(where=lambda op: len(op.tensor_names) > 1)
 @pytest.mark.parametrize(("target", "error"), [("meta", ValueError), (torch.float64, TypeError)])
 def test_tensors_must_agree(call, target, error, device):
     for index, name in list(enumerate(call.op.tensor_names))[1:]:
@@ -40,17 +57,17 @@ def test_tensors_must_agree(call, target, error, device):
             call(*inputs)
 
 
-def spoiled(argument):
+def spoiled(argument, any_rank):
     """Values that no registered op may take in place of a valid one."""
     if torch.is_tensor(argument):
-        return [argument[0], argument[None], argument.int()]
+        return [argument.short(), *([] if any_rank else [argument[0], argument[None]])]
     if isinstance(argument, list):
         return [[-1] * len(argument), [2**63 - 1] * len(argument), [-(2**63)] * len(argument), []]
     if isinstance(argument, str):
         return ["", "unknown"]
     if isinstance(argument, torch.dtype):
         return [torch.int8, torch.float64]
-    return [] if isinstance(argument, bool) else [-1, 2**62]
+    return [] if argument is None or isinstance(argument, bool) else [-1, 2**62]
 
 
 @pytest.mark.kernels
@@ -60,7 +77,7 @@ def test_registered_ops_check_for_themselves(call, device):
     assert recorder.calls
     for op, args, _ in recorder.calls:
         for index, argument in enumerate(args):
-            for value in spoiled(argument):
+            for value in spoiled(argument, any_rank=index == 0 and call.op.takes_any_rank):
                 with pytest.raises(RuntimeError):
                     op(*args[:index], value, *args[index + 1 :])
 
@@ -68,8 +85,8 @@ def test_registered_ops_check_for_themselves(call, device):
 @pytest.mark.once
 def test_a_registered_op_refuses_a_meta_tensor_beside_real_ones(call, device):
     with Recorder(call.op.package) as recorder:
-        call(*call.inputs(device))
-    ((op, args, _),) = recorder.calls
-    for index in range(1, len(call.op.tensor_names)):
-        with pytest.raises(RuntimeError, match="on one device"):
-            op(*args[:index], args[index].to("meta"), *args[index + 1 :])
+        results(call, call.inputs(device), call.grad_output(device))
+    for op, args, _ in recorder.calls:
+        for index in (k for k in range(1, len(args)) if torch.is_tensor(args[k])):
+            with pytest.raises(RuntimeError, match="on one device"):
+                op(*args[:index], args[index].to("meta"), *args[index + 1 :])

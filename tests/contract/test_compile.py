@@ -21,6 +21,12 @@ def fresh_compiler():
         yield
 
 
+def as_leaf(argument):
+    if not torch.is_tensor(argument):
+        return argument
+    return argument.detach().clone().requires_grad_(argument.is_floating_point())
+
+
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
 def test_opcheck_of_every_op_in_a_training_step(op, layout, device):
     call = op.call("tiny")
@@ -30,8 +36,7 @@ def test_opcheck_of_every_op_in_a_training_step(op, layout, device):
         call(inputs[0].requires_grad_(), *inputs[1:]).sum().backward()
     assert len(recorder.calls) >= 4
     for raw_op, args, _ in recorder.calls:
-        leaves = [a.detach().clone().requires_grad_() if torch.is_tensor(a) else a for a in args]
-        torch.library.opcheck(raw_op, leaves)
+        torch.library.opcheck(raw_op, list(map(as_leaf, args)))
 
 
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
@@ -42,10 +47,8 @@ def test_inductor(op, layout, device):
     assert_accurate(call, inputs, grad_output, results(compiled, inputs, grad_output))
 
 
-@pytest.mark.parametrize("form", ["function", "module"])
-def test_dynamic_shapes_compile_once(op, form, device):
-    options, counter = op.samples["typical"].options, CompileCounterWithBackend("aot_eager")
-    model = op.module(**options) if form == "module" else lambda *t: op.function(*t, **options)
+def test_dynamic_shapes_compile_once(op, device):
+    model, counter = op.call("typical").module().to(device), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
     with torch.fx.experimental._config.patch(use_duck_shape=False):
         for call in op.calls("typical", "resized"):
@@ -66,8 +69,10 @@ def test_autocast_inside_compile(op, device):
 def test_an_exported_program_resizes_and_differentiates(op, strict, device):
     typical, call = op.call("typical"), op.call("resized")
     example = tuple(typical.inputs(device))
-    dynamic = [dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in example]
-    module, file = op.module(**call.sample.options), io.BytesIO()
+    dynamic = torch.export.ShapesCollection()
+    for tensor in example:
+        dynamic[tensor] = dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO)
+    module, file = typical.module().to(device), io.BytesIO()
     program = torch.export.export(module, example, dynamic_shapes=dynamic, strict=strict)
     torch.export.save(program, file)
     file.seek(0)

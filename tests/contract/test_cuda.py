@@ -53,11 +53,12 @@ def test_the_cuda_library_loads_and_registers_every_op(call):
 def test_fake_cuda_tensors_follow_layout_and_autocast(call, monkeypatch):
     expected = call(*map(channels_last, call.inputs()))
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
-    with FakeTensorMode(), torch.autocast("cuda", torch.float16):
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.autocast("cuda", torch.float16):
         layout = torch.channels_last
         shapes = call.sample.shapes
         output = call(*(torch.empty(s, device="cuda", memory_format=layout) for s in shapes))
-    assert (output.device.type, output.dtype) == ("cuda", torch.float16)
+    assert output.device.type == "cuda"
+    assert output.dtype == (torch.float16 if call.op.autocast_lowers else torch.float32)
     assert (output.shape, output.stride()) == (expected.shape, expected.stride())
 
 

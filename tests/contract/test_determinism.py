@@ -14,13 +14,6 @@ from support.accuracy import assert_accurate, results
 pytestmark = pytest.mark.samples("threaded")
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("threads", [1, 3, 8])
 def test_any_thread_count_is_accurate_and_repeats_its_bits(call, threads, set_threads, device):
     inputs, grad_output = call.inputs(device), call.grad_output(device)
@@ -31,6 +24,7 @@ def test_any_thread_count_is_accurate_and_repeats_its_bits(call, threads, set_th
     assert_accurate(call, inputs, grad_output, first)
 
 
+@pytest.mark.kernels
 def test_concurrent_callers(call, device):
     jobs = [(call.inputs(device), call.grad_output(device)) for _ in range(4)]
     expected = [results(call, *job) for job in jobs]
@@ -59,8 +53,8 @@ def test_in_forked_dataloader_workers(call, set_threads):
 STEP = """
 import sys, torch
 torch.set_num_threads(2)
-function, options, inputs, grad_output = torch.load(sys.argv[1], weights_only=False)
-output = function(*(tensor.requires_grad_() for tensor in inputs), **options)
+function, arguments, inputs, grad_output = torch.load(sys.argv[1], weights_only=False)
+output = function(**arguments)
 torch.save([output.detach(), *torch.autograd.grad(output, inputs, grad_output)], sys.argv[1])
 """
 
@@ -68,7 +62,8 @@ torch.save([output.detach(), *torch.autograd.grad(output, inputs, grad_output)],
 @pytest.mark.once
 def test_when_openmp_gives_fewer_threads_than_torch_reports(call, tmp_path):
     inputs, grad_output, file = call.inputs(), call.grad_output(), tmp_path / "step.pt"
-    torch.save((call.op.function, call.sample.options, inputs, grad_output), file)
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    torch.save((call.op.function, call.arguments(leaves), leaves, grad_output), file)
     environment = {**os.environ, "OMP_THREAD_LIMIT": "1"}
     subprocess.run([sys.executable, "-c", STEP, file], env=environment, check=True, timeout=120)
     assert_accurate(call, inputs, grad_output, torch.load(file))

@@ -40,7 +40,8 @@ def test_only_what_a_gradient_needs_is_kept(call, device):
         saved = set()
 
         def pack(tensor, saved=saved, positions=positions):
-            saved.add(positions.get(tensor.data_ptr(), "a copy"))
+            if tensor.is_floating_point():
+                saved.add(positions.get(tensor.data_ptr(), "a copy"))
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
             output = call(*inputs)

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.once, pytest.mark.samples("typical")]
 
 
 def build(call):
-    return call.op.module(**call.sample.options)
+    return call.module()
 
 
 def reloaded(call):
@@ -27,6 +27,7 @@ def from_meta(call):
     return module.to_empty(device="cpu")
 
 
+@pytest.mark.ops(where=lambda op: op.module)
 @pytest.mark.parametrize(
     "make",
     [
@@ -44,7 +45,7 @@ def test_the_module_is_its_function(call, make, device):
 
 def test_meta_tensors(call):
     inputs = [tensor.requires_grad_() for tensor in call.inputs("meta")]
-    output = build(call)(*inputs)
+    output = build(call).to("meta")(*inputs)
     output.sum().backward()
     assert output.shape == call.grad_output().shape
     assert all(tensor.grad.shape == tensor.shape for tensor in inputs)

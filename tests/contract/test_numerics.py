@@ -32,17 +32,19 @@ def test_accuracy_when_rounding_errors_do_not_cancel(call, layout, device):
 def test_autocast(call, dtype, device):
     # Values that survive the cast, so that the kernel's error alone is left.
     inputs = [tensor.float().requires_grad_() for tensor in call.inputs(device, dtype)]
-    grad_output = call.grad_output(device, dtype)
+    lowered = dtype if call.op.autocast_lowers else torch.float32
+    grad_output = call.grad_output(device, lowered)
     with torch.autocast(device, dtype):
         output = call(*inputs)
         assert call(*call.inputs(device, torch.float64)).dtype == torch.float64
     grads = torch.autograd.grad(output, inputs, grad_output)
     assert all(grad.dtype == torch.float32 for grad in grads)
-    rounded = [output, *(grad.to(dtype) for grad in grads)]
-    assert_accurate(call, [tensor.to(dtype) for tensor in inputs], grad_output, rounded)
+    rounded = [output, *(grad.to(lowered) for grad in grads)]
+    assert_accurate(call, [tensor.to(lowered) for tensor in inputs], grad_output, rounded)
 
 
 @pytest.mark.revalued
+@pytest.mark.ops(where=lambda op: not op.has_own_non_finite_rule)
 @pytest.mark.samples("typical", "case")
 @pytest.mark.parametrize(
     ("value", "dtype"),

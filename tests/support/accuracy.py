@@ -25,6 +25,8 @@ def ulp(values, dtype):
 def assert_accurate(call, inputs, grad_output, actual=None):
     """A sum of n terms is off by at most an ulp, plus C * sqrt(n) * eps * the terms' magnitudes.
 
+    A product of n factors has n in place of C * sqrt(n).
+
     `actual` is what `results` returns, and by default that of these very inputs.
     """
     actual = actual or results(call, inputs, grad_output)
@@ -39,7 +41,8 @@ def assert_accurate(call, inputs, grad_output, actual=None):
     ):
         assert (got.shape, got.dtype, got.device) == (want.shape, owner.dtype, owner.device), name
         eps = torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
-        bound = ulp(want, got.dtype) + C * n.sqrt() * eps * magnitude
+        roundings = call.sample.factors or C * n.sqrt()
+        bound = ulp(want, got.dtype) + roundings * eps * magnitude
         wrong = ~((got.cpu().double() - want).abs() <= bound)
         if wrong.any():
             at = tuple(wrong.nonzero()[0].tolist())

@@ -12,7 +12,7 @@ def contiguous(tensor):
 
 
 def channels_last(tensor):
-    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 1 else tensor
 
 
 def transposed(tensor):

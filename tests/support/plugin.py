@@ -88,3 +88,12 @@ def seeded():
     import torch
 
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

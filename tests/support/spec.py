@@ -16,8 +16,9 @@ class Op:
     unsigned: Callable
     """The reference with every term added and none subtracted. It gives the accuracy bound."""
 
-    module: type[torch.nn.Module]
     tensor_names: tuple[str, ...]
+    """The differentiable arguments. The output's layout and dtype follow the first."""
+
     saves: tuple[set[int], ...]
     """For each tensor, those that its gradient depends on."""
 
@@ -26,6 +27,14 @@ class Op:
     same options), `threaded` with work for several threads, `huge` with a result of over 2**31
     elements, and any number of `empty-*`, `long-*` (a dimension over 65,535), `sums-*` (with
     sums of many terms) and `case-*`."""
+
+    module: type[torch.nn.Module] | None = None
+    takes_any_rank: bool = False
+    takes_any_dtype: bool = False
+    """As a drop-in for a torch function does."""
+
+    autocast_lowers: bool = True
+    has_own_non_finite_rule: bool = False
 
     def __str__(self):
         return self.function.__name__
@@ -45,6 +54,11 @@ class Op:
 class Sample:
     shapes: tuple[tuple[int, ...], ...]
     options: dict = field(default_factory=dict)
+    """The other arguments. Tensors among them go to the inputs' device."""
+
+    draw: Callable = torch.randn
+    factors: int = 0
+    """How many are multiplied together, if a result is a product and not a sum."""
 
 
 @dataclass(frozen=True)
@@ -54,24 +68,51 @@ class Call:
     op: Op
     sample: Sample
     name: str = ""
+    _placed: dict = field(default_factory=dict)
 
     def __str__(self):
         return f"{self.op}-{self.name}"
 
     def __call__(self, *tensors):
-        return self.op.function(*tensors, **self.sample.options)
+        return self.op.function(**self.arguments(tensors))
 
-    @property
-    def reference(self):
-        return partial(self.op.reference, **self.sample.options)
+    def reference(self, *tensors):
+        return self.op.reference(**self.arguments(tensors))
 
-    @property
-    def unsigned(self):
-        return partial(self.op.unsigned, **self.sample.options)
+    def unsigned(self, *tensors):
+        return self.op.unsigned(**self.arguments(tensors))
+
+    def arguments(self, tensors):
+        device = tensors[0].device.type if torch.is_tensor(tensors[0]) else "cpu"
+        options = self._placed[device] if device in self._placed else self._options_on(device)
+        return dict(zip(self.op.tensor_names, tensors, strict=True), **options)
+
+    def module(self):
+        """The op's own module, or else one that calls its function."""
+        make = self.op.module or partial(_Caller, self.op.function, self.op.tensor_names)
+        return make(**self.sample.options)
 
     def inputs(self, device="cpu", dtype=torch.float32):
-        return [torch.randn(shape).to(device, dtype) for shape in self.sample.shapes]
+        # Now, because a copy to the GPU within a call would synchronise.
+        self._placed[torch.device(device).type] = self._options_on(device)
+        return [self.sample.draw(shape).to(device, dtype) for shape in self.sample.shapes]
 
     def grad_output(self, device="cpu", dtype=torch.float32):
         shape = self.reference(*(torch.empty(s, device="meta") for s in self.sample.shapes)).shape
         return torch.randn(shape).to(device, dtype)
+
+    def _options_on(self, device):
+        options = self.sample.options
+        return {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
+
+
+class _Caller(torch.nn.Module):
+    def __init__(self, function, tensor_names, **options):
+        super().__init__()
+        self.function, self.tensor_names, self.option_names = function, tensor_names, list(options)
+        for name, value in options.items():
+            setattr(self, name, torch.nn.Buffer(value) if torch.is_tensor(value) else value)
+
+    def forward(self, *tensors):
+        options = {name: getattr(self, name) for name in self.option_names}
+        return self.function(**dict(zip(self.tensor_names, tensors, strict=True)), **options)

@@ -71,7 +71,7 @@ OPS = [
     Op(
         function=aggregation.subtraction,
         reference=reference.subtraction,
-        unsigned=lambda x, **options: reference.subtraction2(x, -x, **options),
+        unsigned=lambda input, **options: reference.subtraction2(input, -input, **options),
         module=aggregation.Subtraction,
         tensor_names=("input",),
         saves=(set(),),
@@ -80,7 +80,7 @@ OPS = [
     Op(
         function=aggregation.subtraction2,
         reference=reference.subtraction2,
-        unsigned=lambda x1, x2, **options: reference.subtraction2(x1, -x2, **options),
+        unsigned=lambda input2, **others: reference.subtraction2(input2=-input2, **others),
         module=aggregation.Subtraction2,
         tensor_names=("input1", "input2"),
         saves=(set(), set()),

@@ -3,28 +3,22 @@
 import json
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from aggregation import modules, reference
+from support.scripts import run_code_blocks, run_script
 
 pytestmark = [pytest.mark.once, pytest.mark.example]
 
 PACKAGE = Path(__file__).parents[1]
 
 
-def run(script, *arguments):
-    command = [sys.executable, PACKAGE / script, *arguments]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
 def test_the_demo_learns_to_denoise(tmp_path):
     picture = tmp_path / "a folder" / "denoised.png"
-    printed = run("examples/demo.py", "--steps=120", f"--out={picture}")
+    printed = run_script(PACKAGE / "examples/demo.py", "--steps=120", f"--out={picture}")
     scores = re.search(r"noisy (\S+) dB, before training (\S+) dB, after (\S+) dB", printed)
     noisy, untrained, trained = map(float, scores.groups())
     assert trained > max(noisy, untrained) + 2
@@ -47,13 +41,13 @@ def test_san_blocks_match_the_reference(kind, monkeypatch):
 
 
 def test_san_blocks_train():
-    losses = re.findall(r"loss (\S+) -> (\S+)", run("examples/san.py"))
+    losses = re.findall(r"loss (\S+) -> (\S+)", run_script(PACKAGE / "examples/san.py"))
     assert [float(after) < float(before) for before, after in losses] == [True, True]
 
 
 def test_the_benchmark_writes_a_table_json_and_a_plot(tmp_path):
     options = "--only=(8, 128, 7, 7)", "--eager-peers", "--rounds=1", "--device=cpu"
-    printed = run("benchmarks/run.py", *options, f"--out={tmp_path}")
+    printed = run_script(PACKAGE / "benchmarks/run.py", *options, f"--out={tmp_path}")
     (group,) = json.loads((tmp_path / "aggregation.json").read_text())["groups"]
     (row,) = group["rows"]
     assert set(row["peer_ms"]) == {"unfold", "shift"}
@@ -63,8 +57,8 @@ def test_the_benchmark_writes_a_table_json_and_a_plot(tmp_path):
     assert (tmp_path / "aggregation.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("page", [PACKAGE / "README.md", PACKAGE.parents[1] / "README.md"])
-def test_the_code_in_the_docs_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+@pytest.mark.parametrize(
+    ("page", "leaf"), [(PACKAGE / "README.md", "value"), (PACKAGE.parents[1] / "README.md", "x")]
+)
+def test_the_code_in_the_docs_runs(page, leaf):
+    assert run_code_blocks(page)[leaf].grad is not None
