@@ -1,0 +1,119 @@
+// Sweeps whose vectors run across lines. Each lane follows the recurrences of algebra.h as written,
+// and a slot is a vector of lines.
+#pragma once
+
+#include "block.h"
+
+namespace gradops::prodgrad {
+
+template <class A, class T>
+struct Across {
+  using Factor = typename A::Factor;
+  using Adjoint = typename A::Adjoint;
+  using Cells = Block<A, T>;
+
+  static constexpr int kLinesPerSlot = kLanes;
+
+  // Takes the prefixes to the end of the block, and for a cumulative readout emits them.
+  template <Readout Out>
+  static void forward(const Cells block, Factor* prefixes) {
+    for_each_strip(block, [&]<int N>(Strip<N> strip) GRADOPS_INLINE_LAMBDA {
+      Factor prefix[N];
+      strip.load(prefix, prefixes);
+      for (int64_t step = strip.first; step < strip.end; ++step) {
+        strip.for_each([&](auto k, int64_t line) GRADOPS_INLINE_LAMBDA {
+          if (Cells::starts_cache_line(k)) block.prefetch_factors(step, line);
+          const Factor next = prefix[k] * block.factor(step, line, strip.mask);
+          if constexpr (Out != Readout::kTotal) {
+            if (Cells::starts_cache_line(k)) block.result.prefetch(step, line);
+            block.emit(step, line, strip.mask, Out == Readout::kExclusive ? prefix[k] : next);
+          }
+          prefix[k] = next;
+        });
+      }
+      strip.store(prefixes, prefix);
+    });
+  }
+
+  // Takes the adjoints to the start of the block. If `Emit`, it also emits the gradient, from the
+  // prefixes at the start, and with `trail` as scratch.
+  template <Readout Out, bool Emit>
+  static void backward(const Cells block, const Factor* prefixes, Adjoint* adjoints,
+                       Factor* trail) {
+    for_each_strip(block, [&]<int N>(Strip<N> strip) GRADOPS_INLINE_LAMBDA {
+      if constexpr (Emit) {
+        Factor prefix[N];
+        strip.load(prefix, prefixes);
+        for (int64_t step = strip.first; step < strip.end; ++step, trail += N) {
+          strip.for_each([&](auto k, int64_t line) GRADOPS_INLINE_LAMBDA {
+            if (Cells::starts_cache_line(k)) block.prefetch_factors(step, line);
+            trail[k] = prefix[k];
+            prefix[k] = prefix[k] * block.factor(step, line, strip.mask);
+          });
+        }
+      }
+
+      Adjoint adjoint[N];
+      strip.load(adjoint, adjoints);
+      for (int64_t step = strip.end - 1; step >= strip.first; --step) {
+        if constexpr (Emit) trail -= N;
+        strip.for_each([&](auto k, int64_t line) GRADOPS_INLINE_LAMBDA {
+          if (Cells::starts_cache_line(k)) {
+            if (Out != Readout::kTotal) block.grad.prefetch(step, line);
+            if (Emit) block.result.prefetch(step, line);
+          }
+          const Factor factor = block.factor(step, line, strip.mask);
+          Adjoint r = adjoint[k];
+          if constexpr (Out == Readout::kInclusive) r = r + block.weight(step, line, strip.mask);
+          if constexpr (Emit) block.emit(step, line, strip.mask, trail[k] * r);
+          r = factor * r;
+          if constexpr (Out == Readout::kExclusive) r = r + block.weight(step, line, strip.mask);
+          adjoint[k] = r;
+        });
+      }
+      strip.store(adjoints, adjoint);
+    });
+  }
+
+ private:
+  // N neighbouring slots of one segment. Lanes past the last line read zeros, and raise no flag.
+  template <int N>
+  struct Strip {
+    int64_t slot, line, first, end;
+    Mask mask;
+
+    template <class F>
+    GRADOPS_INLINE void for_each(F&& f) const {
+      cpu::unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { f(k, line + k * kLanes); });
+    }
+
+    template <class Number>
+    GRADOPS_INLINE void load(Number (&to)[N], const Number* slots) const {
+      cpu::unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { to[k] = slots[slot + k]; });
+    }
+
+    template <class Number>
+    GRADOPS_INLINE void store(Number* slots, const Number (&from)[N]) const {
+      cpu::unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { slots[slot + k] = from[k]; });
+    }
+  };
+
+  template <class F>
+  static GRADOPS_INLINE void for_each_strip(const Cells& block, F&& f) {
+    constexpr int kWide = kAbreast<Factor>;
+    for (int64_t segment = 0, slot = 0; segment < block.segments; ++segment) {
+      const int64_t first = block.bounds[segment], end = block.bounds[segment + 1];
+      int64_t line = 0;
+      if constexpr (kWide > 1) {
+        for (; line + kWide * kLanes <= block.lines; line += kWide * kLanes, slot += kWide) {
+          f(Strip<kWide>{slot, line, first, end, Mask(kLanes)});
+        }
+      }
+      for (; line < block.lines; line += kLanes, ++slot) {
+        f(Strip<1>{slot, line, first, end, Mask(block.lines - line)});
+      }
+    }
+  }
+};
+
+}  // namespace gradops::prodgrad

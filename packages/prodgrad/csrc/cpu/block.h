@@ -1,0 +1,83 @@
+// What a sweep works on: a few thousand factors that stay in the cache. T, the type in memory, is
+// float or double, and the arithmetic is always in double.
+#pragma once
+
+#include <gradops/cpu/simd.h>
+
+#include "../algebra.h"
+#include "../params.h"
+
+namespace gradops::prodgrad {
+
+using V = cpu::Vec<double>;
+inline constexpr int kLanes = cpu::kLanes<V>;
+
+// The lanes of a vector that lie within the block.
+using Mask = cpu::Prefix<V>;
+
+// Independent products in flight, to hide the latency of a multiplication.
+inline constexpr int kChains = 4;
+
+// The same where the count does not change the result. Larger numbers take more registers, and have
+// parallelism within them.
+template <class Number>
+inline constexpr int kAbreast = greater(kChains * sizeof(V) / sizeof(Number), 1);
+
+// Rounds to T. AVX-512 can do so without raising a range flag, which would be a false alarm.
+template <class T>
+GRADOPS_INLINE void store_result(T* to, Mask mask, V result) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, float>) {
+    const auto floats = _mm512_maskz_cvt_roundpd_ps(-1, result, _MM_FROUND_NO_EXC);
+    return cpu::Prefix<cpu::Vec<float, kLanes>>(mask.count()).store(to, floats);
+  }
+#endif
+  mask.store(to, result);
+}
+
+// Rows are contiguous. They are lines if vectors run along lines, and steps if across.
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t stride;
+  int64_t ahead;  // From an element to one that the next block will need.
+
+  GRADOPS_INLINE T* at(int64_t row, int64_t column) const { return data + row * stride + column; }
+  GRADOPS_INLINE void prefetch(int64_t row, int64_t column) const {
+    cpu::prefetch(at(row, column), ahead);
+  }
+};
+
+// A sweep keeps the prefix or adjoint of each segment of each line in a slot, which it takes in and
+// hands on.
+template <class A, class T>
+struct Block {
+  Matrix<T> input, direction, grad, result;
+  int64_t lines, segments;
+  const int64_t* bounds;  // Segment k has the steps from bounds[k] to bounds[k + 1].
+
+  GRADOPS_INLINE typename A::Factor factor(int64_t row, int64_t column, Mask mask) const {
+    return A::factor(mask.load(input.at(row, column)),
+                     A::kDirected ? mask.load(direction.at(row, column)) : V{});
+  }
+
+  GRADOPS_INLINE typename A::Adjoint weight(int64_t row, int64_t column, Mask mask) const {
+    return A::weight(mask.load(grad.at(row, column)));
+  }
+
+  GRADOPS_INLINE void emit(int64_t row, int64_t column, Mask mask, auto number) const {
+    store_result(result.at(row, column), mask, A::read(number));
+  }
+
+  GRADOPS_INLINE void prefetch_factors(int64_t row, int64_t column) const {
+    input.prefetch(row, column);
+    if (A::kDirected) direction.prefetch(row, column);
+  }
+
+  // Of several vectors in a row, those that should prefetch.
+  static constexpr bool starts_cache_line(int vector) {
+    return vector * kLanes * sizeof(T) % 64 == 0;
+  }
+};
+
+}  // namespace gradops::prodgrad

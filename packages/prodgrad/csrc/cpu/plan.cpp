@@ -1,0 +1,56 @@
+#include "plan.h"
+
+#include <algorithm>
+
+namespace gradops::prodgrad {
+namespace {
+
+// The factors in a block that passes through the L1 cache more than once.
+constexpr int64_t kCells = 2048;
+// The most lines or segments whose slots are kept at once.
+constexpr int64_t kSlots = 128;
+// Shorter lines than this are transposed, even if their steps are contiguous.
+constexpr int64_t kLeastStepsAlong = 32;
+
+bool runs_along(const Params& p) {
+  if (p.lines_are_adjacent()) return p.lines.size < 3;
+  return p.steps.dim[0].size >= kLeastStepsAlong || 2 * p.lines.size <= kLanes;
+}
+
+int64_t lines_along(const Params& p, int64_t length, int64_t workers) {
+  if (p.is_segmented() || length > kCells) return 1;
+  // Lines that are swept where they lie need not fit the cache together.
+  const bool is_in_place = p.steps.dim[0].stride[kInput] == 1 && size_of(p.dtype[kInput]) >= 4;
+  const int64_t share = ceil_div(p.lines.size, workers > 1 ? 4 * workers : 1);
+  return std::min({(is_in_place ? 16 : 1) * kCells / length, kSlots, share, p.lines.dim[0].size});
+}
+
+int64_t lines_across(const Params& p, int64_t length, int64_t workers) {
+  // Rows of up to a KiB, for the memory system's sake, if that leaves every worker some.
+  constexpr int64_t kStrip = kChains * kLanes;
+  const int64_t share = p.is_segmented() ? p.lines.size : ceil_div(p.lines.size, workers);
+  const int64_t width = p.lines_are_adjacent() ? std::clamp<int64_t>(share, 128, 256) : kStrip;
+  const int64_t run = p.lines.dim[0].size;
+  return lesser(round_up(greater(kCells / length, width), kStrip),
+                run >= kStrip ? run : p.lines.size);
+}
+
+// Rows may all fall in one set of the L1 cache, so few are best. But each block of a line takes a
+// checkpoint, and those must stay a small part of a long one.
+int64_t steps_across(int64_t lines, int64_t length) {
+  const int64_t rows = length <= 32 ? length : std::clamp<int64_t>(length / 128, 8, 64);
+  return greater(kCells / round_up(lines, kLanes), rows);
+}
+
+}  // namespace
+
+// Where runs are long enough, a block keeps to one run of each axis, so that it needs no copy.
+Plan::Plan(const Params& p, int64_t workers) : along(runs_along(p)) {
+  const int64_t length = greater(p.steps.size, 1), run = greater(p.steps.dim[0].size, 1);
+  lines = (along ? lines_along : lines_across)(p, length, workers);
+  steps = along ? kCells : steps_across(lines, length);
+  steps = lesser(steps, 8 * run >= steps ? run : length);
+  segments = p.is_segmented() ? greater(kSlots / slots(lines, 1), 1) : 1;
+}
+
+}  // namespace gradops::prodgrad

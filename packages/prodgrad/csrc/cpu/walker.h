@@ -1,0 +1,270 @@
+// Takes a bundle of lines through its blocks, on one worker or on several.
+//
+// The backward pass meets the blocks last to first, so it first walks forward to note the prefix
+// between them, and then recomputes the prefixes within each. Workers that share a bundle each
+// survey a part, learn from each other what enters it, and then finish it.
+#pragma once
+
+#include <gradops/cpu/runtime.h>
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "range_flags.h"
+#include "stage.h"
+
+namespace gradops::prodgrad {
+
+// Where a walker keeps its numbers.
+template <class A>
+struct Ledger {
+  typename A::Factor *prefixes, *trail, *checkpoints;
+  typename A::Adjoint *adjoints, *shifts;
+  int64_t bytes = 0;
+
+  // For bundles of up to `steps`. With null memory, it only counts the bytes.
+  Ledger(const Params& p, const Plan& plan, int64_t steps, char* memory = nullptr) {
+    const auto take = [&]<class T>(T*& array, int64_t count) {
+      array = memory ? reinterpret_cast<T*>(memory + bytes) : nullptr;
+      bytes += count * sizeof(T);
+    };
+    const int64_t slots = plan.slots(plan.lines, plan.segments), back = p.backward;
+    take(prefixes, slots);
+    take(adjoints, back * slots);
+    take(shifts, back * slots);
+    take(trail,
+         back * (plan.along ? ceil_div(plan.steps, kLanes) : plan.steps * lesser(slots, kChains)));
+    take(checkpoints, back * plan.slots(plan.lines, 1) * ceil_div(steps, plan.steps));
+  }
+};
+
+// Sweeps is Along or Across. With fast numbers a walk can fail, and must then be repeated with
+// careful ones.
+template <template <class, class> class Sweeps, class A, class T>
+class Walker {
+ public:
+  Walker(const Params& p, const Plan& plan, const Stage<T>& stage, Ledger<A> ledger)
+      : p_(p), plan_(plan), stage_(stage), ledger_(ledger) {}
+
+  // Needs the default floating-point environment.
+  bool walk_alone(const Bundle& bundle) {
+    begin(bundle);
+    if (p_.backward) {
+      if (blocks_ > 1) survey(blocks_ - 1, false), reset(ledger_.prefixes, A::one());
+      seed();
+    } else if (is_total()) {
+      survey(blocks_, false);
+      write_totals();
+    }
+    finish();
+    if (health_ == Health::kUnderflowed) excuse_underflow(bundle.steps.count);
+    return health_ == Health::kSound;
+  }
+
+  static bool walk_together(std::span<Walker> crew, const Bundle& bundle) {
+    const auto each = [&](auto&& work) {
+      cpu::run_workers(crew.size(), [&](int64_t k) {
+        const DefaultEnvironment environment;
+        work(crew[k], k);
+      });
+      return std::ranges::max_element(crew, {}, &Walker::health_)->health_;
+    };
+    const int64_t part = round_up(ceil_div(bundle.steps.count, crew.size()), crew[0].plan_.steps);
+    Health health = each([&](Walker& walker, int64_t k) {
+      walker.begin({bundle.lines, bundle.steps.piece(k, part), bundle.segments});
+      walker.survey(walker.blocks_, walker.p_.backward && !walker.is_total());
+    });
+    if (health == Health::kBroken) return false;
+    link(crew);
+    health = each([](Walker& walker, int64_t) { walker.finish(); });
+    if (health == Health::kUnderflowed) {
+      health = each([&](Walker& walker, int64_t) { walker.excuse_underflow(bundle.steps.count); });
+    }
+    return health == Health::kSound;
+  }
+
+ private:
+  using Factor = typename A::Factor;
+  using Adjoint = typename A::Adjoint;
+  using Sweep = Sweeps<A, T>;
+
+  bool is_total() const { return p_.readout == Readout::kTotal; }
+  bool is_alive() const { return health_ != Health::kBroken; }
+
+  Bundle block(int64_t k) const {
+    return {bundle_.lines, bundle_.steps.piece(k, plan_.steps), bundle_.segments};
+  }
+
+  // `onward` is 1 on the way up, and -1 on the way down.
+  Block<A, T> read(int64_t k, int onward, bool with_grad, bool with_result) const {
+    const Bundle part = block(k);
+    if (blocks_ == 1) onward = 0;
+    return {stage_.read(kInput, part, onward),
+            A::kDirected ? stage_.read(kDirection, part, onward) : Matrix<T>{},
+            with_grad ? stage_.read(kOutput, part, onward) : Matrix<T>{},
+            with_result ? stage_.open(part, onward) : Matrix<T>{},
+            part.lines.count,
+            part.segments.count,
+            stage_.bounds(part)};
+  }
+
+  void commit(int64_t k, const Matrix<T>& result) {
+    if (stage_.is_in_place(result)) return;
+    write_quietly([&] { stage_.commit(block(k)); });
+  }
+
+  // A result that its dtype cannot hold is no fault, but narrowing it may raise a flag.
+  template <class F>
+  void write_quietly(F&& write) {
+    if (p_.dtype[p_.result()] != DType::kFloat16) return write();
+    check_range();
+    write();
+    take_range_flags();
+  }
+
+  template <class Number>
+  void reset(Number* slots, Number value) const {
+    std::fill_n(slots, slots_, value);
+  }
+
+  void begin(const Bundle& bundle) {
+    bundle_ = bundle;
+    blocks_ = bundle.steps.count <= plan_.steps ? 1 : ceil_div(bundle.steps.count, plan_.steps);
+    slots_ = plan_.slots(bundle.lines.count, bundle.segments.count);
+    health_ = Health::kSound;
+    reset(ledger_.prefixes, A::one());
+  }
+
+  // Multiplies the prefixes by the first blocks. If `with_shifts`, (prefixes, shifts) become the
+  // blocks' Affine.
+  void survey(int64_t blocks, bool with_shifts) {
+    auto [prefixes, trail, checkpoints, adjoints, shifts, bytes] = ledger_;
+    if (p_.backward) reset(shifts, A::nothing());
+    for (int64_t k = 0; k < blocks; ++k) {
+      const Block<A, T> cells = read(k, 1, with_shifts, false);
+      if (with_shifts) {
+        reset(adjoints, A::nothing());
+        sweep_backward<false>(cells, prefixes);
+        for (int64_t s = 0; s < slots_; ++s) shifts[s] = shifts[s] + prefixes[s] * adjoints[s];
+      }
+      Sweep::template forward<Readout::kTotal>(cells, prefixes);
+      if (p_.backward) std::copy_n(prefixes, slots_, checkpoints + k * slots_);
+    }
+    check(prefixes);
+  }
+
+  // Sets the adjoints at the end of the lines.
+  void seed() {
+    if (!is_total()) return reset(ledger_.adjoints, A::nothing());
+    stage_.read_totals(bundle_);
+    for (int64_t s = 0; s < slots_; ++s) {
+      const T* grad = stage_.totals() + s * Sweep::kLinesPerSlot;
+      ledger_.adjoints[s] = A::weight(Mask(kLanes).load(grad, Sweep::kLinesPerSlot > 1));
+    }
+  }
+
+  // Replaces each walker's survey by what enters its part.
+  static void link(std::span<Walker> crew) {
+    const DefaultEnvironment environment;
+    Walker& last = crew.back();
+    const bool is_backward = last.p_.backward, is_done = last.is_total() && !is_backward;
+    if (is_backward) last.seed();
+    for (int64_t s = 0; s < last.slots_; ++s) {
+      for (size_t k = crew.size() - 1; k > 0 && is_backward; --k) {
+        const Ledger<A>& part = crew[k].ledger_;
+        crew[k - 1].ledger_.adjoints[s] =
+            Affine<A>{part.prefixes[s], part.shifts[s]}(part.adjoints[s]);
+      }
+      Factor prefix = A::one();
+      for (Walker& walker : crew)
+        prefix = prefix * std::exchange(walker.ledger_.prefixes[s], prefix);
+      if (is_done) last.ledger_.prefixes[s] = prefix;
+    }
+    last.check_range();
+    if (is_done) last.write_totals();
+  }
+
+  void write_totals() {
+    for (int64_t s = 0; s < slots_; ++s) {
+      store_result(stage_.totals() + s * Sweep::kLinesPerSlot, Mask(kLanes),
+                   A::read(ledger_.prefixes[s]));
+    }
+    stage_.write_totals(bundle_);
+    take_range_flags();
+  }
+
+  // Emits the blocks' results, given the prefixes at their start and the adjoints at their end.
+  void finish() {
+    Factor* const prefixes = ledger_.prefixes;
+    if (p_.backward && is_alive()) {
+      for (int64_t k = blocks_ - 1; k >= 0; --k) {
+        Factor* const entering = k ? ledger_.checkpoints + (k - 1) * slots_ : prefixes;
+        for (int64_t s = 0; k && s < slots_; ++s) entering[s] = prefixes[s] * entering[s];
+        const Block<A, T> cells = read(k, -1, !is_total(), true);
+        sweep_backward<true>(cells, entering);
+        commit(k, cells.result);
+      }
+      check(ledger_.adjoints);
+    } else if (!p_.backward && !is_total()) {
+      const auto sweep = p_.readout == Readout::kInclusive
+                             ? Sweep::template forward<Readout::kInclusive>
+                             : Sweep::template forward<Readout::kExclusive>;
+      for (int64_t k = 0; k < blocks_; ++k) {
+        const Block<A, T> cells = read(k, 1, false, true);
+        sweep(cells, prefixes);
+        commit(k, cells.result);
+      }
+      check(prefixes);
+    }
+  }
+
+  template <bool Emit>
+  void sweep_backward(const Block<A, T>& cells, const Factor* prefixes) const {
+    const auto sweep =
+        p_.readout == Readout::kInclusive   ? Sweep::template backward<Readout::kInclusive, Emit>
+        : p_.readout == Readout::kExclusive ? Sweep::template backward<Readout::kExclusive, Emit>
+                                            : Sweep::template backward<Readout::kTotal, true>;
+    sweep(cells, prefixes, ledger_.adjoints, ledger_.trail);
+  }
+
+  void check_range() {
+    const Health health = take_range_flags();
+    // Careful numbers raise flags only for results, and with good reason.
+    if (!A::kFast || health <= health_) return;
+    health_ = std::is_same_v<T, double> ? Health::kBroken : health;
+  }
+
+  // An infinity or NaN anywhere in a line is still there at the end of its recurrence.
+  template <class Number>
+  void check(const Number* slots) {
+    if constexpr (A::kFast) {
+      V zero{};
+      for (int64_t s = 0; s < slots_; ++s) zero += A::read(slots[s]) * 0;
+      bool is_finite = true;
+      for (int k = 0; k < kLanes; ++k) is_finite &= zero[k] == 0;
+      if (!is_finite) health_ = Health::kBroken;
+    }
+    check_range();
+  }
+
+  // An underflow errs by 2^-1075. That cannot show in a float, whose ulp is at least 2^-149, unless
+  // something magnifies it. A gradient and a direction give 2^128 each at most, and there are fewer
+  // than 2^128 such errors, so it is harmless if no run of factors can give 2^512.
+  void excuse_underflow(int64_t steps) {
+    T largest = 1;
+    for (int64_t k = 0; k < blocks_; ++k)
+      largest = std::max(largest, stage_.largest_factor(block(k)));
+    health_ = steps * std::log2(largest) <= 512 ? Health::kSound : Health::kBroken;
+  }
+
+  const Params& p_;
+  const Plan& plan_;
+  const Stage<T>& stage_;
+  Ledger<A> ledger_;
+  Bundle bundle_{};
+  int64_t blocks_ = 0, slots_ = 0;
+  Health health_ = Health::kSound;
+};
+
+}  // namespace gradops::prodgrad

@@ -1,0 +1,184 @@
+// A thread's item: a few consecutive steps of a line, in registers.
+//
+// Packs are cut from the steps without regard to segments, so the work is even however long those
+// are. The offsets only ever choose among valid indices, and bad ones cannot lead out of bounds.
+#pragma once
+
+#include "elements.cuh"
+#include "teams.cuh"
+
+namespace gradops::prodgrad {
+
+enum class Pass { kForward, kTotalBackward, kScanBackward };
+
+template <class A, Pass Kind>
+class Pack {
+ public:
+  using Float = typename A::Float;
+  using Factor = typename A::Factor;
+  // The product of the later factors, or what the later steps do to the adjoint.
+  using Suffix = std::conditional_t<Kind == Pass::kScanBackward, Affine<A>, Factor>;
+
+  static constexpr bool kBackward = Kind != Pass::kForward;
+  static constexpr int kSteps = sizeof(Float) == 4 && !A::kDirected ? 8 : 4;
+
+  // A pack stays within one run of the fastest dimension.
+  static GRADOPS_INLINE int64_t per_run(const Params& p) {
+    return ceil_div(p.steps.dim[0].size, kSteps);
+  }
+  static int64_t per_line(const Params& p) {
+    return p.steps.size / p.steps.dim[0].size * per_run(p);
+  }
+
+  static GRADOPS_INLINE Stretch<Factor> no_prefix() { return {A::one(), false}; }
+  static GRADOPS_INLINE Stretch<Suffix> no_suffix() {
+    if constexpr (Kind == Pass::kScanBackward) {
+      return {Suffix::identity(), false};
+    } else {
+      return no_prefix();
+    }
+  }
+
+  // Steps that do not exist, or are in no segment, act as factors of one with no gradient.
+  __device__ __forceinline__ Pack(const Params& p, int64_t line, int64_t index)
+      : p_(p), line_(line) {
+    const int64_t run = p.steps.dim[0].size;
+    const int64_t within = (p.steps.rank > 1 ? cuda::peel(index, per_run(p)) : index) * kSteps;
+    step_ = (p.steps.rank > 1 ? index * run : 0) + within;
+    count_ = line < p.lines.size && step_ < p.steps.size ? lesser(run - within, kSteps) : 0;
+
+    for_each_step([&](int k) { x_[k] = 1, v_[k] = 0, g_[k] = 0, total_[k] = -1; });
+    if (count_ == 0) return;
+    read(kInput, x_);
+    if (A::kDirected) read(kDirection, v_);
+    if (Kind == Pass::kScanBackward) read(kOutput, g_);
+    find_segments();
+    if (Kind == Pass::kTotalBackward) read_total_gradients();
+  }
+
+  __device__ __forceinline__ Stretch<Factor> prefix() const {
+    return {advance(A::one(), [](int, Factor, Factor) {}), ends_ != 0};
+  }
+
+  __device__ __forceinline__ Stretch<Suffix> suffix() const {
+    return {retreat(no_suffix().value, [](int, auto) {}), ends_ != 0};
+  }
+
+  __device__ __forceinline__ void write_output(Factor entering) const {
+    Float y[kSteps];
+    advance(entering, [&](int k, Factor before, Factor after) {
+      y[k] = A::read(p_.readout == Readout::kExclusive ? before : after);
+    });
+    if (p_.readout != Readout::kTotal) return write(kOutput, y);
+    for_each_step([&](int k) {
+      if (!is_end(k) || total_[k] < 0) return;
+      at_element<Float>(p_, kOutput, total_[k], [&]<class T>(T* to) { *to = narrow<T>(y[k]); });
+    });
+  }
+
+  __device__ __forceinline__ void write_gradient(Factor entering, Suffix leaving) const {
+    Factor prefixes[kSteps];
+    Float dx[kSteps];
+    advance(entering, [&](int k, Factor before, Factor) { prefixes[k] = before; });
+    retreat(leaving, [&](int k, auto rest) {
+      if constexpr (Kind == Pass::kScanBackward) {
+        dx[k] = A::read(prefixes[k] * rest);
+      } else {
+        dx[k] = A::read(prefixes[k] * rest * A::weight(g_[k]));
+      }
+    });
+    write(kGradInput, dx);
+  }
+
+ private:
+  template <class F>
+  static __device__ __forceinline__ void for_each_step(F&& f) {
+#pragma unroll
+    for (int k = 0; k < kSteps; ++k) f(k);
+  }
+
+  __device__ __forceinline__ bool is_end(int k) const { return ends_ >> k & 1; }
+
+  // Calls visit(k, prefix before, prefix after), and returns the prefix of the next pack.
+  template <class F>
+  __device__ __forceinline__ Factor advance(Factor prefix, F&& visit) const {
+    for_each_step([&](int k) {
+      const Factor next = prefix * A::factor(x_[k], v_[k]);
+      visit(k, prefix, next);
+      prefix = is_end(k) ? A::one() : next;
+    });
+    return prefix;
+  }
+
+  // Calls visit(k, what multiplies prefix k), last to first, and returns the pack's own suffix.
+  template <class F>
+  __device__ __forceinline__ Suffix retreat(Suffix suffix, F&& visit) const {
+    for_each_step([&](int back) {
+      const int k = kSteps - 1 - back;
+      const Factor factor = A::factor(x_[k], v_[k]);
+      if (is_end(k)) suffix = no_suffix().value;
+      if constexpr (Kind == Pass::kScanBackward) {
+        const bool is_inclusive = p_.readout == Readout::kInclusive;
+        if (is_inclusive) suffix.shift = suffix.shift + A::weight(g_[k]);
+        visit(k, suffix.shift);
+        suffix = {factor * suffix.scale, factor * suffix.shift};
+        if (!is_inclusive) suffix.shift = suffix.shift + A::weight(g_[k]);
+      } else {
+        visit(k, suffix);
+        suffix = factor * suffix;
+      }
+    });
+    return suffix;
+  }
+
+  __device__ __forceinline__ void find_segments() {
+    const Segments& segments = p_.segments;
+    const int64_t first_total = Kind == Pass::kScanBackward ? 0 : p_.lines.offset(line_, kOutput);
+    int64_t segment = p_.is_segmented() ? segments.find(step_) : 0;
+    for_each_step([&](int k) {
+      if (k >= count_) return;
+      const int64_t step = step_ + k;
+      if (p_.is_segmented() && k && is_end(k - 1)) segment = segments.find(step, segment);
+      if (p_.is_segmented() && (segment < 0 || segment == segments.count)) {
+        x_[k] = 1, v_[k] = 0, g_[k] = 0, ends_ |= 1 << k;
+        return;
+      }
+      ends_ |= (step + 1 >= (p_.is_segmented() ? segments.bound(segment + 1) : p_.steps.size)) << k;
+      total_[k] = first_total + segment * segments.total_stride;
+    });
+  }
+
+  __device__ __forceinline__ void read_total_gradients() {
+    for_each_step([&](int k) {
+      if (total_[k] < 0) return;
+      g_[k] = 1;
+      if (!p_.data[kOutput]) return;
+      at_element<Float>(p_, kOutput, total_[k], [&](auto* from) { g_[k] = widen(*from); });
+    });
+  }
+
+  template <class F>
+  __device__ __forceinline__ void at_first(Operand operand, F&& f) const {
+    const int64_t offset = p_.lines.offset(line_, operand) + p_.steps.offset(step_, operand);
+    at_element<Float>(p_, operand, offset,
+                      [&](auto* first) { f(first, p_.steps.dim[0].stride[operand]); });
+  }
+
+  __device__ __forceinline__ void read(Operand operand, Float (&values)[kSteps]) const {
+    at_first(operand, [&](auto* first, int64_t stride) { load(first, stride, count_, values); });
+  }
+
+  __device__ __forceinline__ void write(Operand operand, const Float (&values)[kSteps]) const {
+    if (count_ == 0) return;
+    at_first(operand, [&](auto* first, int64_t stride) { store(first, stride, count_, values); });
+  }
+
+  const Params& p_;
+  int64_t line_, step_;
+  int count_;
+  unsigned ends_ = 0;  // Bit k says that step k is the last of its segment or line.
+  Float x_[kSteps], v_[kSteps], g_[kSteps];
+  int64_t total_[kSteps];  // Where each step's total is in the output, or -1.
+};
+
+}  // namespace gradops::prodgrad

@@ -1,0 +1,204 @@
+// The ops that _ops.py defines: each checks its arguments, allocates, and calls the kernel.
+#include <gradops/torch/device.h>
+#include <gradops/torch/tensor.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "params.h"
+
+namespace gradops::prodgrad {
+namespace {
+
+using Optional = std::optional<Tensor>;
+
+Readout parse_readout(const std::string& name) {
+  if (name == "total") return Readout::kTotal;
+  if (name == "inclusive") return Readout::kInclusive;
+  if (name == "exclusive") return Readout::kExclusive;
+  fail("readout must be total, inclusive or exclusive, but is '", name, "'");
+}
+
+Segments segments_of(const Tensor& offsets, int64_t rows, bool mirrored) {
+  const ScalarType type = offsets.scalar_type();
+  check(type == ScalarType::Long || type == ScalarType::Int,
+        "offsets must be int32 or int64, but is ", toString(type));
+  check(offsets.dim() == 1 && offsets.size(0) > 0,
+        "offsets must have shape (S + 1,), but has shape ", offsets.sizes());
+  return {.offsets = data_of(offsets, "offsets"),
+          .is_64_bit = type == ScalarType::Long,
+          .stride = offsets.stride(0),
+          .count = offsets.size(0) - 1,
+          .steps = rows,
+          .mirrored = mirrored,
+          .total_stride = 0};
+}
+
+// The dimensions in the input's memory order, merged wherever every operand allows.
+Axis axis_of(std::vector<Dim> dims) {
+  std::erase_if(dims, [](const Dim& dim) { return dim.size == 1; });
+  if (dims.empty()) dims.push_back({1, {1, 1, 1, 1}});
+  std::ranges::sort(dims, {}, &Dim::spacing);
+
+  Axis axis{dims[0].size, 1, {dims[0]}};
+  for (size_t d = 1; d < dims.size(); ++d) {
+    Dim& last = axis.dim[axis.rank - 1];
+    const auto follows = [&](uint64_t inner, uint64_t outer) { return inner * last.size == outer; };
+    if (std::ranges::equal(last.stride, dims[d].stride, follows)) {
+      last.size *= dims[d].size;
+    } else {
+      check(axis.rank < Axis::kMaxRank, "input has more than ", Axis::kMaxRank,
+            " dimensions that cannot be merged");
+      axis.dim[axis.rank++] = dims[d];
+    }
+    axis.size *= dims[d].size;
+  }
+  return axis;
+}
+
+// The arguments that the two ops share, on their way to being Params.
+class Product {
+ public:
+  Product(const Tensor& input, const Optional& direction, const Optional& offsets, Sizes dims,
+          const std::string& readout, bool reverse, bool keepdim)
+      : input_(input), reverse_(reverse), keepdim_(keepdim) {
+    check(input.defined(), "input must be a tensor, but is None");
+    p_.readout = parse_readout(readout);
+    p_.directed = direction.has_value();
+    check(!reverse || !is_total(), "reverse is only for a cumulative readout");
+    check(!keepdim || (is_total() && !offsets), "keepdim is only for a total without offsets");
+    read_dims(dims);
+    bind(kInput, input, "input");
+    if (direction) {
+      check_same_device(*direction, "direction", input, "input");
+      check_same_dtype(*direction, "direction", input, "input");
+      check_shape(*direction, "direction", input.sizes());
+      bind(kDirection, *direction, "direction");
+    }
+    if (offsets) {
+      check_same_device(*offsets, "offsets", input, "input");
+      check(dims.equals({0}), "offsets cut dimension 0, but dims is ", dims);
+      p_.segments = segments_of(*offsets, input.size(0), reverse);
+    }
+  }
+
+  Tensor output(ScalarType type) {
+    check_output_dtype(type, "dtype");
+    return compute(is_total() ? empty(output_shape(), type, input_) : empty_like(input_, type));
+  }
+
+  Tensor grad_input(const Optional& grad_output) {
+    p_.backward = true;
+    if (grad_output) {
+      check_same_device(*grad_output, "grad_output", input_, "input");
+      check_output_dtype(grad_output->scalar_type(), "grad_output");
+      check_shape(*grad_output, "grad_output", output_shape());
+      bind(kOutput, *grad_output, "grad_output");
+    }
+    check(grad_output || is_total(), "a cumulative readout needs grad_output");
+    return compute(empty_like(input_, input_.scalar_type()));
+  }
+
+ private:
+  struct Place {
+    Dim dim;
+    bool is_step;
+  };
+
+  bool is_total() const { return p_.readout == Readout::kTotal; }
+
+  void read_dims(Sizes dims) {
+    for (const int64_t size : input_.sizes()) places_.push_back({{size, {}}, false});
+    const int64_t rank = places_.size();
+    int64_t least = 0;
+    for (const int64_t dim : dims) {
+      check(least <= dim && dim < rank, "dims must ascend from 0 to at most ", rank - 1,
+            ", but is ", dims);
+      places_[dim].is_step = true;
+      least = dim + 1;
+    }
+    check(is_total() ? !dims.empty() : dims.size() == 1, "dims must name ",
+          is_total() ? "a dimension" : "one dimension", ", but is ", dims);
+  }
+
+  void check_output_dtype(ScalarType type, const char* name) const {
+    const ScalarType own = input_.scalar_type();
+    check(type == own || (type == ScalarType::Float && own != ScalarType::Double), name,
+          " must be ", toString(own), " like input, or Float beside a 16-bit one, but is ",
+          toString(type));
+  }
+
+  std::vector<int64_t> output_shape() const {
+    std::vector<int64_t> shape;
+    for (const Place& place : places_) {
+      if (!place.is_step || !is_total()) {
+        shape.push_back(place.dim.size);
+      } else if (keepdim_ || p_.is_segmented()) {
+        shape.push_back(keepdim_ ? 1 : p_.segments.count);
+      }
+    }
+    return shape;
+  }
+
+  // The tensor's shape has been checked.
+  void bind(Operand operand, const Tensor& tensor, const char* name) {
+    p_.dtype[operand] = dtype_of(tensor.scalar_type(), name);
+    char* data = static_cast<char*>(data_of(tensor, name));
+    const int64_t* stride = tensor.strides().data();
+    for (auto& [dim, is_step] : places_) {
+      if (is_step && operand == kOutput && is_total()) {
+        if (keepdim_ || p_.is_segmented()) p_.segments.total_stride = *stride++;
+      } else if (is_step && reverse_ && tensor.numel()) {
+        data += (dim.size - 1) * *stride * size_of(p_.dtype[operand]);
+        dim.stride[operand] = -*stride++;
+      } else {
+        dim.stride[operand] = *stride++;
+      }
+    }
+    p_.data[operand] = data;
+  }
+
+  Tensor compute(Tensor result) {
+    if (input_.numel() == 0 && !p_.is_segmented()) {
+      return torch::stable::fill_(result, p_.empty_result());
+    }
+    bind(p_.result(), result, "the result");
+    std::vector<Dim> lines, steps;
+    for (const auto& [dim, is_step] : places_) (is_step ? steps : lines).push_back(dim);
+    // With no result to write, the backend only checks the offsets.
+    p_.lines = axis_of(result.numel() ? std::move(lines) : std::vector<Dim>(1));
+    p_.steps = axis_of(std::move(steps));
+
+    const int64_t bytes = workspace_bytes(p_);
+    const Optional workspace = bytes ? empty({bytes}, ScalarType::Byte, input_) : Optional{};
+    run(multiply, {p_, workspace ? workspace->mutable_data_ptr() : nullptr}, input_);
+    return result;
+  }
+
+  const Tensor& input_;
+  bool reverse_, keepdim_;
+  std::vector<Place> places_;
+  Params p_{};
+};
+
+Tensor product_op(Tensor input, Optional direction, Optional offsets, Sizes dims,
+                  std::string readout, bool reverse, bool keepdim, ScalarType dtype) {
+  return Product(input, direction, offsets, dims, readout, reverse, keepdim).output(dtype);
+}
+
+Tensor product_backward_op(Tensor input, Optional direction, Optional offsets, Optional grad_output,
+                           Sizes dims, std::string readout, bool reverse, bool keepdim) {
+  return Product(input, direction, offsets, dims, readout, reverse, keepdim)
+      .grad_input(grad_output);
+}
+
+}  // namespace
+
+GRADOPS_LIBRARY_IMPL(prodgrad, library) {
+  library.impl("product", TORCH_BOX(&product_op));
+  library.impl("product_backward", TORCH_BOX(&product_backward_op));
+}
+
+}  // namespace gradops::prodgrad

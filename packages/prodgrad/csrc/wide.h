@@ -1,0 +1,146 @@
+// Floating point that neither overflows nor underflows: the exponent is an integer of its own.
+// F is float, double or a vector of doubles. Each operation rounds as F's would, given the range.
+#pragma once
+
+#include <gradops/core/dtype.h>
+
+#include <cmath>
+
+namespace gradops::prodgrad {
+
+// The layout of an IEEE number. `Exponent` is wide enough for any product that fits in memory.
+template <class F>
+struct Format {
+  using Lane = double;
+  typedef int64_t Exponent __attribute__((vector_size(sizeof(F))));
+  using Bits = Exponent;
+  static constexpr int kFraction = 52, kBias = 1023;
+};
+
+template <>
+struct Format<double> {
+  using Lane = double;
+  using Exponent = int64_t;
+  using Bits = int64_t;
+  static constexpr int kFraction = 52, kBias = 1023;
+};
+
+template <>
+struct Format<float> {
+  using Lane = float;
+  using Exponent = int64_t;
+  using Bits = int32_t;
+  static constexpr int kFraction = 23, kBias = 127;
+};
+
+// A product: mantissa * 2^exponent. Zero, infinity and NaN are mantissas, under any exponent. Other
+// mantissas are from 1 to 16, or down to 2^-kFraction if they come straight from a subnormal.
+template <class F>
+struct Term {
+  F mantissa;
+  typename Format<F>::Exponent exponent;
+};
+
+// A sum of products, which multiplies as if term by term. The value alone cannot tell how: times
+// infinity, 3 - 2 and 1 + 0 are NaN, while a sum of no terms is still nothing.
+template <class F>
+struct Sum {
+  Term<F> value;
+  F times_infinity;  // Zero if and only if there are no terms.
+};
+
+namespace wide {
+
+template <class F>
+GRADOPS_INLINE F infinity() {
+  return F{} + typename Format<F>::Lane(INFINITY);
+}
+
+template <class F>
+GRADOPS_INLINE auto is_infinite(F x) {
+  return (x < 0 ? -x : x) == infinity<F>();
+}
+
+template <class I>
+GRADOPS_INLINE I at_least(I x, int least) {
+  return x < least ? I{} + least : x;
+}
+
+// For a normal result.
+template <class F, class I>
+GRADOPS_INLINE F power_of_two(I exponent) {
+  using Bits = typename Format<F>::Bits;
+  return bits::cast<F>((Bits(exponent) + Format<F>::kBias) << Format<F>::kFraction);
+}
+
+// x * 2^exponent. Scaling x, and not editing its bits, leaves the special values as they are. The
+// exponent field is rounded down to a multiple of 4, so that even the largest has an inverse.
+template <class F>
+GRADOPS_INLINE Term<F> normalised(
+    F x, typename Format<F>::Exponent exponent = typename Format<F>::Exponent{}) {
+  using Bits = typename Format<F>::Bits;
+  constexpr int kFraction = Format<F>::kFraction, kBias = Format<F>::kBias;
+  const Bits field = bits::cast<Bits>(x) & (Bits{} + (2 * kBias - 2)) << kFraction;
+  const F scale = bits::cast<F>(((Bits{} + 2 * kBias) << kFraction) - field);
+  return {x * scale, exponent + ((field >> kFraction) - kBias)};
+}
+
+}  // namespace wide
+
+// The nearest F. The first scaling is exact, so it rounds once.
+template <class F>
+GRADOPS_INLINE F rounded(Term<F> x) {
+  constexpr int kLimit = 2 * (Format<F>::kBias - Format<F>::kFraction - 2);
+  const auto bounded = -wide::at_least(-wide::at_least(x.exponent, -kLimit), -kLimit);
+  const auto exponent = typename Format<F>::Bits(bounded);
+  const auto half = exponent >> 1;
+  return x.mantissa * wide::power_of_two<F>(half) * wide::power_of_two<F>(exponent - half);
+}
+
+template <class F>
+GRADOPS_INLINE F rounded(Sum<F> x) {
+  return rounded(x.value);
+}
+
+template <class F>
+GRADOPS_INLINE Term<F> operator*(Term<F> a, Term<F> b) {
+  return wide::normalised(a.mantissa * b.mantissa, a.exponent + b.exponent);
+}
+
+template <class F>
+GRADOPS_INLINE Sum<F> operator*(Term<F> a, Sum<F> b) {
+  const auto is_empty = b.times_infinity == 0;
+  const F times_infinity = is_empty ? F{} : a.mantissa * b.times_infinity;
+  const F finite = is_empty ? F{} : a.mantissa * b.value.mantissa;
+  const F mantissa = wide::is_infinite(a.mantissa) ? times_infinity : finite;
+  return {wide::normalised(mantissa, a.exponent + b.value.exponent), times_infinity};
+}
+
+template <class F>
+GRADOPS_INLINE Sum<F> operator*(Sum<F> a, Term<F> b) {
+  return b * a;
+}
+
+template <class F>
+GRADOPS_INLINE Sum<F> operator*(Sum<F> a, Sum<F> b) {
+  const auto is_empty = (a.times_infinity == 0) | (b.times_infinity == 0);
+  const F left = wide::is_infinite(b.value.mantissa) ? a.times_infinity : a.value.mantissa;
+  const F right = wide::is_infinite(a.value.mantissa) ? b.times_infinity : b.value.mantissa;
+  return {wide::normalised(is_empty ? F{} : left * right, a.value.exponent + b.value.exponent),
+          is_empty ? F{} : a.times_infinity * b.times_infinity};
+}
+
+template <class F>
+GRADOPS_INLINE Sum<F> operator+(Sum<F> a, Sum<F> b) {
+  // Any further down, a term is lost in the rounding, and its scaling could underflow.
+  constexpr int kNegligible = Format<F>::kFraction + 3 - Format<F>::kBias;
+  const F x = a.value.mantissa, y = b.value.mantissa;
+  const auto x_exponent = x == 0 ? b.value.exponent : a.value.exponent;
+  const auto y_exponent = y == 0 ? x_exponent : b.value.exponent;
+  const auto top = x_exponent < y_exponent ? y_exponent : x_exponent;
+  const F sum = x * wide::power_of_two<F>(wide::at_least(x_exponent - top, kNegligible)) +
+                y * wide::power_of_two<F>(wide::at_least(y_exponent - top, kNegligible));
+  return {wide::normalised(sum, top), a.times_infinity + b.times_infinity};
+}
+
+}  // namespace gradops::prodgrad

@@ -1,0 +1,86 @@
+"""Which products an op takes of its input."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Dims = int | Sequence[int] | None
+
+
+class Form(NamedTuple):
+    """The arguments that follow the tensors of every op. The input has at least one dimension."""
+
+    dims: list[int]
+    """Ascending. A cumulative readout has one."""
+
+    readout: str
+    """`total`, or at each step the product so far, `inclusive` or `exclusive` of that step."""
+
+    reverse: bool = False
+    keepdim: bool = False
+
+    def output_shape(self, input: Tensor, offsets: Tensor | None = None) -> list[int]:
+        if self.readout != "total":
+            return list(input.shape)
+        if offsets is not None:
+            return [offsets.shape[0] - 1, *input.shape[1:]]
+        if self.keepdim:
+            return [1 if dim in self.dims else size for dim, size in enumerate(input.shape)]
+        return [size for dim, size in enumerate(input.shape) if dim not in self.dims]
+
+
+def total(input: Tensor, dim: Dims, keepdim: bool = False) -> Form:
+    """A 0-d input counts as having one dimension, which is never kept."""
+    rank = input.dim()
+    keepdim = _flag(keepdim, "keepdim") and rank > 0
+    if dim is None:
+        return Form(list(range(max(rank, 1))), "total", False, keepdim)
+    if not isinstance(dim, (tuple, list)):
+        return Form([_dimension(dim, rank)], "total", False, keepdim)
+    dims = sorted(_dimension(entry, rank) for entry in dim)
+    if len(set(dims)) < len(dims):
+        raise ValueError(f"dim must not name a dimension twice, but is {dim!r}")
+    if not dims and rank > 0:
+        # torch.sum takes it for every dimension, and numpy.prod for none.
+        raise ValueError(f"dim must name a dimension, or be None for all of them, but is {dim!r}")
+    return Form(dims or [0], "total", False, keepdim)
+
+
+def cumulative(input: Tensor, dim: int, exclusive: bool, reverse: bool) -> Form:
+    readout = "exclusive" if _flag(exclusive, "exclusive") else "inclusive"
+    return Form([_dimension(dim, input.dim())], readout, _flag(reverse, "reverse"))
+
+
+def to_lines(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """With `dims` flattened into the first dimension."""
+    return tensor.movedim(tuple(dims), tuple(range(len(dims)))).flatten(0, len(dims) - 1)
+
+
+def from_lines(lines: Tensor, dims: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """The inverse of `to_lines`."""
+    whole = lines.unflatten(0, [shape[dim] for dim in dims])
+    return whole.movedim(tuple(range(len(dims))), tuple(dims))
+
+
+def segment_of_each_row(offsets: Tensor, rows: int) -> Tensor:
+    """-1 for a row before the first segment, and S for one after the last."""
+    index = torch.arange(rows, device=offsets.device)
+    return torch.searchsorted(offsets.long().contiguous(), index, right=True) - 1
+
+
+def _dimension(dim: Any, rank: int) -> int:
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise TypeError(f"dim must be an int, but is {dim!r}")
+    index, count = operator.index(dim), max(rank, 1)
+    if not -count <= index < count:
+        raise IndexError(f"dim must be from {-count} to {count - 1}, but is {index}")
+    return index % count
+
+
+def _flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, but is {value!r}")
+    return value

@@ -1,0 +1,184 @@
+"""The ops in `torch.ops.prodgrad`, and their derivatives.
+
+`product` is a readout of the input's running products, and `product_backward` is its gradient. Each
+takes directions, along which it is differentiated in turn. So a derivative of either is one of the
+two with a direction more, and every order costs O(n).
+
+csrc/ implements them for no direction and for one. That covers first derivatives, and the
+Hessian-vector products of `product`. The `higher_` ops take more, stacked on a last dimension, and
+are composed of torch's ops.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradops_utils import BuildInfo, Context, Extension, Operator
+
+from . import _portable
+from ._form import Form
+
+Needs = Sequence[bool]
+Tensors = Sequence[Any]
+Gradients = Sequence[Tensor | None]
+
+_TENSORS = "Tensor input, Tensor? direction, Tensor? offsets"
+_FORM = "int[] dims, str readout, bool reverse, bool keepdim"
+
+_extension = Extension("prodgrad")
+
+
+def build_info() -> BuildInfo:
+    """What was built, and what of it this process loaded."""
+    return _extension.build_info()
+
+
+def _forward(x: Tensor, directions: list[Tensor], offsets: Tensor | None, *options: Any) -> Tensor:
+    op = product if len(directions) < 2 else higher_product
+    return op(x, _pack(directions), offsets, *options)
+
+
+def _backward(x: Tensor, directions: list[Tensor], *rest: Any) -> Tensor:
+    op = product_backward if len(directions) < 2 else higher_product_backward
+    return op(x, _pack(directions), *rest)
+
+
+def _pack(directions: list[Tensor]) -> Tensor | None:
+    return torch.stack(directions, -1) if len(directions) > 1 else next(iter(directions), None)
+
+
+def _unpack(packed: Tensor | None, x: Tensor) -> list[Tensor]:
+    if packed is None:
+        return []
+    return list(packed.unbind(-1)) if packed.dim() > x.dim() else [packed]
+
+
+def _without_each(directions: list[Tensor]) -> list[list[Tensor]]:
+    return [directions[:k] + directions[k + 1 :] for k in range(len(directions))]
+
+
+def _moved(primals: Tensors, tangents: Tensors) -> list[list[Tensor]]:
+    """The directions of each term of the derivative by the input and by its directions."""
+    x, directions = primals[0], _unpack(primals[1], primals[0])
+    terms = [] if tangents[0] is None else [[*directions, tangents[0].to(x.dtype)]]
+    replaced = zip(_without_each(directions), _unpack(tangents[1], x), strict=False)
+    return terms + [[*others, tangent.to(x.dtype)] for others, tangent in replaced]
+
+
+def _vmap(op: Callable[..., Any], size: int, tensors: Tensors, options: Sequence[Any]) -> Tensor:
+    offsets, (dims, *rest) = tensors[2], options
+    if offsets is None:
+        return op(*tensors, [dim + 1 for dim in dims], *rest)
+    if offsets.dim() > 1 and size > 0:
+        samples = [[None if t is None else t[k] for t in tensors] for k in range(size)]
+        return torch.stack([op(*sample, *options) for sample in samples])
+    # The batch becomes the first of the features.
+    moved = [t if t is None or t is offsets else t.movedim(0, 1) for t in tensors]
+    moved[2] = offsets if offsets.dim() == 1 else offsets.new_zeros(offsets.shape[1])
+    return op(*moved, *options).movedim(1, 0)
+
+
+class Product(Operator):
+    schema = f"product({_TENSORS}, {_FORM}, ScalarType dtype) -> Tensor"
+
+    vmap = staticmethod(_vmap)
+
+    @staticmethod
+    def fake(x: Tensor, _: Tensor | None, offsets: Tensor | None, *options: Any) -> Tensor:
+        form, dtype = Form(*options[:-1]), options[-1]
+        if form.readout != "total":
+            return torch.empty_like(x, dtype=dtype)
+        return x.new_empty(form.output_shape(x, offsets), dtype=dtype)
+
+    @staticmethod
+    def reference(
+        x: Tensor, packed: Tensor | None, offsets: Tensor | None, *options: Any
+    ) -> Tensor:
+        y = _portable.product(x, _unpack(packed, x), offsets, Form(*options[:-1]))
+        return Product.fake(x, packed, offsets, *options).copy_(y)
+
+    @staticmethod
+    def save(ctx: Context, needs: Needs, *tensors: Tensor | None) -> None:
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
+        x, packed, offsets = saved
+        directions, rest = _unpack(packed, x), (offsets, grad, *ctx.options[:-1])
+        dx = dv = None
+        if needs[0]:
+            dx = _backward(x, directions, *rest)
+        if needs[1]:
+            dv = _pack([_backward(x, others, *rest) for others in _without_each(directions)])
+        return dx, dv, None
+
+    @staticmethod
+    def jvp(op: Any, primals: Tensors, tangents: Tensors, options: Sequence[Any]) -> Tensor:
+        x, _, offsets = primals
+        terms = [_forward(x, moved, offsets, *options) for moved in _moved(primals, tangents)]
+        return reduce(torch.add, terms)
+
+
+class ProductBackward(Operator):
+    """With no `grad_output`, that of a total is ones."""
+
+    schema = f"product_backward({_TENSORS}, Tensor? grad_output, {_FORM}) -> Tensor"
+
+    vmap = staticmethod(_vmap)
+
+    @staticmethod
+    def fake(x: Tensor, *_: Any) -> Tensor:
+        return torch.empty_like(x)
+
+    @staticmethod
+    def reference(
+        x: Tensor, packed: Tensor | None, offsets: Tensor | None, g: Tensor | None, *form: Any
+    ) -> Tensor:
+        dx = _portable.product_backward(x, _unpack(packed, x), offsets, g, Form(*form))
+        return torch.empty_like(x).copy_(dx)
+
+    @staticmethod
+    def save(ctx: Context, needs: Needs, *tensors: Any) -> None:
+        *factors, g = tensors
+        ctx.save_for_backward(*factors, g if needs[0] or needs[1] else None)
+        ctx.grad_dtype = g.dtype if needs[3] else None
+
+    @staticmethod
+    def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
+        x, packed, offsets, g = saved
+        directions, rest = _unpack(packed, x), (offsets, g, *ctx.options)
+        dx = dv = dg = None
+        if needs[0]:
+            dx = _backward(x, [*directions, grad], *rest)
+        if needs[1]:
+            dv = _pack([_backward(x, [*kept, grad], *rest) for kept in _without_each(directions)])
+        if needs[3]:
+            dg = _forward(x, [*directions, grad], offsets, *ctx.options, ctx.grad_dtype)
+        return dx, dv, None, dg
+
+    @staticmethod
+    def jvp(op: Any, primals: Tensors, tangents: Tensors, options: Sequence[Any]) -> Tensor:
+        x, packed, offsets, g = primals
+        terms = [_backward(x, moved, offsets, g, *options) for moved in _moved(primals, tangents)]
+        if tangents[3] is not None:
+            terms.append(op(x, packed, offsets, tangents[3].to(g.dtype), *options))
+        return reduce(torch.add, terms)
+
+
+class HigherProduct(Product):
+    schema = f"higher_{Product.schema}"
+    has_kernels = False
+
+
+class HigherProductBackward(ProductBackward):
+    schema = f"higher_{ProductBackward.schema}"
+    has_kernels = False
+
+
+product = _extension.define(Product)
+product_backward = _extension.define(ProductBackward)
+higher_product = _extension.define(HigherProduct)
+higher_product_backward = _extension.define(HigherProductBackward)

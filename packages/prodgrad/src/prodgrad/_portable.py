@@ -1,0 +1,145 @@
+"""The ops in plain torch, as exact as the kernels, with any number of directions. O(n), but slow.
+
+Prefixes and adjoints are both linear recurrences. Nothing passes through a coefficient that has no
+terms, which is all that a segment's end is.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ._form import Form, from_lines, segment_of_each_row, to_lines
+from ._wide import Number, factor, fieldwise, weight
+
+# Each factor takes hundreds of bytes on the way, so lines are done a few at a time.
+_FACTORS_AT_ONCE = 2**18
+
+
+def product(x: Tensor, directions: list[Tensor], offsets: Tensor | None, form: Form) -> Tensor:
+    order = len(directions)
+    lines = _Lines(x, offsets, form, order)
+
+    def forward(x: Tensor, *directions: Tensor) -> Tensor:
+        factors = factor(x, directions)
+        prefixes = _recur(factors, lines.is_first, weight(lines.is_first.to(x.dtype), order))
+        return (prefixes if form.readout == "exclusive" else prefixes * factors).read()
+
+    y, empty = lines.map(forward, *map(lines.arrange, [x, *directions])), float(order == 0)
+    if form.readout != "total":
+        return lines.restore(y.where(lines.is_covered, empty))
+    # The first row stands in for empty segments.
+    y = torch.cat([y.new_full((1, y.shape[1]), empty), y])
+    starts, ends = lines.offsets[:-1], lines.offsets[1:]
+    return y[ends.where(starts < ends, 0)].reshape(form.output_shape(x, offsets))
+
+
+def product_backward(
+    x: Tensor, directions: list[Tensor], offsets: Tensor | None, g: Tensor | None, form: Form
+) -> Tensor:
+    order = len(directions)
+    lines = _Lines(x, offsets, form, order)
+
+    def backward(x: Tensor, gains: Tensor, *directions: Tensor) -> Tensor:
+        factors = factor(x, directions)
+        prefixes = _recur(factors, lines.is_first, weight(lines.is_first.to(x.dtype), order))
+        adjoints = _recur(_flip(factors), _flip(lines.is_last), weight(_flip(gains), order))
+        return (prefixes * _flip(adjoints)).read()
+
+    # What the product up to and including each step gains from the output.
+    factors = lines.arrange(x)
+    if g is None:
+        gains = lines.is_last.to(factors.dtype).expand_as(factors)
+    elif form.readout == "total":
+        totals = g.reshape(len(lines.offsets) - 1, factors.shape[1]).to(factors.dtype)
+        totals = torch.cat([totals, totals.new_zeros(1, totals.shape[1])])
+        gains = totals[lines.segments].where(lines.is_last, 0)
+    elif form.readout == "exclusive":
+        gains = lines.arrange(g).roll(-1, 0).where(~lines.is_last, 0)
+    else:
+        gains = lines.arrange(g)
+    dx = lines.map(backward, factors, gains, *map(lines.arrange, directions))
+    return lines.restore(dx.where(lines.is_covered, 0))
+
+
+class _Lines:
+    """Tensors as matrices with a line in each column, and its steps in the order they multiply."""
+
+    def __init__(self, x: Tensor, offsets: Tensor | None, form: Form, order: int) -> None:
+        self._form, self._shape = form, x.shape
+        steps = torch.Size(x.shape[dim] for dim in form.dims).numel()
+        self._others = torch.Size(n for dim, n in enumerate(x.shape) if dim not in form.dims)
+        self._dtype = torch.float64 if x.is_cpu else torch.promote_types(x.dtype, torch.float32)
+
+        if offsets is None:
+            offsets = torch.arange(2, device=x.device) * steps
+        elif x.is_cpu or order < 2:
+            # A higher order follows a lower one, which has checked, so a GPU is spared the sync.
+            _check_offsets(offsets, steps)
+        self.offsets = steps - offsets.long().flip(0) if form.reverse else offsets.long()
+        self.segments = segment_of_each_row(self.offsets, steps)
+        ids = self.segments.unsqueeze(1)
+        self.is_covered = (ids >= 0) & (ids < len(offsets) - 1)
+        self.is_first, self.is_last = ids != ids.roll(1, 0), ids != ids.roll(-1, 0)
+        self.is_first[:1] = self.is_last[-1:] = True
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        lines = to_lines(tensor, self._form.dims).to(self._dtype)
+        lines = lines.reshape(len(lines), self._others.numel())
+        return lines.flip(0) if self._form.reverse else lines
+
+    def restore(self, lines: Tensor) -> Tensor:
+        lines = lines.flip(0) if self._form.reverse else lines
+        return from_lines(
+            lines.unflatten(1, [1, *self._others])[:, 0], self._form.dims, self._shape
+        )
+
+    @staticmethod
+    def map(function: Callable[..., Tensor], *matrices: Tensor) -> Tensor:
+        width = max(_FACTORS_AT_ONCE // max(len(matrices[0]), 1), 1)
+        pieces = zip(*(matrix.split(width, 1) for matrix in matrices), strict=True)
+        return torch.cat([function(*piece) for piece in pieces], 1)
+
+
+def _recur(factors: Number, restarts: Tensor, shift: Number) -> Number:
+    """state[i] = factors[i - 1] * state[i - 1] + shift[i], or only shift[i] where it restarts."""
+    scale = fieldwise(lambda field: field.roll(1, 0).where(~restarts, 0), factors)
+    shift = fieldwise(Tensor.expand_as, shift, scale)
+    return _solve(scale, shift, len(restarts))
+
+
+def _solve(scale: Number, shift: Number, count: int) -> Number:
+    """state[i] = scale[i] * state[i - 1] + shift[i]. Pairs of steps make one half as long."""
+    if count < 2:
+        return shift
+    first, second, later = slice(0, count - 1, 2), slice(1, None, 2), slice(2, None, 2)
+    pair_scale = _take(scale, second) * _take(scale, first)
+    pair_shift = _take(scale, second) * _take(shift, first) + _take(shift, second)
+    odd = _solve(pair_scale, pair_shift, count // 2)
+    even = _take(scale, later) * _take(odd, slice((count - 1) // 2)) + _take(shift, later)
+
+    def interleave(start: Tensor, odd: Tensor, even: Tensor) -> Tensor:
+        state = start.clone(memory_format=torch.contiguous_format)
+        state[second], state[later] = odd, even
+        return state
+
+    return fieldwise(interleave, shift, odd, even)
+
+
+def _take(number: Number, steps: slice) -> Number:
+    return fieldwise(lambda field: field[steps], number)
+
+
+def _flip(number: Number) -> Number:
+    return fieldwise(lambda field: field.flip(0), number)
+
+
+def _check_offsets(offsets: Tensor, rows: int) -> None:
+    bounds: Sequence[int] = offsets.tolist()
+    for k, (before, offset) in enumerate(zip([0, *bounds], bounds, strict=False)):
+        if not before <= offset <= rows:
+            previous = f"offsets[{k - 1}] is {before} and " if k else ""
+            raise RuntimeError(
+                f"offsets must not decrease, and must lie from 0 to the input's {rows} rows, "
+                f"but {previous}offsets[{k}] is {offset}"
+            )
