@@ -42,7 +42,7 @@ def test_long_sums_do_not_stall(dtype, device):
 
 
 def test_half_features_with_float32_weights(dtype, device):
-    op = Op(aggregation, *[reference.aggregation] * 2, None, ("input", "weight"), (), {})
+    op = Op(aggregation, *[reference.aggregation] * 2, ("input", "weight"), (), {})
     call = Call(op, Sample(((2, 20, 9, 11), (2, 2, 9, 99)), {"padding": 1}))
     x, weight = call.inputs(device)
     output, dx, dw = assert_accurate(call, [x.to(dtype), weight], call.grad_output(device, dtype))

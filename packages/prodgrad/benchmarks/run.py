@@ -131,6 +131,8 @@ GROUPS = [
             cumprod_case((3000000,), 0),
             cumprod_case((64, 500, 80), 1, "reverse"),
             cumprod_case((200000, 12), 1),
+            cumprod_case((10000, 64, 3), 1),
+            prod_case((200000, 3, 3), (0, 2)),
             *segment_cases(2**20, 8),
             in_dtype(prod_case((2048, 1000), 1), torch.float64),
             in_dtype(cumprod_case((16384, 192), 1), torch.bfloat16),

@@ -55,7 +55,7 @@ GRADOPS_INLINE Dual<T, T> operator+(Dual<T, T> a, Dual<T, T> b) {
   return {a.value + b.value, a.slope + b.slope};
 }
 
-// `Numbers` is Fast or Careful. If `Directed`, factors move along v, and results are their slopes.
+// `Numbers` is Fast or Careful. If `Directed`, inputs move along v, and results are their slopes.
 template <class Numbers, bool Directed>
 struct Algebra {
   using Float = typename Numbers::Float;
@@ -65,12 +65,12 @@ struct Algebra {
   using Adjoint = Jet<typename Numbers::Adjoint>;
 
   static constexpr bool kDirected = Directed;
-  static constexpr bool kFast = std::is_same_v<Numbers, Fast<Float>>;
+  static constexpr bool kFast = std::is_base_of_v<Fast<Float>, Numbers>;
 
   static GRADOPS_INLINE Factor factor(Float x, Float v) { return jet(Numbers::factor(x), v); }
-  static GRADOPS_INLINE Adjoint weight(Float g) { return jet(Numbers::weight(g), Float{}); }
+  static GRADOPS_INLINE Adjoint weight(Float g, Float v) { return jet(Numbers::weight(g), v); }
   static GRADOPS_INLINE Factor one() { return factor(Float{} + 1, Float{}); }
-  static GRADOPS_INLINE Adjoint nothing() { return weight(Float{}); }
+  static GRADOPS_INLINE Adjoint nothing() { return weight(Float{}, Float{}); }
 
   static GRADOPS_INLINE Float read(auto x) {
     if constexpr (Directed) {

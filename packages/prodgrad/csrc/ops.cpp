@@ -33,13 +33,13 @@ Segments segments_of(const Tensor& offsets, int64_t rows, bool mirrored) {
           .count = offsets.size(0) - 1,
           .steps = rows,
           .mirrored = mirrored,
-          .total_stride = 0};
+          .totals = {offsets.size(0) - 1, {}}};
 }
 
 // The dimensions in the input's memory order, merged wherever every operand allows.
 Axis axis_of(std::vector<Dim> dims) {
   std::erase_if(dims, [](const Dim& dim) { return dim.size == 1; });
-  if (dims.empty()) dims.push_back({1, {1, 1, 1, 1}});
+  if (dims.empty()) std::ranges::fill(dims.emplace_back(Dim{1, {}}).stride, 1);
   std::ranges::sort(dims, {}, &Dim::spacing);
 
   Axis axis{dims[0].size, 1, {dims[0]}};
@@ -89,15 +89,12 @@ class Product {
     return compute(is_total() ? empty(output_shape(), type, input_) : empty_like(input_, type));
   }
 
-  Tensor grad_input(const Optional& grad_output) {
+  Tensor grad_input(const Optional& grad_output, const Optional& grad_direction) {
     p_.backward = true;
-    if (grad_output) {
-      check_same_device(*grad_output, "grad_output", input_, "input");
-      check_output_dtype(grad_output->scalar_type(), "grad_output");
-      check_shape(*grad_output, "grad_output", output_shape());
-      bind(kOutput, *grad_output, "grad_output");
-    }
     check(grad_output || is_total(), "a cumulative readout needs grad_output");
+    check(!grad_direction || p_.directed, "grad_direction needs direction");
+    if (grad_output) bind_gradient(kOutput, *grad_output, "grad_output");
+    if (grad_direction) bind_gradient(kGradDirection, *grad_direction, "grad_direction");
     return compute(empty_like(input_, input_.scalar_type()));
   }
 
@@ -142,14 +139,21 @@ class Product {
     return shape;
   }
 
+  void bind_gradient(Operand operand, const Tensor& tensor, const char* name) {
+    check_same_device(tensor, name, input_, "input");
+    check_output_dtype(tensor.scalar_type(), name);
+    check_shape(tensor, name, output_shape());
+    bind(operand, tensor, name);
+  }
+
   // The tensor's shape has been checked.
   void bind(Operand operand, const Tensor& tensor, const char* name) {
     p_.dtype[operand] = dtype_of(tensor.scalar_type(), name);
     char* data = static_cast<char*>(data_of(tensor, name));
     const int64_t* stride = tensor.strides().data();
     for (auto& [dim, is_step] : places_) {
-      if (is_step && operand == kOutput && is_total()) {
-        if (keepdim_ || p_.is_segmented()) p_.segments.total_stride = *stride++;
+      if (is_step && is_total() && (operand == kOutput || operand == kGradDirection)) {
+        if (keepdim_ || p_.is_segmented()) p_.segments.totals.stride[operand] = *stride++;
       } else if (is_step && reverse_ && tensor.numel()) {
         data += (dim.size - 1) * *stride * size_of(p_.dtype[operand]);
         dim.stride[operand] = -*stride++;
@@ -189,9 +193,10 @@ Tensor product_op(Tensor input, Optional direction, Optional offsets, Sizes dims
 }
 
 Tensor product_backward_op(Tensor input, Optional direction, Optional offsets, Optional grad_output,
-                           Sizes dims, std::string readout, bool reverse, bool keepdim) {
+                           Optional grad_direction, Sizes dims, std::string readout, bool reverse,
+                           bool keepdim) {
   return Product(input, direction, offsets, dims, readout, reverse, keepdim)
-      .grad_input(grad_output);
+      .grad_input(grad_output, grad_direction);
 }
 
 }  // namespace

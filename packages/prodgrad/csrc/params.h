@@ -13,9 +13,13 @@ enum class Readout { kTotal, kInclusive, kExclusive };
 
 enum Operand {
   kInput,
-  kDirection,  // If `directed`, the result is differentiated along it.
-  kOutput,     // The backward pass reads the output's gradient here, or takes ones if it is null.
-  kGradInput,  // Null in the forward pass.
+  // If `directed`, the result is differentiated as the input moves along this.
+  kDirection,
+  // The backward pass reads the output's gradient here, or takes ones if it is null.
+  kOutput,
+  // How that gradient moves meanwhile, if it does.
+  kGradDirection,
+  kGradInput,
   kOperands,
 };
 
@@ -66,8 +70,8 @@ struct Segments {
   int64_t stride;
   int64_t count;
   int64_t steps;
-  bool mirrored;         // The steps run from the input's last row to its first.
-  int64_t total_stride;  // From one segment's total to the next.
+  bool mirrored;  // The steps run from the input's last row to its first.
+  Dim totals;     // The dimension that has a total for each segment.
 
   GRADOPS_INLINE int64_t offset(int64_t k) const {
     return is_64_bit ? static_cast<const int64_t*>(offsets)[k * stride]

@@ -32,6 +32,7 @@ LINES = {
     "case-outer": ((150, 141), 0),
     "case-middle": ((9, 19, 5, 13), 1),
     "case-thin": ((3000, 3), 0),
+    "case-colours": ((300, 20, 3), 1),
     "case-one-step": ((5, 1, 4), 1),
     "case-scalar": ((), 0),
     "empty-lines": ((0, 5), 1),

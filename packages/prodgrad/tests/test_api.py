@@ -74,7 +74,8 @@ def test_widening_to_float32_makes_no_copy(device):
 def test_autocast_gives_the_dtypes_that_torch_gives(dtype, device):
     x, offsets = torch.rand(4, 3).to(device, dtype), torch.tensor([0, 4], device=device)
     with torch.autocast(device, dtype):
-        totals = torch.prod(x, 0), prod(x, 0), segment_prod(x, offsets), leave_one_out(x, 0)
+        totals = torch.prod(x, 0), prod(x, 0), segment_prod(x, offsets)
+        assert leave_one_out(x, 0).dtype == dtype
         running = torch.cumprod(x, 0), cumprod(x, 0), segment_cumprod(x, offsets)
     assert {total.dtype for total in totals} == {torch.float32}
     assert len({output.dtype for output in running}) == 1
@@ -135,6 +136,16 @@ def test_the_offsets_and_their_number_stay_dynamic(device):
         for rows, offsets in [(9, [0, 2, 2, 9]), (12, [0, 1, 5, 6, 8, 11])]:
             x, offsets = torch.rand(rows, device=device), torch.tensor(offsets, device=device)
             assert torch.equal(compiled(x, offsets), segment_prod(x, offsets))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("function", [prod, cumprod, leave_one_out])
+def test_a_dimension_that_the_compiler_makes_symbolic(function, device):
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    x = torch.rand(5, 4, 3, device=device)
+    for dim in 2, -2, 0:
+        assert torch.equal(compiled(x, dim), function(x, dim))
 
 
 @pytest.mark.huge

@@ -87,7 +87,7 @@ def test_kernels_stay_in_bounds_on_any_offsets():
             with pytest.raises(RuntimeError, match="offsets must not decrease"):
                 torch.ops.prodgrad.product(x, None, offsets, *form, x.dtype)
             with pytest.raises(RuntimeError, match="offsets must not decrease"):
-                torch.ops.prodgrad.product_backward(x, None, offsets, grad, *form)
+                torch.ops.prodgrad.product_backward(x, None, offsets, grad, None, *form)
 
 
 @pytest.mark.kernels

@@ -169,12 +169,6 @@ def check(kind, dtype, length, function, lines, device, accumulator):
                 assert_exact(got, *sums, dtype, accumulator(dtype), what)
 
 
-@pytest.fixture
-def accumulator(request, device):
-    on_cuda = device == "cuda" or request.config.option.kernels.startswith("cuda")
-    return lambda dtype: torch.promote_types(dtype, torch.float32 if on_cuda else torch.float64)
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", OUTPUTS)
 def test_many_lines(kind, dtype, device, accumulator):

@@ -111,6 +111,26 @@ def test_a_long_decay(dim, device):
     assert_is(grad.select(1 - dim, 4), (powers * 2.0**101).tolist(), ulps=1)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "primals", "tangents", "expected"),
+    [
+        (torch.float32, (4096, [1, 4097]), (4097, [0, -4098]), 1),
+        (torch.float16, (300, [1, 300]), (300, [0, -299]), 300),
+        (torch.float16, (45, [1, 47]), (47, [0, -49.03125]), 2.59375),
+        (torch.float64, (2.0**999, [1, 2.0**30]), (2.0**999, [0, 1 - 2.0**30]), 2.0**999),
+    ],
+)
+def test_the_parts_of_a_tangent_cancel_before_rounding(
+    dtype, primals, tangents, expected, accumulator, device
+):
+    def tensors(values):
+        return tuple(torch.tensor(value, dtype=dtype, device=device) for value in values)
+
+    _, tangent = torch.func.jvp(prod_backward, tensors(primals), tensors(tangents))
+    magnitude = 2 * torch.finfo(accumulator(dtype)).eps * primals[0] * primals[1][1]
+    assert abs(tangent[0].item() - expected) <= 2 * magnitude
+
+
 def test_signed_zeros(device):
     x = torch.tensor([-1, 0, -1], dtype=torch.float32, device=device)
     assert cumprod(x, 0).signbit().tolist() == [True, True, False]

@@ -92,3 +92,26 @@ def test_against_the_reference(seed, set_threads, device):
         actual = results(ours, [x], grad)
         set_threads(1)
         assert all(map(torch.equal, actual, expected)), (name, options, x.shape, x.stride(), dtype)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_tangents_of_gradients_against_the_reference(seed, set_threads, device):
+    rng = random.Random(-seed - 1)
+    torch.manual_seed(seed)
+    for _ in range(5):
+        shape = draw_shape(rng)
+        name, options = draw_call(rng, shape, device)
+        if name == "leave_one_out":
+            continue
+
+        def gradient(module, x, grad, name=name, options=options):
+            return torch.func.vjp(partial(getattr(module, name), **options), x)[1](grad)[0]
+
+        x = (torch.randint(2, shape) * 2.0 - 1).to(device, torch.float64)
+        primals = x, torch.randint_like(getattr(reference, name)(x, **options), -2, 3)
+        tangents = tuple(in_any_layout(rng, torch.randint_like(t, -2, 3)) for t in primals)
+        expected = torch.func.jvp(partial(gradient, reference), primals, tangents)
+        set_threads(rng.choice([1, 2, 3, 8]))
+        actual = torch.func.jvp(partial(gradient, prodgrad), primals, tangents)
+        set_threads(1)
+        assert all(map(torch.equal, actual, expected)), (name, options, shape)

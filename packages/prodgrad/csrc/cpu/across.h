@@ -16,7 +16,7 @@ struct Across {
 
   // Takes the prefixes to the end of the block, and for a cumulative readout emits them.
   template <Readout Out>
-  static void forward(const Cells block, Factor* prefixes) {
+  static void forward(Cells block, Factor* prefixes) {
     for_each_strip(block, [&]<int N>(Strip<N> strip) GRADOPS_INLINE_LAMBDA {
       Factor prefix[N];
       strip.load(prefix, prefixes);
@@ -38,8 +38,7 @@ struct Across {
   // Takes the adjoints to the start of the block. If `Emit`, it also emits the gradient, from the
   // prefixes at the start, and with `trail` as scratch.
   template <Readout Out, bool Emit>
-  static void backward(const Cells block, const Factor* prefixes, Adjoint* adjoints,
-                       Factor* trail) {
+  static void backward(Cells block, const Factor* prefixes, Adjoint* adjoints, Factor* trail) {
     for_each_strip(block, [&]<int N>(Strip<N> strip) GRADOPS_INLINE_LAMBDA {
       if constexpr (Emit) {
         Factor prefix[N];
@@ -99,20 +98,23 @@ struct Across {
   };
 
   template <class F>
-  static GRADOPS_INLINE void for_each_strip(const Cells& block, F&& f) {
+  static GRADOPS_INLINE void for_each_strip(Cells& block, F&& f) {
     constexpr int kWide = kAbreast<Factor>;
-    for (int64_t segment = 0, slot = 0; segment < block.segments; ++segment) {
-      const int64_t first = block.bounds[segment], end = block.bounds[segment + 1];
-      int64_t line = 0;
-      if constexpr (kWide > 1) {
-        for (; line + kWide * kLanes <= block.lines; line += kWide * kLanes, slot += kWide) {
-          f(Strip<kWide>{slot, line, first, end, Mask(kLanes)});
+    int64_t slot = 0;
+    block.for_each_plane([&]() GRADOPS_INLINE_LAMBDA {
+      for (int64_t segment = 0; segment < block.segments; ++segment) {
+        const int64_t first = block.bounds[segment], end = block.bounds[segment + 1];
+        int64_t line = 0;
+        if constexpr (kWide > 1) {
+          for (; line + kWide * kLanes <= block.lines; line += kWide * kLanes, slot += kWide) {
+            f(Strip<kWide>{slot, line, first, end, Mask(kLanes)});
+          }
+        }
+        for (; line < block.lines; line += kLanes, ++slot) {
+          f(Strip<1>{slot, line, first, end, Mask(block.lines - line)});
         }
       }
-      for (; line < block.lines; line += kLanes, ++slot) {
-        f(Strip<1>{slot, line, first, end, Mask(block.lines - line)});
-      }
-    }
+    });
   }
 };
 

@@ -15,7 +15,7 @@ struct Along {
   static constexpr int kLinesPerSlot = 1;
 
   template <Readout Out>
-  static void forward(const Cells block, Factor* prefixes) {
+  static void forward(Cells block, Factor* prefixes) {
     for_each_span(block, [&](int64_t slot, Span span) GRADOPS_INLINE_LAMBDA {
       if constexpr (Out != Readout::kTotal) {
         prefixes[slot] = scan<Out>(span, prefixes[slot],
@@ -33,8 +33,7 @@ struct Along {
   }
 
   template <Readout Out, bool Emit>
-  static void backward(const Cells block, const Factor* prefixes, Adjoint* adjoints,
-                       Factor* trail) {
+  static void backward(Cells block, const Factor* prefixes, Adjoint* adjoints, Factor* trail) {
     for_each_span(block, [&](int64_t slot, Span span) GRADOPS_INLINE_LAMBDA {
       if constexpr (Out != Readout::kTotal) {
         adjoints[slot] = scan_backward<Out, Emit>(span, prefixes[slot], adjoints[slot], trail);
@@ -113,12 +112,15 @@ struct Along {
   };
 
   template <class F>
-  static GRADOPS_INLINE void for_each_span(const Cells& block, F&& f) {
-    for (int64_t line = 0, slot = 0; line < block.lines; ++line) {
-      for (int64_t segment = 0; segment < block.segments; ++segment, ++slot) {
-        f(slot, Span{block, line, block.bounds[segment], block.bounds[segment + 1]});
+  static GRADOPS_INLINE void for_each_span(Cells& block, F&& f) {
+    int64_t slot = 0;
+    block.for_each_plane([&]() GRADOPS_INLINE_LAMBDA {
+      for (int64_t line = 0; line < block.lines; ++line) {
+        for (int64_t segment = 0; segment < block.segments; ++segment, ++slot) {
+          f(slot, Span{block, line, block.bounds[segment], block.bounds[segment + 1]});
+        }
       }
-    }
+    });
   }
 
   // A total may be taken in any order, so each lane of N vectors multiplies a share of its own.

@@ -35,11 +35,12 @@ GRADOPS_INLINE void store_result(T* to, Mask mask, V result) {
   mask.store(to, result);
 }
 
-// Rows are contiguous. They are lines if vectors run along lines, and steps if across.
+// Rows are contiguous. They are lines if vectors run along lines, and steps if across. Where lines
+// come in short runs, a block is a stack of planes, with one run in each.
 template <class T>
 struct Matrix {
   T* data;
-  int64_t stride;
+  int64_t stride, plane_stride;
   int64_t ahead;  // From an element to one that the next block will need.
 
   GRADOPS_INLINE T* at(int64_t row, int64_t column) const { return data + row * stride + column; }
@@ -52,8 +53,8 @@ struct Matrix {
 // hands on.
 template <class A, class T>
 struct Block {
-  Matrix<T> input, direction, grad, result;
-  int64_t lines, segments;
+  Matrix<T> input, direction, grad, grad_direction, result;
+  int64_t planes, lines, segments;
   const int64_t* bounds;  // Segment k has the steps from bounds[k] to bounds[k + 1].
 
   GRADOPS_INLINE typename A::Factor factor(int64_t row, int64_t column, Mask mask) const {
@@ -62,7 +63,9 @@ struct Block {
   }
 
   GRADOPS_INLINE typename A::Adjoint weight(int64_t row, int64_t column, Mask mask) const {
-    return A::weight(mask.load(grad.at(row, column)));
+    const bool moves = A::kDirected && grad_direction.data;
+    return A::weight(mask.load(grad.at(row, column)),
+                     moves ? mask.load(grad_direction.at(row, column)) : V{});
   }
 
   GRADOPS_INLINE void emit(int64_t row, int64_t column, Mask mask, auto number) const {
@@ -72,6 +75,13 @@ struct Block {
   GRADOPS_INLINE void prefetch_factors(int64_t row, int64_t column) const {
     input.prefetch(row, column);
     if (A::kDirected) direction.prefetch(row, column);
+  }
+
+  // Calls f() with the matrices at each plane in turn.
+  template <class F>
+  GRADOPS_INLINE void for_each_plane(F&& f) {
+    const auto advance = [](auto&... matrix) { ((matrix.data += matrix.plane_stride), ...); };
+    while (f(), --planes) advance(input, direction, grad, grad_direction, result);
   }
 
   // Of several vectors in a row, those that should prefetch.

@@ -33,25 +33,26 @@ class Schedule {
       : p_(p),
         workers_(cpu::workers_for(double(p.lines.size) *
                                   (p.steps.size + kSegmentCost * p.segments.count))),
-        plan_(p, workers_),
-        panels_(ceil_div(p.lines.size, plan_.lines)),
-        too_long_(greater(p.steps.size / (4 * workers_), 2 * least_part())) {
+        plan_(p_, workers_),
+        too_long_(greater(p.steps.size / (4 * workers_), ceil_div(2 * kLeastShare, p.lines.size))) {
     // A worker with nothing to do would still take scratch.
-    if (!p.is_segmented()) workers_ = greater(crew_for(p.steps.size), lesser(panels_, workers_));
-    team_ = make_team(p, plan_, workers_, longest_walk());
+    if (!p.is_segmented())
+      workers_ = greater(crew_for(p.steps.size), lesser(plan_.panels, workers_));
+    team_ = make_team(p_, plan_, workers_, longest_walk());
   }
 
   // Steps of every line, that make up one segment of it or the whole.
   void walk(Range steps, int64_t segment) {
-    const auto bundle = [&](int64_t k) { return Bundle{panel(k), steps, {segment, 1}}; };
+    const auto bundle = [&](int64_t k) { return Bundle{plan_.panel(k), steps, {segment, 1}}; };
     if (const int64_t crew = crew_for(steps.count); crew > 1) {
-      for (int64_t k = 0; k < panels_; ++k) team_->walk_together(crew, bundle(k));
+      for (int64_t k = 0; k < plan_.panels; ++k) team_->walk_together(crew, bundle(k));
       return;
     }
     in_workers([&](int64_t worker) {
-      const int64_t end = panels_ * (worker + 1) / workers_;
-      for (int64_t k = panels_ * worker / workers_; k < end; ++k)
+      const int64_t end = plan_.panels * (worker + 1) / workers_;
+      for (int64_t k = plan_.panels * worker / workers_; k < end; ++k) {
         team_->walk_alone(worker, bundle(k));
+      }
     });
   }
 
@@ -74,11 +75,11 @@ class Schedule {
         int64_t last = first + 1;
         while (last < most && segments.bound(last + 1) - step <= plan_.steps) ++last;
         const Range steps{step, segments.bound(last) - step};
-        if (steps.count >= too_long_) {
+        if (last == first + 1 && steps.count >= too_long_) {
           long_ones[step / too_long_] = first;
         } else {
-          for (int64_t k = 0; k < panels_; ++k) {
-            team_->walk_alone(worker, {panel(k), steps, {first, last - first}});
+          for (int64_t k = 0; k < plan_.panels; ++k) {
+            team_->walk_alone(worker, {plan_.panel(k), steps, {first, last - first}});
           }
         }
         first = last;
@@ -97,23 +98,24 @@ class Schedule {
   static Range between(int64_t first, int64_t end) { return {first, end - first}; }
 
   // In steps, the least that is worth a worker's while.
-  int64_t least_part() const { return round_up(ceil_div(kLeastShare, plan_.lines), plan_.steps); }
+  int64_t least_part() const {
+    return round_up(ceil_div(kLeastShare, plan_.planes * plan_.lines), plan_.steps);
+  }
 
   // How many workers share each bundle. Sharing takes an extra pass, so it must be worth that.
   int64_t crew_for(int64_t steps) const {
     const int64_t crew = lesser(workers_, steps / least_part());
-    return 2 * crew > 3 * panels_ ? crew : 1;
+    return 2 * crew > 3 * plan_.panels ? crew : 1;
   }
 
   // A bound on the steps that one worker walks at a time, which its checkpoints must cover.
   int64_t longest_walk() const {
-    if (2 * workers_ <= 3 * panels_) return p_.steps.size;
-    const int64_t unshared = greater(2 * panels_ * least_part(), p_.is_segmented() ? too_long_ : 0);
+    if (2 * workers_ <= 3 * plan_.panels) return p_.steps.size;
+    const int64_t unshared =
+        greater(2 * plan_.panels * least_part(), p_.is_segmented() ? too_long_ : 0);
     return lesser(greater(ceil_div(p_.steps.size, workers_), unshared) + least_part(),
                   p_.steps.size);
   }
-
-  Range panel(int64_t k) const { return Range{0, p_.lines.size}.piece(k, plan_.lines); }
 
   template <class F>
   void in_workers(F&& work) const {
@@ -127,16 +129,16 @@ class Schedule {
   void write_empty(int64_t worker, Range steps) {
     const Range share = steps.piece(worker, ceil_div(steps.count, workers_));
     for (int64_t block = 0; block * plan_.steps < share.count; ++block) {
-      for (int64_t k = 0; k < panels_; ++k) {
-        team_->write_empty_result(worker, {panel(k), share.piece(block, plan_.steps), {0, 1}});
+      for (int64_t k = 0; k < plan_.panels; ++k) {
+        team_->write_empty_result(worker,
+                                  {plan_.panel(k), share.piece(block, plan_.steps), {0, 1}});
       }
     }
   }
 
-  const Params& p_;
+  Params p_;
   int64_t workers_;
   Plan plan_;
-  int64_t panels_;    // How many bundles lie side by side.
   int64_t too_long_;  // A segment of this many steps is not left to one worker.
   std::unique_ptr<Team> team_;
 };

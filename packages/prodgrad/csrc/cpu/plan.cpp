@@ -30,9 +30,7 @@ int64_t lines_across(const Params& p, int64_t length, int64_t workers) {
   constexpr int64_t kStrip = kChains * kLanes;
   const int64_t share = p.is_segmented() ? p.lines.size : ceil_div(p.lines.size, workers);
   const int64_t width = p.lines_are_adjacent() ? std::clamp<int64_t>(share, 128, 256) : kStrip;
-  const int64_t run = p.lines.dim[0].size;
-  return lesser(round_up(greater(kCells / length, width), kStrip),
-                run >= kStrip ? run : p.lines.size);
+  return lesser(round_up(greater(kCells / length, width), kStrip), p.lines.dim[0].size);
 }
 
 // Rows may all fall in one set of the L1 cache, so few are best. But each block of a line takes a
@@ -44,13 +42,35 @@ int64_t steps_across(int64_t lines, int64_t length) {
 
 }  // namespace
 
-// Where runs are long enough, a block keeps to one run of each axis, so that it needs no copy.
-Plan::Plan(const Params& p, int64_t workers) : along(runs_along(p)) {
-  const int64_t length = greater(p.steps.size, 1), run = greater(p.steps.dim[0].size, 1);
+Plan::Plan(Params& p, int64_t workers) : along(runs_along(p)) {
+  Dim* const dim = p.lines.dim;
+  // Lines that are transposed anyway can fill the lanes from the longer of their dimensions.
+  if (!along && !p.lines_are_adjacent() && p.lines.rank > 1 &&
+      dim[0].size < lesser(dim[1].size, 16)) {
+    std::swap(dim[0], dim[1]);
+  }
+  run_ = dim[0].size;
+  stack_ = p.lines.rank > 1 ? dim[1].size : 1;
+
+  const int64_t length = greater(p.steps.size, 1), step_run = greater(p.steps.dim[0].size, 1);
   lines = (along ? lines_along : lines_across)(p, length, workers);
   steps = along ? kCells : steps_across(lines, length);
-  steps = lesser(steps, 8 * run >= steps ? run : length);
-  segments = p.is_segmented() ? greater(kSlots / slots(lines, 1), 1) : 1;
+  // A block that keeps to one run of the steps needs no copy.
+  steps = lesser(steps, 8 * step_run >= steps ? step_run : length);
+
+  const int64_t room = greater(kSlots / slots({0, lines, 1}, 1), 1);
+  segments = p.is_segmented() ? room : 1;
+  planes = p.is_segmented() ? 1 : std::min({room, stack_, ceil_div(kCells, lines * length)});
+  panels = ceil_div(run_, lines) * ceil_div(stack_, planes) * (p.lines.size / (run_ * stack_));
+}
+
+Panel Plan::panel(int64_t k) const {
+  if (stack_ == 1) return {k * lines, lesser(lines, run_ - k * lines), 1};
+  const int64_t per_run = ceil_div(run_, lines), per_stack = ceil_div(stack_, planes);
+  const Range across = Range{0, run_}.piece(k % per_run, lines);
+  const Range deep =
+      Range{k / per_run / per_stack * stack_, stack_}.piece(k / per_run % per_stack, planes);
+  return {deep.first * run_ + across.first, across.count, deep.count};
 }
 
 }  // namespace gradops::prodgrad

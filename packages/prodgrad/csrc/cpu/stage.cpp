@@ -3,7 +3,6 @@
 #include <gradops/cpu/tile.h>
 
 #include <algorithm>
-#include <limits>
 
 namespace gradops::prodgrad {
 namespace {
@@ -11,18 +10,59 @@ namespace {
 // In elements, how far ahead a stream of lines is prefetched.
 constexpr int64_t kLookahead = 1024;
 
-// Calls f(index in the range, count, offset) for each run of the axis's fastest dimension.
+// A dimension of a copy, with its strides in the tensor and in the scratch.
+struct Extent {
+  int64_t size, stride, cell_stride;
+};
+
+// `columns` is contiguous in the scratch.
+template <bool Inward, class T>
+void copy_box(View<1> corner, T* cells, Extent columns, Extent loop, Extent planes, Extent rows) {
+  if (columns.size == 1) columns.stride = 1;
+  // The longest dimensions go innermost, except that `copy` can transpose adjacent planes.
+  const auto is_adjacent = [&](Extent e) {
+    return columns.stride != 1 && e.size > 1 && std::abs(e.stride) == 1;
+  };
+  if (loop.size > planes.size || is_adjacent(loop)) std::swap(loop, planes);
+  if (is_adjacent(rows) || (planes.size > rows.size && !is_adjacent(planes)))
+    std::swap(planes, rows);
+  if (loop.size > rows.size) std::swap(loop, rows);
+
+  View<4> view{corner.data,
+               corner.dtype,
+               {loop.size, planes.size, rows.size, columns.size},
+               {loop.stride, planes.stride, rows.stride, columns.stride}};
+  cpu::Tile<T> tile{cells, planes.cell_stride, rows.cell_stride};
+  if (planes.stride == -1) {
+    view = view.slice(1, planes.size - 1, planes.size, -1);
+    tile = {tile.at(planes.size - 1), -planes.cell_stride, rows.cell_stride};
+  }
+  for (int64_t k = 0; k < loop.size; ++k, tile.data += loop.cell_stride) {
+    Inward ? cpu::copy(view[k], tile) : cpu::copy(tile, view[k]);
+  }
+}
+
+// Covers a range with rectangles in the axis's two fastest dimensions. Calls f(index in the range,
+// length, runs) for each.
 template <class F>
-void for_each_run(const Axis& axis, Range range, Operand operand, F&& f) {
-  const int64_t size = axis.dim[0].size;
-  int64_t room = axis.rank == 1 ? range.count : size - range.first % size;
-  for (int64_t index = 0; index < range.count; index += room, room = size) {
-    f(index, lesser(room, range.count - index), axis.offset(range.first + index, operand));
+void for_each_rectangle(const Axis& axis, Range range, F&& f) {
+  if (axis.rank == 1) return range.count ? f(0, range.count, 1) : void();
+  const int64_t run = axis.dim[0].size, stack = axis.dim[1].size;
+  for (int64_t index = 0; index < range.count;) {
+    const int64_t at = range.first + index, left = range.count - index;
+    const int64_t length = lesser(run - at % run, left);
+    const int64_t runs = length == run ? lesser(left / run, stack - at / run % stack) : 1;
+    f(index, length, runs);
+    index += length * runs;
   }
 }
 
 bool is_one_run(const Axis& axis, Range range) {
   return axis.rank == 1 || range.first % axis.dim[0].size + range.count <= axis.dim[0].size;
+}
+
+int64_t second_stride(const Axis& axis, Operand operand) {
+  return axis.rank > 1 ? axis.dim[1].stride[operand] : 0;
 }
 
 // An odd number of cache lines keeps the arrays out of each other's sets.
@@ -31,14 +71,17 @@ int64_t array_size(const Plan& plan) {
   return round_up(plan.cells(), 128 / sizeof(T)) + 64 / sizeof(T);
 }
 
+int64_t totals_size(const Plan& plan) {
+  return round_up((plan.slots(plan.largest_panel(), plan.segments) + 1) * kLanes, 16);
+}
+
 int64_t bounds_bytes(const Plan& plan) { return round_up((plan.segments + 1) * 8, 64); }
 
 }  // namespace
 
 template <class T>
 int64_t Stage<T>::scratch_bytes(const Plan& plan) {
-  const int64_t totals = round_up((plan.slots(plan.lines, plan.segments) + 1) * kLanes, 16);
-  return bounds_bytes(plan) + (kOperands * array_size<T>(plan) + totals) * sizeof(T);
+  return bounds_bytes(plan) + (kOperands * array_size<T>(plan) + 2 * totals_size(plan)) * sizeof(T);
 }
 
 template <class T>
@@ -47,44 +90,46 @@ Stage<T>::Stage(const Params& p, const Plan& plan, char* scratch)
       plan_(plan),
       bounds_(reinterpret_cast<int64_t*>(scratch)),
       cells_(reinterpret_cast<T*>(scratch + bounds_bytes(plan))),
-      array_size_(array_size<T>(plan)) {
+      array_size_(array_size<T>(plan)),
+      totals_size_(totals_size(plan)) {
   segments_.size = p.segments.count;
   segments_.rank = 1;
-  segments_.dim[0] = {p.segments.count, {}};
-  segments_.dim[0].stride[kOutput] = p.segments.total_stride;
+  segments_.dim[0] = p.segments.totals;
 }
 
 template <class T>
-int64_t Stage<T>::width(Range lines, Range steps) const {
-  return plan_.along ? steps.count : round_up(lines.count, kLanes);
+Matrix<T> Stage<T>::laid_out(T* cells, Panel panel, Range steps) const {
+  const int64_t width = plan_.along ? steps.count : round_up(panel.lines, kLanes);
+  return {cells, width, width * (plan_.along ? panel.lines : steps.count), 0};
 }
 
 template <class T>
 Matrix<T> Stage<T>::locate(Operand operand, const Bundle& block, int onward) const {
-  Matrix<T> staged{scratch(operand), width(block.lines, block.steps), 0};
-  if (!is_one_run(p_.lines, block.lines) || !is_one_run(p_.steps, block.steps)) return staged;
+  const Panel panel = block.panel;
+  const Range steps = block.steps;
+  Matrix<T> staged = laid_out(scratch(operand), panel, steps);
+  if (!is_one_run(p_.steps, steps)) return staged;
 
   const int64_t line_stride = p_.lines.dim[0].stride[operand];
   const int64_t step_stride = p_.steps.dim[0].stride[operand];
+  const bool is_in_place =
+      p_.dtype[operand] == kDTypeOf<T> && (plan_.along ? step_stride : line_stride) == 1;
+
   const auto offset = [&](int64_t line, int64_t step) {
     return p_.lines.offset(line, operand) + p_.steps.offset(step, operand);
   };
   if (p_.is_segmented() && !onward) onward = 1;
-  const auto [lines, steps, _] = block;
-  const int64_t here = offset(lines.first, steps.first);
-  const bool is_in_place =
-      p_.dtype[operand] == kDTypeOf<T> && (plan_.along ? step_stride : line_stride) == 1;
+  const bool is_stream = plan_.along && is_in_place && panel.planes == 1;
   const int64_t lines_ahead =
-      plan_.along && is_in_place ? 1 + kLookahead / (steps.count + 1) : lines.count;
-  const int64_t next = onward ? offset(lines.first, greater(steps.first + onward * steps.count, 0))
-                              : offset(lines.first + lines_ahead, steps.first);
-
+      is_stream ? 1 + kLookahead / (steps.count + 1) : panel.lines * panel.planes;
+  const int64_t here = offset(panel.first, steps.first);
+  const int64_t next = onward ? offset(panel.first, greater(steps.first + onward * steps.count, 0))
+                              : offset(panel.first + lines_ahead, steps.first);
   if (is_in_place) {
-    T* const data = static_cast<T*>(p_.data[operand]) + here;
-    return {data, plan_.along ? line_stride : step_stride, next - here};
+    return {static_cast<T*>(p_.data[operand]) + here, plan_.along ? line_stride : step_stride,
+            second_stride(p_.lines, operand), next - here};
   }
-  // A sweep over the scratch then prefetches a dense run of the tensor, where the next block
-  // begins.
+  // A sweep over the scratch then prefetches the tensor, densely, from where the next block begins.
   const int64_t lowest = next + (step_stride < 0 ? (steps.count - 1) * step_stride : 0);
   const uintptr_t address = uintptr_t(p_.data[operand]) + lowest * size_of(p_.dtype[operand]);
   staged.ahead = int64_t(address - uintptr_t(staged.data)) / int64_t{sizeof(T)};
@@ -93,42 +138,29 @@ Matrix<T> Stage<T>::locate(Operand operand, const Bundle& block, int onward) con
 
 template <class T>
 template <bool Inward>
-void Stage<T>::move(Operand operand, T* cells, Range lines, const Axis& axis, Range steps) const {
+void Stage<T>::move(Operand operand, T* cells, Panel panel, const Axis& axis, Range steps) const {
   const bool along = plan_.along;
-  const DType dtype = p_.dtype[operand];
-  const int64_t line_stride = p_.lines.dim[0].stride[operand];
-  const int64_t step_stride = axis.dim[0].stride[operand];
-  const int64_t row_stride = along ? line_stride : step_stride;
-  const int64_t column_stride = along ? step_stride : line_stride;
-  const int64_t width = this->width(lines, steps);
+  const Matrix<T> matrix = laid_out(cells, panel, steps);
+  const View<1> elements{p_.data[operand], p_.dtype[operand], {}, {1}};
+  const Extent planes{panel.planes, second_stride(p_.lines, operand), matrix.plane_stride};
+  const Extent lines{panel.lines, p_.lines.dim[0].stride[operand], along ? matrix.stride : 1};
 
-  for_each_run(
-      p_.lines, lines, operand, [&](int64_t line, int64_t line_count, int64_t line_offset) {
-        for_each_run(
-            axis, steps, operand, [&](int64_t step, int64_t step_count, int64_t step_offset) {
-              void* data = static_cast<char*>(p_.data[operand]) +
-                           (line_offset + step_offset) * size_of(dtype);
-              const int64_t rows = along ? line_count : step_count,
-                            columns = along ? step_count : line_count;
-              View<3> view{data, dtype, {1, rows, columns}, {0, row_stride, column_stride}};
-              cpu::Tile<T> tile{cells + (along ? line * width + step : step * width + line), width,
-                                width};
-              // `copy` transposes planes that lie side by side, in ascending order.
-              if (row_stride == 1 || row_stride == -1) {
-                if (row_stride < 0)
-                  view = view.slice(1, rows - 1, rows, -1), tile = {tile.at(rows - 1), -width, 0};
-                view = {view.data, dtype, {rows, 1, columns}, {1, 0, column_stride}};
-              }
-              Inward ? cpu::copy(view, tile) : cpu::copy(tile, view);
-            });
-      });
+  for_each_rectangle(axis, steps, [&](int64_t index, int64_t length, int64_t count) {
+    const Extent run{length, axis.dim[0].stride[operand], along ? 1 : matrix.stride};
+    const Extent runs{count, second_stride(axis, operand), length * run.cell_stride};
+    const int64_t offset =
+        p_.lines.offset(panel.first, operand) + axis.offset(steps.first + index, operand);
+    copy_box<Inward>(elements.slice(0, offset, 1), cells + index * run.cell_stride,
+                     along ? run : lines, planes, runs, along ? lines : run);
+  });
 }
 
 template <class T>
 Matrix<T> Stage<T>::read(Operand operand, const Bundle& block, int onward) const {
   const Matrix<T> matrix = locate(operand, block, onward);
-  if (matrix.data == scratch(operand))
-    move<true>(operand, matrix.data, block.lines, p_.steps, block.steps);
+  if (matrix.data == scratch(operand)) {
+    move<true>(operand, matrix.data, block.panel, p_.steps, block.steps);
+  }
   return matrix;
 }
 
@@ -139,35 +171,13 @@ Matrix<T> Stage<T>::open(const Bundle& block, int onward) const {
 
 template <class T>
 void Stage<T>::commit(const Bundle& block) const {
-  move<false>(p_.result(), scratch(p_.result()), block.lines, p_.steps, block.steps);
+  move<false>(p_.result(), scratch(p_.result()), block.panel, p_.steps, block.steps);
 }
 
 template <class T>
 void Stage<T>::write_empty_result(const Bundle& block) const {
   std::fill_n(scratch(p_.result()), plan_.cells(), p_.empty_result());
   commit(block);
-}
-
-template <class T>
-T Stage<T>::largest_factor(const Bundle& block) const {
-  using Vector = cpu::Vec<T>;
-  const Matrix<T> factors = read(kInput, block, 1);
-  const int64_t rows = (plan_.along ? block.lines : block.steps).count;
-  const int64_t columns = (plan_.along ? block.steps : block.lines).count;
-  // Magnitudes are in the same order as their bits, whose maximum is quicker.
-  cpu::Indices<Vector> largest{};
-  for (int64_t row = 0; row < rows; ++row) {
-    cpu::for_each_vector_split<Vector>(
-        columns, [&](int64_t column, auto lanes) GRADOPS_INLINE_LAMBDA {
-          const auto word = bits::cast<decltype(largest)>(lanes.load(factors.at(row, column)));
-          const auto magnitude = word & std::numeric_limits<cpu::Lane<decltype(largest)>>::max();
-          largest = largest > magnitude ? largest : magnitude;
-        });
-  }
-  T result = 0;
-  for (int k = 0; k < cpu::kLanes<Vector>; ++k)
-    result = std::max(result, bits::cast<Vector>(largest)[k]);
-  return result;
 }
 
 template <class T>
@@ -181,18 +191,20 @@ const int64_t* Stage<T>::bounds(const Bundle& block) const {
 }
 
 template <class T>
-void Stage<T>::read_totals(const Bundle& bundle) const {
+const T* Stage<T>::read_totals(Operand operand, const Bundle& bundle, T absent) const {
+  const auto [panel, _, segments] = bundle;
+  T* const cells = totals(operand);
   // Lanes past the last line, too, must have a number.
-  const int64_t count =
-      width(bundle.lines, bundle.segments) * (plan_.along ? bundle.lines : bundle.segments).count;
-  if (!p_.data[kOutput] || (!plan_.along && bundle.lines.count % kLanes))
-    std::fill_n(totals(), count, 1);
-  if (p_.data[kOutput]) move<true>(kOutput, totals(), bundle.lines, segments_, bundle.segments);
+  if (!p_.data[operand] || (!plan_.along && panel.lines % kLanes)) {
+    std::fill_n(cells, panel.planes * laid_out(cells, panel, segments).plane_stride, absent);
+  }
+  if (p_.data[operand]) move<true>(operand, cells, panel, segments_, segments);
+  return cells;
 }
 
 template <class T>
 void Stage<T>::write_totals(const Bundle& bundle) const {
-  move<false>(kOutput, totals(), bundle.lines, segments_, bundle.segments);
+  move<false>(kOutput, totals(kOutput), bundle.panel, segments_, bundle.segments);
 }
 
 template class Stage<float>;

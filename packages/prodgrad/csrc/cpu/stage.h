@@ -26,30 +26,29 @@ class Stage {
 
   void write_empty_result(const Bundle& block) const;
 
-  // By magnitude.
-  T largest_factor(const Bundle& block) const;
-
   // Where the block's segments start and end.
   const int64_t* bounds(const Bundle& block) const;
 
-  // One for each line of each slot: the totals to write, or the gradients that were read.
-  T* totals() const { return scratch(kOperands); }
-  void read_totals(const Bundle& bundle) const;
+  // An operand's totals, with one for each line of each slot.
+  T* totals(Operand operand) const {
+    return scratch(kOperands) + (operand != kOutput) * totals_size_;
+  }
+  const T* read_totals(Operand operand, const Bundle& bundle, T absent) const;
   void write_totals(const Bundle& bundle) const;
 
  private:
   T* scratch(int index) const { return cells_ + index * array_size_; }
-  int64_t width(Range lines, Range steps) const;
+  Matrix<T> laid_out(T* cells, Panel panel, Range steps) const;
   Matrix<T> locate(Operand operand, const Bundle& block, int onward) const;
 
   template <bool Inward>
-  void move(Operand operand, T* cells, Range lines, const Axis& axis, Range steps) const;
+  void move(Operand operand, T* cells, Panel panel, const Axis& axis, Range steps) const;
 
   const Params& p_;
   const Plan& plan_;
   int64_t* bounds_;
   T* cells_;
-  int64_t array_size_;
+  int64_t array_size_, totals_size_;
   Axis segments_;
 };
 

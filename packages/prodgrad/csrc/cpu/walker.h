@@ -16,6 +16,14 @@
 
 namespace gradops::prodgrad {
 
+// The product of these factors bounds that of any choice among the true ones.
+struct Growth : Fast<V> {
+  static GRADOPS_INLINE V factor(V x) {
+    const V magnitude = x < 0 ? -x : x;
+    return magnitude > 1 ? magnitude : V{} + 1;
+  }
+};
+
 // Where a walker keeps its numbers.
 template <class A>
 struct Ledger {
@@ -29,13 +37,13 @@ struct Ledger {
       array = memory ? reinterpret_cast<T*>(memory + bytes) : nullptr;
       bytes += count * sizeof(T);
     };
-    const int64_t slots = plan.slots(plan.lines, plan.segments), back = p.backward;
+    const int64_t slots = plan.slots(plan.largest_panel(), plan.segments), back = p.backward;
     take(prefixes, slots);
     take(adjoints, back * slots);
     take(shifts, back * slots);
     take(trail,
          back * (plan.along ? ceil_div(plan.steps, kLanes) : plan.steps * lesser(slots, kChains)));
-    take(checkpoints, back * plan.slots(plan.lines, 1) * ceil_div(steps, plan.steps));
+    take(checkpoints, back * plan.slots(plan.largest_panel(), 1) * ceil_div(steps, plan.steps));
   }
 };
 
@@ -58,7 +66,7 @@ class Walker {
       write_totals();
     }
     finish();
-    if (health_ == Health::kUnderflowed) excuse_underflow(bundle.steps.count);
+    if (health_ == Health::kUnderflowed) excuse_underflow(1);
     return health_ == Health::kSound;
   }
 
@@ -72,14 +80,14 @@ class Walker {
     };
     const int64_t part = round_up(ceil_div(bundle.steps.count, crew.size()), crew[0].plan_.steps);
     Health health = each([&](Walker& walker, int64_t k) {
-      walker.begin({bundle.lines, bundle.steps.piece(k, part), bundle.segments});
+      walker.begin({bundle.panel, bundle.steps.piece(k, part), bundle.segments});
       walker.survey(walker.blocks_, walker.p_.backward && !walker.is_total());
     });
     if (health == Health::kBroken) return false;
     link(crew);
     health = each([](Walker& walker, int64_t) { walker.finish(); });
     if (health == Health::kUnderflowed) {
-      health = each([&](Walker& walker, int64_t) { walker.excuse_underflow(bundle.steps.count); });
+      health = each([&](Walker& walker, int64_t) { walker.excuse_underflow(crew.size()); });
     }
     return health == Health::kSound;
   }
@@ -90,37 +98,37 @@ class Walker {
   using Sweep = Sweeps<A, T>;
 
   bool is_total() const { return p_.readout == Readout::kTotal; }
-  bool is_alive() const { return health_ != Health::kBroken; }
 
   Bundle block(int64_t k) const {
-    return {bundle_.lines, bundle_.steps.piece(k, plan_.steps), bundle_.segments};
+    return {bundle_.panel, bundle_.steps.piece(k, plan_.steps), bundle_.segments};
   }
 
   // `onward` is 1 on the way up, and -1 on the way down.
-  Block<A, T> read(int64_t k, int onward, bool with_grad, bool with_result) const {
+  template <class B = A>
+  Block<B, T> read(int64_t k, int onward, bool with_grad, bool with_result) const {
     const Bundle part = block(k);
     if (blocks_ == 1) onward = 0;
-    return {stage_.read(kInput, part, onward),
-            A::kDirected ? stage_.read(kDirection, part, onward) : Matrix<T>{},
-            with_grad ? stage_.read(kOutput, part, onward) : Matrix<T>{},
+    const auto read_if = [&](bool is_wanted, Operand operand) {
+      return is_wanted && p_.data[operand] ? stage_.read(operand, part, onward) : Matrix<T>{};
+    };
+    return {read_if(true, kInput),
+            read_if(B::kDirected, kDirection),
+            read_if(with_grad, kOutput),
+            read_if(with_grad, kGradDirection),
             with_result ? stage_.open(part, onward) : Matrix<T>{},
-            part.lines.count,
+            part.panel.planes,
+            part.panel.lines,
             part.segments.count,
             stage_.bounds(part)};
   }
 
   void commit(int64_t k, const Matrix<T>& result) {
     if (stage_.is_in_place(result)) return;
-    write_quietly([&] { stage_.commit(block(k)); });
-  }
-
-  // A result that its dtype cannot hold is no fault, but narrowing it may raise a flag.
-  template <class F>
-  void write_quietly(F&& write) {
-    if (p_.dtype[p_.result()] != DType::kFloat16) return write();
-    check_range();
-    write();
-    take_range_flags();
+    // A result that its dtype cannot hold is no fault, but narrowing it may raise a flag.
+    const bool may_raise = p_.dtype[p_.result()] == DType::kFloat16;
+    if (may_raise) check_range();
+    stage_.commit(block(k));
+    if (may_raise) take_range_flags();
   }
 
   template <class Number>
@@ -131,7 +139,7 @@ class Walker {
   void begin(const Bundle& bundle) {
     bundle_ = bundle;
     blocks_ = bundle.steps.count <= plan_.steps ? 1 : ceil_div(bundle.steps.count, plan_.steps);
-    slots_ = plan_.slots(bundle.lines.count, bundle.segments.count);
+    slots_ = plan_.slots(bundle.panel, bundle.segments.count);
     health_ = Health::kSound;
     reset(ledger_.prefixes, A::one());
   }
@@ -157,10 +165,13 @@ class Walker {
   // Sets the adjoints at the end of the lines.
   void seed() {
     if (!is_total()) return reset(ledger_.adjoints, A::nothing());
-    stage_.read_totals(bundle_);
+    const T* const grad = stage_.read_totals(kOutput, bundle_, 1);
+    const T* const slope = A::kDirected ? stage_.read_totals(kGradDirection, bundle_, 0) : grad;
     for (int64_t s = 0; s < slots_; ++s) {
-      const T* grad = stage_.totals() + s * Sweep::kLinesPerSlot;
-      ledger_.adjoints[s] = A::weight(Mask(kLanes).load(grad, Sweep::kLinesPerSlot > 1));
+      const auto of_slot = [s](const T* totals) GRADOPS_INLINE_LAMBDA {
+        return Mask(kLanes).load(totals + s * Sweep::kLinesPerSlot, Sweep::kLinesPerSlot > 1);
+      };
+      ledger_.adjoints[s] = A::weight(of_slot(grad), of_slot(slope));
     }
   }
 
@@ -177,8 +188,9 @@ class Walker {
             Affine<A>{part.prefixes[s], part.shifts[s]}(part.adjoints[s]);
       }
       Factor prefix = A::one();
-      for (Walker& walker : crew)
+      for (Walker& walker : crew) {
         prefix = prefix * std::exchange(walker.ledger_.prefixes[s], prefix);
+      }
       if (is_done) last.ledger_.prefixes[s] = prefix;
     }
     last.check_range();
@@ -187,7 +199,7 @@ class Walker {
 
   void write_totals() {
     for (int64_t s = 0; s < slots_; ++s) {
-      store_result(stage_.totals() + s * Sweep::kLinesPerSlot, Mask(kLanes),
+      store_result(stage_.totals(kOutput) + s * Sweep::kLinesPerSlot, Mask(kLanes),
                    A::read(ledger_.prefixes[s]));
     }
     stage_.write_totals(bundle_);
@@ -197,7 +209,8 @@ class Walker {
   // Emits the blocks' results, given the prefixes at their start and the adjoints at their end.
   void finish() {
     Factor* const prefixes = ledger_.prefixes;
-    if (p_.backward && is_alive()) {
+    if (health_ == Health::kBroken) return;
+    if (p_.backward) {
       for (int64_t k = blocks_ - 1; k >= 0; --k) {
         Factor* const entering = k ? ledger_.checkpoints + (k - 1) * slots_ : prefixes;
         for (int64_t s = 0; k && s < slots_; ++s) entering[s] = prefixes[s] * entering[s];
@@ -206,7 +219,7 @@ class Walker {
         commit(k, cells.result);
       }
       check(ledger_.adjoints);
-    } else if (!p_.backward && !is_total()) {
+    } else if (!is_total()) {
       const auto sweep = p_.readout == Readout::kInclusive
                              ? Sweep::template forward<Readout::kInclusive>
                              : Sweep::template forward<Readout::kExclusive>;
@@ -232,6 +245,7 @@ class Walker {
     const Health health = take_range_flags();
     // Careful numbers raise flags only for results, and with good reason.
     if (!A::kFast || health <= health_) return;
+    // There is no excuse for an underflow if the result is itself a double.
     health_ = std::is_same_v<T, double> ? Health::kBroken : health;
   }
 
@@ -250,12 +264,23 @@ class Walker {
 
   // An underflow errs by 2^-1075. That cannot show in a float, whose ulp is at least 2^-149, unless
   // something magnifies it. A gradient and a direction give 2^128 each at most, and there are fewer
-  // than 2^128 such errors, so it is harmless if no run of factors can give 2^512.
-  void excuse_underflow(int64_t steps) {
-    T largest = 1;
-    for (int64_t k = 0; k < blocks_; ++k)
-      largest = std::max(largest, stage_.largest_factor(block(k)));
-    health_ = steps * std::log2(largest) <= 512 ? Health::kSound : Health::kBroken;
+  // than 2^128 such errors, so it is harmless if a line's factors cannot give 2^512.
+  void excuse_underflow([[maybe_unused]] int64_t parts) {
+    if constexpr (A::kFast && std::is_same_v<T, float>) {
+      using Bound = Algebra<Growth, false>;
+      V* const growth = reinterpret_cast<V*>(ledger_.prefixes);
+      reset(growth, Bound::one());
+      for (int64_t k = 0; k < blocks_; ++k) {
+        Sweeps<Bound, T>::template forward<Readout::kTotal>(read<Bound>(k, 1, false, false),
+                                                            growth);
+      }
+      V largest{};
+      for (int64_t s = 0; s < slots_; ++s) largest = largest < growth[s] ? growth[s] : largest;
+      bool is_harmless = take_range_flags() == Health::kSound;
+      const double limit = std::ldexp(1.0, 512 / parts);
+      for (int k = 0; k < kLanes; ++k) is_harmless &= largest[k] <= limit;
+      health_ = is_harmless ? Health::kSound : Health::kBroken;
+    }
   }
 
   const Params& p_;

@@ -1,6 +1,7 @@
-// Every op is a scan of the prefixes and, in the backward pass, one of the suffixes. A line of one
-// tile takes one kernel. A longer one takes three: `survey` sums up each tile, `link` scans those
-// sums, and `finish` does each tile, knowing what enters it. No block waits for another.
+// Every op is a scan of the prefixes and, in the backward pass, one of the suffixes. A team takes a
+// span of one or more tiles. If that is not the whole line, it takes three kernels: `survey` sums
+// up each span, `link` scans those sums, and `finish` does each span, knowing what enters it. No
+// block waits for another.
 //
 // The numbers are always careful: a GPU has no range flags, and has arithmetic to spare.
 #include "offsets.cuh"
@@ -9,30 +10,55 @@
 namespace gradops::prodgrad {
 namespace {
 
-// A stretch for each tile of each line, or null if a team takes its tiles in turn.
 template <class P>
-struct Links {
+struct Spans {
+  int64_t count;  // In each line.
+  int64_t tiles;  // In each span.
+  // A stretch for each span of each line, unless there is only one.
   Stretch<typename P::Factor>* prefixes;
   Stretch<typename P::Suffix>* suffixes;
 };
 
+// One span of one group of lines, as a thread sees it.
+template <class P>
+struct Task {
+  const Params& p;
+  const Teams& teams;
+  int64_t line, link, first_tile, last_tile;
+
+  __device__ __forceinline__ Task(const Params& p, const Teams& teams, const Spans<P>& spans,
+                                  int64_t index)
+      : p(p), teams(teams) {
+    line = teams.line(cuda::peel(index, teams.groups));
+    link = spans.count > 1 && line < teams.lines ? index * teams.lines + line : -1;
+    first_tile = index * spans.tiles;
+    last_tile = lesser(first_tile + spans.tiles, teams.tiles) - 1;
+  }
+
+  __device__ __forceinline__ P pack(int64_t tile) const {
+    return P(p, line, tile * teams.members + teams.member());
+  }
+};
+
 template <class P>
 __global__ void __launch_bounds__(kThreads, 1)
-    survey(const __grid_constant__ Params p, const Teams teams, const Links<P> links) {
-  for (int64_t task = blockIdx.x; task < teams.tiles * teams.groups; task += gridDim.x) {
-    int64_t tile = task;
-    const int64_t line = teams.line(cuda::peel(tile, teams.groups));
-    const bool writes = teams.member() == 0 && line < teams.lines;
-    const P pack(p, line, tile * teams.members + teams.member());
-
+    survey(const __grid_constant__ Params p, const Teams teams, const Spans<P> spans) {
+  for (int64_t index = blockIdx.x; index < spans.count * teams.groups; index += gridDim.x) {
+    const Task<P> task(p, teams, spans, index);
     auto prefix = P::no_prefix();
-    scan<false>(teams, pack.prefix(), prefix);
-    if (writes) links.prefixes[tile * teams.lines + line] = prefix;
-    if constexpr (P::kBackward) {
-      auto suffix = P::no_suffix();
-      scan<true>(teams, pack.suffix(), suffix);
-      if (writes) links.suffixes[tile * teams.lines + line] = suffix;
+    [[maybe_unused]] auto suffix = P::no_suffix();
+    for (int64_t tile = task.first_tile; tile <= task.last_tile; ++tile) {
+      const P pack = task.pack(tile);
+      scan<false>(teams, pack.prefix(), prefix);
+      if constexpr (P::kBackward) {
+        auto later = P::no_suffix();
+        scan<true>(teams, pack.suffix(), later);
+        suffix = suffix.after(later);
+      }
     }
+    if (task.link < 0 || teams.member() != 0) continue;
+    spans.prefixes[task.link] = prefix;
+    if constexpr (P::kBackward) spans.suffixes[task.link] = suffix;
   }
 }
 
@@ -56,27 +82,53 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <class P>
-__global__ void __launch_bounds__(kThreads, 1)
-    finish(const __grid_constant__ Params p, const Teams teams, const Links<P> links,
-           int64_t first_task, int64_t tasks) {
-  for (int64_t task = first_task + blockIdx.x; task < tasks; task += gridDim.x) {
-    int64_t tile = task;
-    const int64_t line = teams.line(cuda::peel(tile, teams.groups));
-    auto prefix = P::no_prefix();
-    [[maybe_unused]] auto suffix = P::no_suffix();
-    if (links.prefixes && line < teams.lines) {
-      prefix = links.prefixes[tile * teams.lines + line];
-      if constexpr (P::kBackward) suffix = links.suffixes[tile * teams.lines + line];
-    }
+__device__ __forceinline__ void finish_forward(const Task<P>& task,
+                                               Stretch<typename P::Factor> prefix) {
+  for (int64_t tile = task.first_tile; tile <= task.last_tile; ++tile) {
+    const P pack = task.pack(tile);
+    pack.write_output(scan<false>(task.teams, pack.prefix(), prefix).value);
+  }
+}
 
-    for (const int64_t end = links.prefixes ? tile + 1 : teams.tiles; tile < end; ++tile) {
-      const P pack(p, line, tile * teams.members + teams.member());
-      const auto entering = scan<false>(teams, pack.prefix(), prefix).value;
-      if constexpr (P::kBackward) {
-        pack.write_gradient(entering, scan<true>(teams, pack.suffix(), suffix).value);
-      } else {
-        pack.write_output(entering);
-      }
+// It meets the tiles last to first, so it first notes the prefix that enters each. A line of
+// several tiles has a team of several warps, so the barriers within `scan` also order these notes.
+template <class P>
+__device__ __forceinline__ void finish_backward(const Task<P>& task,
+                                                Stretch<typename P::Factor> prefix,
+                                                Stretch<typename P::Suffix> suffix) {
+  const Teams& teams = task.teams;
+  const auto note = [&](int64_t tile) -> auto& {
+    auto* const notes =
+        cuda::shared_memory<unsigned char>() + shared_bytes<typename P::Suffix>(teams);
+    const int index = (tile - task.first_tile) * teams.abreast + threadIdx.x % teams.abreast;
+    return reinterpret_cast<decltype(prefix)*>(notes)[index];
+  };
+  for (int64_t tile = task.first_tile; tile < task.last_tile; ++tile) {
+    if (teams.member() == 0) note(tile) = prefix;
+    scan<false>(teams, task.pack(tile).prefix(), prefix);
+  }
+  for (int64_t tile = task.last_tile; tile >= task.first_tile; --tile) {
+    if (tile < task.last_tile) prefix = note(tile);
+    const P pack = task.pack(tile);
+    const auto entering = scan<false>(teams, pack.prefix(), prefix).value;
+    pack.write_gradient(entering, scan<true>(teams, pack.suffix(), suffix).value);
+  }
+}
+
+template <class P>
+__global__ void __launch_bounds__(kThreads, 1)
+    finish(const __grid_constant__ Params p, const Teams teams, const Spans<P> spans,
+           int64_t first) {
+  for (int64_t index = first + blockIdx.x; index < spans.count * teams.groups; index += gridDim.x) {
+    const Task<P> task(p, teams, spans, index);
+    auto prefix = P::no_prefix();
+    if (task.link >= 0) prefix = spans.prefixes[task.link];
+    if constexpr (P::kBackward) {
+      auto suffix = P::no_suffix();
+      if (task.link >= 0) suffix = spans.suffixes[task.link];
+      finish_backward(task, prefix, suffix);
+    } else {
+      finish_forward(task, prefix);
     }
   }
 }
@@ -87,50 +139,58 @@ class Plan {
   explicit Plan(const Params& p)
       : p_(p),
         teams_(p.lines.size, p.lines_are_adjacent() ? p.lines.dim[0].size : 1, P::per_line(p)) {
-    // The forward pass can carry its prefix from tile to tile, given lines enough to fill a GPU.
-    constexpr int64_t kEnoughBlocks = 1024;
-    const bool is_linked = teams_.tiles > 1 && (P::kBackward || teams_.groups < kEnoughBlocks);
-    links_ = is_linked ? teams_.tiles * teams_.lines : 0;
+    // The forward pass takes no notes, so it can do whole lines, given enough to fill a GPU.
+    const bool is_whole = !P::kBackward && teams_.groups >= kEnoughBlocks;
+    const int64_t most =
+        is_whole ? teams_.tiles : ceil_div(kStepsPerSpan, teams_.members * P::kSteps);
+    tiles_per_span_ = even_part(teams_.tiles, most);
+    spans_ = ceil_div(teams_.tiles, tiles_per_span_);
   }
 
   int64_t workspace_bytes() const {
-    return links_ * (sizeof(Stretch<Factor>) + P::kBackward * sizeof(Stretch<Suffix>));
+    return links() * (sizeof(Stretch<Factor>) + P::kBackward * sizeof(Stretch<Suffix>));
   }
 
   void run(void* workspace, Stream stream) const {
-    const auto shape = [&](int64_t blocks, const Teams& teams) {
-      return cuda::Launch{blocks, kThreads, shared_bytes<Suffix>(teams), stream};
+    const auto shape = [&](int64_t blocks, const Teams& teams, int64_t notes = 0) {
+      const int64_t note_bytes = notes * teams.abreast * sizeof(Stretch<Factor>);
+      return cuda::Launch{blocks, kThreads, shared_bytes<Suffix>(teams) + note_bytes, stream};
     };
-    if (!links_) {
-      return cuda::launch(finish<P>, shape(teams_.groups, teams_), p_, teams_, {}, 0,
-                          teams_.groups);
-    }
-
     auto* const prefixes = static_cast<Stretch<Factor>*>(workspace);
-    const Links<P> links{prefixes, reinterpret_cast<Stretch<Suffix>*>(prefixes + links_)};
-    const int64_t tiles = teams_.tiles, tasks = tiles * teams_.groups;
-    cuda::launch(survey<P>, shape(tasks, teams_), p_, teams_, links);
+    auto* const suffixes = reinterpret_cast<Stretch<Suffix>*>(prefixes + links());
+    const Spans<P> spans{spans_, tiles_per_span_, prefixes, suffixes};
+    const int64_t tasks = spans_ * teams_.groups;
 
-    const Teams linkers(teams_.lines, teams_.lines, tiles);
-    const cuda::Launch linking = shape(linkers.groups, linkers);
-    cuda::launch(link<Factor>, linking, linkers, links.prefixes, tiles, false, P::no_prefix());
-    if constexpr (P::kBackward) {
-      cuda::launch(link<Suffix>, linking, linkers, links.suffixes, tiles, true, P::no_suffix());
+    if (spans_ > 1) {
+      cuda::launch(survey<P>, shape(tasks, teams_), p_, teams_, spans);
+      const Teams linkers(teams_.lines, teams_.lines, spans_);
+      const cuda::Launch linking = shape(linkers.groups, linkers);
+      cuda::launch(link<Factor>, linking, linkers, prefixes, spans_, false, P::no_prefix());
+      if constexpr (P::kBackward) {
+        cuda::launch(link<Suffix>, linking, linkers, suffixes, spans_, true, P::no_suffix());
+      }
     }
 
-    // The total of a whole line comes out of its last tile.
+    // The total of a whole line comes out of its last span.
     const bool only_last = !P::kBackward && p_.readout == Readout::kTotal && !p_.is_segmented();
     const int64_t first = only_last ? tasks - teams_.groups : 0;
-    cuda::launch(finish<P>, shape(tasks - first, teams_), p_, teams_, links, first, tasks);
+    const int64_t notes = P::kBackward ? tiles_per_span_ - 1 : 0;
+    cuda::launch(finish<P>, shape(tasks - first, teams_, notes), p_, teams_, spans, first);
   }
 
  private:
   using Factor = typename P::Factor;
   using Suffix = typename P::Suffix;
 
+  static constexpr int64_t kEnoughBlocks = 1024;
+  // Enough to keep the workspace a small part of the input.
+  static constexpr int64_t kStepsPerSpan = 1024;
+
+  int64_t links() const { return spans_ > 1 ? spans_ * teams_.lines : 0; }
+
   const Params& p_;
   Teams teams_;
-  int64_t links_;
+  int64_t tiles_per_span_, spans_;
 };
 
 // Calls f(Plan), unless there are no factors.

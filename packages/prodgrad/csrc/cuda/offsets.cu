@@ -15,7 +15,8 @@ __global__ void write_empty_totals(const __grid_constant__ Params p) {
   cuda::grid_stride(p.segments.count * p.lines.size, [&](int64_t segment) {
     const int64_t line = cuda::peel(segment, p.lines.size);
     if (p.segments.bound(segment) < p.segments.bound(segment + 1)) return;
-    const int64_t offset = p.lines.offset(line, kOutput) + segment * p.segments.total_stride;
+    const int64_t offset =
+        p.lines.offset(line, kOutput) + segment * p.segments.totals.stride[kOutput];
     at_element<Float>(p, kOutput, offset,
                       [&]<class T>(T* to) { *to = narrow<T>(p.empty_result()); });
   });

@@ -47,13 +47,16 @@ class Pack {
     step_ = (p.steps.rank > 1 ? index * run : 0) + within;
     count_ = line < p.lines.size && step_ < p.steps.size ? lesser(run - within, kSteps) : 0;
 
-    for_each_step([&](int k) { x_[k] = 1, v_[k] = 0, g_[k] = 0, total_[k] = -1; });
+    for_each_step(
+        [&](int k) { x_[k] = 1, v_[k] = 0, g_[k] = 0, g_slope_[k] = 0, segment_[k] = -1; });
     if (count_ == 0) return;
     read(kInput, x_);
     if (A::kDirected) read(kDirection, v_);
     if (Kind == Pass::kScanBackward) read(kOutput, g_);
+    if (Kind == Pass::kScanBackward && has_grad_direction()) read(kGradDirection, g_slope_);
     find_segments();
-    if (Kind == Pass::kTotalBackward) read_total_gradients();
+    if (Kind == Pass::kTotalBackward) read_totals(kOutput, g_);
+    if (Kind == Pass::kTotalBackward && has_grad_direction()) read_totals(kGradDirection, g_slope_);
   }
 
   __device__ __forceinline__ Stretch<Factor> prefix() const {
@@ -70,9 +73,8 @@ class Pack {
       y[k] = A::read(p_.readout == Readout::kExclusive ? before : after);
     });
     if (p_.readout != Readout::kTotal) return write(kOutput, y);
-    for_each_step([&](int k) {
-      if (!is_end(k) || total_[k] < 0) return;
-      at_element<Float>(p_, kOutput, total_[k], [&]<class T>(T* to) { *to = narrow<T>(y[k]); });
+    for_each_total(kOutput, [&]<class T>(int k, T* total) {
+      if (is_end(k)) *total = narrow<T>(y[k]);
     });
   }
 
@@ -84,7 +86,7 @@ class Pack {
       if constexpr (Kind == Pass::kScanBackward) {
         dx[k] = A::read(prefixes[k] * rest);
       } else {
-        dx[k] = A::read(prefixes[k] * rest * A::weight(g_[k]));
+        dx[k] = A::read(prefixes[k] * rest * weight(k));
       }
     });
     write(kGradInput, dx);
@@ -98,6 +100,11 @@ class Pack {
   }
 
   __device__ __forceinline__ bool is_end(int k) const { return ends_ >> k & 1; }
+
+  __device__ __forceinline__ auto weight(int k) const { return A::weight(g_[k], g_slope_[k]); }
+  __device__ __forceinline__ bool has_grad_direction() const {
+    return A::kDirected && p_.data[kGradDirection];
+  }
 
   // Calls visit(k, prefix before, prefix after), and returns the prefix of the next pack.
   template <class F>
@@ -119,10 +126,10 @@ class Pack {
       if (is_end(k)) suffix = no_suffix().value;
       if constexpr (Kind == Pass::kScanBackward) {
         const bool is_inclusive = p_.readout == Readout::kInclusive;
-        if (is_inclusive) suffix.shift = suffix.shift + A::weight(g_[k]);
+        if (is_inclusive) suffix.shift = suffix.shift + weight(k);
         visit(k, suffix.shift);
         suffix = {factor * suffix.scale, factor * suffix.shift};
-        if (!is_inclusive) suffix.shift = suffix.shift + A::weight(g_[k]);
+        if (!is_inclusive) suffix.shift = suffix.shift + weight(k);
       } else {
         visit(k, suffix);
         suffix = factor * suffix;
@@ -133,28 +140,34 @@ class Pack {
 
   __device__ __forceinline__ void find_segments() {
     const Segments& segments = p_.segments;
-    const int64_t first_total = Kind == Pass::kScanBackward ? 0 : p_.lines.offset(line_, kOutput);
     int64_t segment = p_.is_segmented() ? segments.find(step_) : 0;
     for_each_step([&](int k) {
       if (k >= count_) return;
       const int64_t step = step_ + k;
       if (p_.is_segmented() && k && is_end(k - 1)) segment = segments.find(step, segment);
       if (p_.is_segmented() && (segment < 0 || segment == segments.count)) {
-        x_[k] = 1, v_[k] = 0, g_[k] = 0, ends_ |= 1 << k;
+        x_[k] = 1, v_[k] = 0, g_[k] = 0, g_slope_[k] = 0, ends_ |= 1 << k;
         return;
       }
       ends_ |= (step + 1 >= (p_.is_segmented() ? segments.bound(segment + 1) : p_.steps.size)) << k;
-      total_[k] = first_total + segment * segments.total_stride;
+      segment_[k] = segment;
     });
   }
 
-  __device__ __forceinline__ void read_total_gradients() {
-    for_each_step([&](int k) {
-      if (total_[k] < 0) return;
-      g_[k] = 1;
-      if (!p_.data[kOutput]) return;
-      at_element<Float>(p_, kOutput, total_[k], [&](auto* from) { g_[k] = widen(*from); });
+  // Calls f(k, address) for the total of each step that has one.
+  template <class F>
+  __device__ __forceinline__ void for_each_total(Operand operand, F&& f) const {
+    if (count_ == 0) return;
+    at_element<Float>(p_, operand, p_.lines.offset(line_, operand), [&](auto* first) {
+      for_each_step([&](int k) {
+        if (segment_[k] >= 0) f(k, first + segment_[k] * p_.segments.totals.stride[operand]);
+      });
     });
+  }
+
+  __device__ __forceinline__ void read_totals(Operand operand, Float (&values)[kSteps]) const {
+    if (!p_.data[operand]) return for_each_step([&](int k) { values[k] = segment_[k] >= 0; });
+    for_each_total(operand, [&](int k, auto* total) { values[k] = widen(*total); });
   }
 
   template <class F>
@@ -177,8 +190,8 @@ class Pack {
   int64_t line_, step_;
   int count_;
   unsigned ends_ = 0;  // Bit k says that step k is the last of its segment or line.
-  Float x_[kSteps], v_[kSteps], g_[kSteps];
-  int64_t total_[kSteps];  // Where each step's total is in the output, or -1.
+  Float x_[kSteps], v_[kSteps], g_[kSteps], g_slope_[kSteps];
+  int64_t segment_[kSteps];  // Or -1.
 };
 
 }  // namespace gradops::prodgrad

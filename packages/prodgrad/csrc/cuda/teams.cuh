@@ -48,7 +48,7 @@ struct Stretch {
 };
 
 template <class T>
-int64_t shared_bytes(const Teams& teams) {
+GRADOPS_INLINE int64_t shared_bytes(const Teams& teams) {
   return kWarps * teams.abreast * sizeof(Stretch<T>);
 }
 

@@ -72,9 +72,12 @@ def segment_of_each_row(offsets: Tensor, rows: int) -> Tensor:
 
 
 def _dimension(dim: Any, rank: int) -> int:
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+    if isinstance(dim, bool):
         raise TypeError(f"dim must be an int, but is {dim!r}")
-    index, count = operator.index(dim), max(rank, 1)
+    try:
+        index, count = operator.index(dim), max(rank, 1)
+    except TypeError:
+        raise TypeError(f"dim must be an int, but is {dim!r}") from None
     if not -count <= index < count:
         raise IndexError(f"dim must be from {-count} to {count - 1}, but is {index}")
     return index % count

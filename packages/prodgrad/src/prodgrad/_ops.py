@@ -41,9 +41,11 @@ def _forward(x: Tensor, directions: list[Tensor], offsets: Tensor | None, *optio
     return op(x, _pack(directions), offsets, *options)
 
 
-def _backward(x: Tensor, directions: list[Tensor], *rest: Any) -> Tensor:
+def _backward(
+    x: Tensor, directions: list[Tensor], offsets: Tensor | None, g: Tensor | None, *form: Any
+) -> Tensor:
     op = product_backward if len(directions) < 2 else higher_product_backward
-    return op(x, _pack(directions), *rest)
+    return op(x, _pack(directions), offsets, g, None, *form)
 
 
 def _pack(directions: list[Tensor]) -> Tensor | None:
@@ -123,9 +125,16 @@ class Product(Operator):
 
 
 class ProductBackward(Operator):
-    """With no `grad_output`, that of a total is ones."""
+    """With no `grad_output`, that of a total is ones.
 
-    schema = f"product_backward({_TENSORS}, Tensor? grad_output, {_FORM}) -> Tensor"
+    `grad_direction` goes with one direction, and is how `grad_output` moves meanwhile. It adds the
+    plain gradient for it before anything is rounded, since the two parts may cancel.
+    """
+
+    schema = (
+        f"product_backward({_TENSORS}, Tensor? grad_output, Tensor? grad_direction, {_FORM})"
+        " -> Tensor"
+    )
 
     vmap = staticmethod(_vmap)
 
@@ -134,37 +143,45 @@ class ProductBackward(Operator):
         return torch.empty_like(x)
 
     @staticmethod
-    def reference(
-        x: Tensor, packed: Tensor | None, offsets: Tensor | None, g: Tensor | None, *form: Any
-    ) -> Tensor:
-        dx = _portable.product_backward(x, _unpack(packed, x), offsets, g, Form(*form))
+    def reference(x: Tensor, packed: Tensor | None, offsets: Tensor | None, *rest: Any) -> Tensor:
+        g, w, *form = rest
+        dx = _portable.product_backward(x, _unpack(packed, x), offsets, g, w, Form(*form))
         return torch.empty_like(x).copy_(dx)
 
     @staticmethod
     def save(ctx: Context, needs: Needs, *tensors: Any) -> None:
-        *factors, g = tensors
-        ctx.save_for_backward(*factors, g if needs[0] or needs[1] else None)
-        ctx.grad_dtype = g.dtype if needs[3] else None
+        *factors, g, w = tensors
+        ctx.save_for_backward(*factors, g if any(needs[:2]) else None, w if needs[0] else None)
+        ctx.dtypes = [None if grad is None else grad.dtype for grad in (g, w)]
 
     @staticmethod
     def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
-        x, packed, offsets, g = saved
+        x, packed, offsets, g, w = saved
         directions, rest = _unpack(packed, x), (offsets, g, *ctx.options)
-        dx = dv = dg = None
+        dx = dv = dg = dw = None
         if needs[0]:
             dx = _backward(x, [*directions, grad], *rest)
+            if w is not None:
+                dx = dx + _backward(x, [grad], offsets, w, *ctx.options)
         if needs[1]:
             dv = _pack([_backward(x, [*kept, grad], *rest) for kept in _without_each(directions)])
         if needs[3]:
-            dg = _forward(x, [*directions, grad], offsets, *ctx.options, ctx.grad_dtype)
-        return dx, dv, None, dg
+            dg = _forward(x, [*directions, grad], offsets, *ctx.options, ctx.dtypes[0])
+        if needs[4]:
+            dw = _forward(x, [grad], offsets, *ctx.options, ctx.dtypes[1])
+        return dx, dv, None, dg, dw
 
     @staticmethod
     def jvp(op: Any, primals: Tensors, tangents: Tensors, options: Sequence[Any]) -> Tensor:
-        x, packed, offsets, g = primals
-        terms = [_backward(x, moved, offsets, g, *options) for moved in _moved(primals, tangents)]
-        if tangents[3] is not None:
-            terms.append(op(x, packed, offsets, tangents[3].to(g.dtype), *options))
+        (x, packed, offsets, g, w), (dx, _, _, dg, dw) = primals, tangents
+        dx, dg, dw = (t if t is None else t.to(p.dtype) for t, p in [(dx, x), (dg, g), (dw, w)])
+        if packed is None and dx is not None:
+            return op(x, dx, offsets, g, dg, *options)
+        parts = [(moved, g) for moved in _moved(primals, tangents)]
+        parts += [] if dg is None else [(_unpack(packed, x), dg)]
+        parts += [] if w is None or dx is None else [([dx], w)]
+        parts += [] if dw is None else [([], dw)]
+        terms = [_backward(x, directions, offsets, grad, *options) for directions, grad in parts]
         return reduce(torch.add, terms)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._form import Form, from_lines, segment_of_each_row, to_lines
-from ._wide import Number, factor, fieldwise, weight
+from ._wide import Dual, Number, factor, fieldwise, weight
 
 # Each factor takes hundreds of bytes on the way, so lines are done a few at a time.
 _FACTORS_AT_ONCE = 2**18
@@ -35,30 +35,27 @@ def product(x: Tensor, directions: list[Tensor], offsets: Tensor | None, form: F
 
 
 def product_backward(
-    x: Tensor, directions: list[Tensor], offsets: Tensor | None, g: Tensor | None, form: Form
+    x: Tensor,
+    directions: list[Tensor],
+    offsets: Tensor | None,
+    g: Tensor | None,
+    grad_direction: Tensor | None,
+    form: Form,
 ) -> Tensor:
     order = len(directions)
+    if grad_direction is not None and order != 1:
+        raise RuntimeError(f"grad_direction needs one direction, but there are {order}")
     lines = _Lines(x, offsets, form, order)
 
-    def backward(x: Tensor, gains: Tensor, *directions: Tensor) -> Tensor:
+    def backward(x: Tensor, gains: Tensor, slopes: Tensor, *directions: Tensor) -> Tensor:
         factors = factor(x, directions)
         prefixes = _recur(factors, lines.is_first, weight(lines.is_first.to(x.dtype), order))
-        adjoints = _recur(_flip(factors), _flip(lines.is_last), weight(_flip(gains), order))
+        shift = Dual(weight(gains, 0), weight(slopes, 0)) if order == 1 else weight(gains, order)
+        adjoints = _recur(_flip(factors), _flip(lines.is_last), _flip(shift))
         return (prefixes * _flip(adjoints)).read()
 
-    # What the product up to and including each step gains from the output.
-    factors = lines.arrange(x)
-    if g is None:
-        gains = lines.is_last.to(factors.dtype).expand_as(factors)
-    elif form.readout == "total":
-        totals = g.reshape(len(lines.offsets) - 1, factors.shape[1]).to(factors.dtype)
-        totals = torch.cat([totals, totals.new_zeros(1, totals.shape[1])])
-        gains = totals[lines.segments].where(lines.is_last, 0)
-    elif form.readout == "exclusive":
-        gains = lines.arrange(g).roll(-1, 0).where(~lines.is_last, 0)
-    else:
-        gains = lines.arrange(g)
-    dx = lines.map(backward, factors, gains, *map(lines.arrange, directions))
+    matrices = lines.arrange(x), lines.gains(g, absent=1), lines.gains(grad_direction, absent=0)
+    dx = lines.map(backward, *matrices, *map(lines.arrange, directions))
     return lines.restore(dx.where(lines.is_covered, 0))
 
 
@@ -87,6 +84,18 @@ class _Lines:
         lines = to_lines(tensor, self._form.dims).to(self._dtype)
         lines = lines.reshape(len(lines), self._others.numel())
         return lines.flip(0) if self._form.reverse else lines
+
+    def gains(self, g: Tensor | None, absent: float) -> Tensor:
+        """What the product up to and including each step gains from the output's gradient."""
+        if g is None:
+            return (self.is_last.to(self._dtype) * absent).expand(-1, self._others.numel())
+        if self._form.readout == "inclusive":
+            return self.arrange(g)
+        if self._form.readout == "exclusive":
+            return self.arrange(g).roll(-1, 0).where(~self.is_last, 0)
+        totals = g.reshape(len(self.offsets) - 1, self._others.numel()).to(self._dtype)
+        totals = torch.cat([totals, totals.new_zeros(1, totals.shape[1])])
+        return totals[self.segments].where(self.is_last, 0)
 
     def restore(self, lines: Tensor) -> Tensor:
         lines = lines.flip(0) if self._form.reverse else lines

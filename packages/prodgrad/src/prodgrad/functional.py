@@ -62,8 +62,7 @@ def cumprod(
 def leave_one_out(input: Tensor, dim: Dims) -> Tensor:
     """output[i] is the product of all the factors along `dim` but input[i]. Nothing is divided."""
     check_tensor(input, "input")
-    form = total(input, dim)
-    return _product_backward(_cast(input, _autocast_dtype(input, form)), None, form)
+    return _product_backward(input, None, total(input, dim))
 
 
 def prod_backward(
@@ -72,7 +71,7 @@ def prod_backward(
     """The gradient of `prod(input, dim, keepdim)`: `grad_output` times `leave_one_out`.
 
     `grad_output` has that product's shape, and the input's dtype or, beside a 16-bit input,
-    float32. The result has the input's dtype, under autocast too.
+    float32. The result has the input's dtype.
     """
     check_tensor(grad_output, "grad_output")
     check_tensor(input, "input")
@@ -127,7 +126,7 @@ def _product(
 
 
 def _product_backward(input: Tensor, grad_output: Tensor | None, form: Form) -> Tensor:
-    output = _ops.product_backward(_at_least_1d(input), None, None, grad_output, *form)
+    output = _ops.product_backward(_at_least_1d(input), None, None, grad_output, None, *form)
     return output if input.dim() else output.squeeze(0)
 
 
@@ -172,10 +171,6 @@ def _autocast_dtype(input: Tensor, form: Form) -> torch.dtype:
 def _is_read_as(input: Tensor, dtype: torch.dtype) -> bool:
     """Whether the kernels pair the input with an output of that dtype, with no copy."""
     return dtype == input.dtype or (dtype == torch.float32 and input.dtype in _HALF_DTYPES)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
 def _at_least_1d(input: Tensor) -> Tensor:
