@@ -101,6 +101,13 @@ def underflowing(case: Case) -> Case:
     return replace(case, draw=lambda shape: 1 - torch.rand(shape), tolerance=256)
 
 
+def drifting(case: Case) -> Case:
+    """Factors on both sides of 1, whose product slowly leaves float64's range."""
+    return replace(
+        case, name=f"{case.name}, 0.9 to 1.1", draw=lambda shape: 0.9 + 0.2 * torch.rand(shape)
+    )
+
+
 MAIN = [
     prod_case((4096, 1024), 1),
     prod_case((1024, 4096), 0),
@@ -144,7 +151,8 @@ GROUPS = [
             in_dtype(underflowing(cumprod_case((2048, 2048), dim)), dtype)
             for dtype in (torch.float32, torch.float64)
             for dim in (1, 0)
-        ],
+        ]
+        + [drifting(prod_case((4194304,), None)), drifting(cumprod_case((4194304,), 0))],
     ),
     Group("call overhead", [prod_case((32, 100), 1), cumprod_case((32, 100), 1)]),
 ]

@@ -101,6 +101,32 @@ def test_an_underflow_of_float64_that_is_undone(bits, count, shape, device):
         torch.testing.assert_close(actual, torch.full_like(actual, expected), **tolerance)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("depth", "recovery"), [(330, 0), (330, 0.8), (500, 1.1), (3000, 0), (3000, 1)]
+)
+def test_a_long_line_that_sinks_slowly_and_recovers(depth, recovery, threads, set_threads, device):
+    exponents = torch.zeros(2, 30000, dtype=torch.float64)
+    exponents[0, torch.randperm(30000)[:depth]] = -1
+    exponents[1, torch.randperm(30000)[: int(depth * recovery)]] = 1
+    set_threads(threads)
+    for line in exponents.flatten(), exponents.flatten().flip(0):
+        x = line.exp2().to(device, torch.float32)
+        assert_is(prod(x), line.sum().exp2().item())
+        expected = (line.sum() - line + 60).exp2().to(x)
+        assert torch.equal(prod_backward(x.new_tensor(2.0**60), x), expected)
+
+        running = line.cumsum(0)
+        assert torch.equal(cumprod(x, 0), running.exp2().to(x))
+        for weighted in [100], [29000], [59000], [100, 59000]:
+            upstream = torch.zeros_like(x).index_fill_(0, torch.tensor(weighted, device=device), 1)
+            (grad,) = torch.func.vjp(lambda x: cumprod(x, 0), x)[1](upstream)
+            steps = torch.arange(len(x))
+            terms = [(running[t] - line).exp2().where(steps <= t, 0) for t in weighted]
+            torch.testing.assert_close(grad, sum(terms).to(x), rtol=torch.finfo().eps, atol=0)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_long_decay(dim, device):
     x = torch.full((3000, 9), 0.5).movedim(0, dim).contiguous().to(device).requires_grad_()

@@ -23,15 +23,25 @@ inline constexpr int kChains = 4;
 template <class Number>
 inline constexpr int kAbreast = greater(kChains * sizeof(V) / sizeof(Number), 1);
 
-// Rounds to T. AVX-512 can do so without raising a range flag, which would be a false alarm.
+// Rounding a result to a tiny float raises the underflow flag, which is a false alarm. AVX-512 can
+// suppress it. Elsewhere it takes several instructions, so it is done only if `is_faint`.
 template <class T>
-GRADOPS_INLINE void store_result(T* to, Mask mask, V result) {
-#ifdef __AVX512F__
+GRADOPS_INLINE void store_result(T* to, Mask mask, V result, [[maybe_unused]] bool is_faint) {
   if constexpr (std::is_same_v<T, float>) {
+#ifdef __AVX512F__
     const auto floats = _mm512_maskz_cvt_roundpd_ps(-1, result, _MM_FROUND_NO_EXC);
     return cpu::Prefix<cpu::Vec<float, kLanes>>(mask.count()).store(to, floats);
-  }
+#else
+    if (is_faint) [[unlikely]] {
+      // Doubles near 2^-97 are spaced like the subnormal floats, so narrowing is then exact.
+      using Bits = cpu::Indices<V>;
+      const Bits sign = bits::cast<Bits>(result) & INT64_MIN;
+      const V magnitude = bits::cast<V>(bits::cast<Bits>(result) ^ sign);
+      const V lever = magnitude < 0x1p-126 ? V{} + 0x1p-97 : V{};
+      result = bits::cast<V>(bits::cast<Bits>(magnitude + lever - lever) | sign);
+    }
 #endif
+  }
   mask.store(to, result);
 }
 
@@ -56,6 +66,7 @@ struct Block {
   Matrix<T> input, direction, grad, grad_direction, result;
   int64_t planes, lines, segments;
   const int64_t* bounds;  // Segment k has the steps from bounds[k] to bounds[k + 1].
+  bool is_faint = false;  // A hint that the results are tiny.
 
   GRADOPS_INLINE typename A::Factor factor(int64_t row, int64_t column, Mask mask) const {
     return A::factor(mask.load(input.at(row, column)),
@@ -69,7 +80,7 @@ struct Block {
   }
 
   GRADOPS_INLINE void emit(int64_t row, int64_t column, Mask mask, auto number) const {
-    store_result(result.at(row, column), mask, A::read(number));
+    store_result(result.at(row, column), mask, A::read(number), is_faint);
   }
 
   GRADOPS_INLINE void prefetch_factors(int64_t row, int64_t column) const {

@@ -18,11 +18,15 @@ bool runs_along(const Params& p) {
 }
 
 int64_t lines_along(const Params& p, int64_t length, int64_t workers) {
+  // A few lines that are woven into each other share cache lines, so one worker takes them all.
+  const Dim& line = p.lines.dim[0];
+  const bool is_woven = line.spacing() < p.steps.dim[p.steps.rank - 1].spacing();
+  if (is_woven && line.size <= 4 && p.steps.size >= kLeastStepsAlong) return line.size;
   if (p.is_segmented() || length > kCells) return 1;
   // Lines that are swept where they lie need not fit the cache together.
   const bool is_in_place = p.steps.dim[0].stride[kInput] == 1 && size_of(p.dtype[kInput]) >= 4;
   const int64_t share = ceil_div(p.lines.size, workers > 1 ? 4 * workers : 1);
-  return std::min({(is_in_place ? 16 : 1) * kCells / length, kSlots, share, p.lines.dim[0].size});
+  return std::min({(is_in_place ? 16 : 1) * kCells / length, kSlots, share, line.size});
 }
 
 int64_t lines_across(const Params& p, int64_t length, int64_t workers) {

@@ -11,6 +11,8 @@
 #include <cmath>
 #include <span>
 
+#include "debt.h"
+#include "ledger.h"
 #include "range_flags.h"
 #include "stage.h"
 
@@ -21,29 +23,6 @@ struct Growth : Fast<V> {
   static GRADOPS_INLINE V factor(V x) {
     const V magnitude = x < 0 ? -x : x;
     return magnitude > 1 ? magnitude : V{} + 1;
-  }
-};
-
-// Where a walker keeps its numbers.
-template <class A>
-struct Ledger {
-  typename A::Factor *prefixes, *trail, *checkpoints;
-  typename A::Adjoint *adjoints, *shifts;
-  int64_t bytes = 0;
-
-  // For bundles of up to `steps`. With null memory, it only counts the bytes.
-  Ledger(const Params& p, const Plan& plan, int64_t steps, char* memory = nullptr) {
-    const auto take = [&]<class T>(T*& array, int64_t count) {
-      array = memory ? reinterpret_cast<T*>(memory + bytes) : nullptr;
-      bytes += count * sizeof(T);
-    };
-    const int64_t slots = plan.slots(plan.largest_panel(), plan.segments), back = p.backward;
-    take(prefixes, slots);
-    take(adjoints, back * slots);
-    take(shifts, back * slots);
-    take(trail,
-         back * (plan.along ? ceil_div(plan.steps, kLanes) : plan.steps * lesser(slots, kChains)));
-    take(checkpoints, back * plan.slots(plan.largest_panel(), 1) * ceil_div(steps, plan.steps));
   }
 };
 
@@ -59,7 +38,7 @@ class Walker {
   bool walk_alone(const Bundle& bundle) {
     begin(bundle);
     if (p_.backward) {
-      if (blocks_ > 1) survey(blocks_ - 1, false), reset(ledger_.prefixes, A::one());
+      if (blocks_ > 1) survey(blocks_ - 1, false), restart();
       seed();
     } else if (is_total()) {
       survey(blocks_, false);
@@ -97,6 +76,9 @@ class Walker {
   using Adjoint = typename A::Adjoint;
   using Sweep = Sweeps<A, T>;
 
+  static constexpr bool kMayBorrow =
+      std::is_same_v<Factor, V> && std::is_same_v<T, float> && Sweep::kLinesPerSlot == 1;
+
   bool is_total() const { return p_.readout == Readout::kTotal; }
 
   Bundle block(int64_t k) const {
@@ -122,8 +104,21 @@ class Walker {
             stage_.bounds(part)};
   }
 
-  void commit(int64_t k, const Matrix<T>& result) {
-    if (stage_.is_in_place(result)) return;
+  // A block whose results are to be emitted, and then committed.
+  Block<A, T> open(int64_t k, [[maybe_unused]] const Factor* entering) const {
+    Block<A, T> cells = read(k, p_.backward ? -1 : 1, p_.backward && !is_total(), true);
+    if constexpr (kMayBorrow) {
+      cells.is_faint =
+          std::abs(entering[0][0] * (is_total() ? ledger_.adjoints[0][0] : 1)) < 0x1p-64;
+    }
+    return cells;
+  }
+
+  void commit(int64_t k, const Block<A, T>& cells, [[maybe_unused]] int64_t debt) {
+    if constexpr (kMayBorrow) {
+      if (debt > 0 && !are_all_zero(cells.result.data, cells.bounds[1])) health_ = Health::kBroken;
+    }
+    if (stage_.is_in_place(cells.result)) return;
     // A result that its dtype cannot hold is no fault, but narrowing it may raise a flag.
     const bool may_raise = p_.dtype[p_.result()] == DType::kFloat16;
     if (may_raise) check_range();
@@ -141,23 +136,37 @@ class Walker {
     blocks_ = bundle.steps.count <= plan_.steps ? 1 : ceil_div(bundle.steps.count, plan_.steps);
     slots_ = plan_.slots(bundle.panel, bundle.segments.count);
     health_ = Health::kSound;
+    restart();
+  }
+
+  void restart() {
     reset(ledger_.prefixes, A::one());
+    prefix_debt_ = adjoint_debt_ = 0;
+  }
+
+  // See debt.h. Only a line that is alone in its bundle runs any up.
+  void settle_first(auto* slots, [[maybe_unused]] int64_t& debt) const {
+    if constexpr (kMayBorrow) {
+      if (slots_ == 1) settle(slots[0], debt);
+    }
   }
 
   // Multiplies the prefixes by the first blocks. If `with_shifts`, (prefixes, shifts) become the
   // blocks' Affine.
   void survey(int64_t blocks, bool with_shifts) {
-    auto [prefixes, trail, checkpoints, adjoints, shifts, bytes] = ledger_;
+    auto [prefixes, trail, checkpoints, adjoints, shifts, debts, bytes] = ledger_;
     if (p_.backward) reset(shifts, A::nothing());
     for (int64_t k = 0; k < blocks; ++k) {
       const Block<A, T> cells = read(k, 1, with_shifts, false);
       if (with_shifts) {
         reset(adjoints, A::nothing());
         sweep_backward<false>(cells, prefixes);
-        for (int64_t s = 0; s < slots_; ++s) shifts[s] = shifts[s] + prefixes[s] * adjoints[s];
+        apply(ledger_, prefix_debt_, shifts);
       }
       Sweep::template forward<Readout::kTotal>(cells, prefixes);
-      if (p_.backward) std::copy_n(prefixes, slots_, checkpoints + k * slots_);
+      if (blocks_ > 1) settle_first(prefixes, prefix_debt_);
+      if (p_.backward)
+        std::copy_n(prefixes, slots_, checkpoints + k * slots_), debts[k] = prefix_debt_;
     }
     check(prefixes);
   }
@@ -181,15 +190,14 @@ class Walker {
     Walker& last = crew.back();
     const bool is_backward = last.p_.backward, is_done = last.is_total() && !is_backward;
     if (is_backward) last.seed();
+    for (size_t k = crew.size() - 1; k > 0 && is_backward; --k) crew[k - 1].precede(crew[k]);
     for (int64_t s = 0; s < last.slots_; ++s) {
-      for (size_t k = crew.size() - 1; k > 0 && is_backward; --k) {
-        const Ledger<A>& part = crew[k].ledger_;
-        crew[k - 1].ledger_.adjoints[s] =
-            Affine<A>{part.prefixes[s], part.shifts[s]}(part.adjoints[s]);
-      }
       Factor prefix = A::one();
+      int64_t debt = 0;
       for (Walker& walker : crew) {
         prefix = prefix * std::exchange(walker.ledger_.prefixes[s], prefix);
+        debt += std::exchange(walker.prefix_debt_, int64_t{debt});
+        walker.settle_first(&prefix, debt);
       }
       if (is_done) last.ledger_.prefixes[s] = prefix;
     }
@@ -197,10 +205,29 @@ class Walker {
     if (is_done) last.write_totals();
   }
 
+  // Takes as its adjoints what leaves the next part.
+  void precede(const Walker& next) {
+    apply(next.ledger_, is_total() ? 0 : next.prefix_debt_, ledger_.adjoints);
+    if (!is_total()) return;
+    adjoint_debt_ = next.prefix_debt_ + next.adjoint_debt_;
+    settle_first(ledger_.adjoints, adjoint_debt_);
+  }
+
+  // Applies the Affine of a survey to its adjoints. A term with a debt is right only if it is lost.
+  void apply(const Ledger<A>& surveyed, [[maybe_unused]] int64_t debt, Adjoint* results) {
+    for (int64_t s = 0; s < slots_; ++s) {
+      const Affine<A> run{surveyed.prefixes[s], surveyed.shifts[s]};
+      results[s] = run(surveyed.adjoints[s]);
+      if constexpr (kMayBorrow) {
+        if (debt > 0 && results[s][0] != run.shift[0]) health_ = Health::kBroken;
+      }
+    }
+  }
+
   void write_totals() {
     for (int64_t s = 0; s < slots_; ++s) {
       store_result(stage_.totals(kOutput) + s * Sweep::kLinesPerSlot, Mask(kLanes),
-                   A::read(ledger_.prefixes[s]));
+                   A::read(ledger_.prefixes[s]), false);
     }
     stage_.write_totals(bundle_);
     take_range_flags();
@@ -208,28 +235,38 @@ class Walker {
 
   // Emits the blocks' results, given the prefixes at their start and the adjoints at their end.
   void finish() {
-    Factor* const prefixes = ledger_.prefixes;
     if (health_ == Health::kBroken) return;
     if (p_.backward) {
-      for (int64_t k = blocks_ - 1; k >= 0; --k) {
-        Factor* const entering = k ? ledger_.checkpoints + (k - 1) * slots_ : prefixes;
-        for (int64_t s = 0; k && s < slots_; ++s) entering[s] = prefixes[s] * entering[s];
-        const Block<A, T> cells = read(k, -1, !is_total(), true);
-        sweep_backward<true>(cells, entering);
-        commit(k, cells.result);
-      }
+      for (int64_t k = blocks_ - 1; k >= 0; --k) finish_backward(k);
       check(ledger_.adjoints);
     } else if (!is_total()) {
-      const auto sweep = p_.readout == Readout::kInclusive
-                             ? Sweep::template forward<Readout::kInclusive>
-                             : Sweep::template forward<Readout::kExclusive>;
-      for (int64_t k = 0; k < blocks_; ++k) {
-        const Block<A, T> cells = read(k, 1, false, true);
-        sweep(cells, prefixes);
-        commit(k, cells.result);
-      }
-      check(prefixes);
+      for (int64_t k = 0; k < blocks_; ++k) finish_forward(k);
+      check(ledger_.prefixes);
     }
+  }
+
+  void finish_forward(int64_t k) {
+    const Block<A, T> cells = open(k, ledger_.prefixes);
+    p_.readout == Readout::kInclusive
+        ? Sweep::template forward<Readout::kInclusive>(cells, ledger_.prefixes)
+        : Sweep::template forward<Readout::kExclusive>(cells, ledger_.prefixes);
+    commit(k, cells, prefix_debt_);
+    if (k + 1 < blocks_) settle_first(ledger_.prefixes, prefix_debt_);
+  }
+
+  void finish_backward(int64_t k) {
+    Factor* entering = ledger_.prefixes;
+    int64_t debt = prefix_debt_;
+    if (k > 0) {
+      entering = ledger_.checkpoints + (k - 1) * slots_;
+      for (int64_t s = 0; s < slots_; ++s) entering[s] = ledger_.prefixes[s] * entering[s];
+      settle_first(entering, debt += ledger_.debts[k - 1]);
+    }
+
+    const Block<A, T> cells = open(k, entering);
+    sweep_backward<true>(cells, entering);
+    commit(k, cells, debt + adjoint_debt_);
+    if (k > 0 && is_total()) settle_first(ledger_.adjoints, adjoint_debt_);
   }
 
   template <bool Emit>
@@ -289,6 +326,7 @@ class Walker {
   Ledger<A> ledger_;
   Bundle bundle_{};
   int64_t blocks_ = 0, slots_ = 0;
+  int64_t prefix_debt_ = 0, adjoint_debt_ = 0;
   Health health_ = Health::kSound;
 };
 
