@@ -102,9 +102,9 @@ def test_an_underflow_of_float64_that_is_undone(bits, count, shape, device):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("depth", "recovery"), [(330, 0), (330, 0.8), (500, 1.1), (3000, 0), (3000, 1)]
+    ("depth", "recovery"), [(330, 0.8), (500, 1.1), (500, 0.5), (3000, 0), (3000, 1)]
 )
 def test_a_long_line_that_sinks_slowly_and_recovers(depth, recovery, threads, set_threads, device):
     exponents = torch.zeros(2, 30000, dtype=torch.float64)
