@@ -23,10 +23,12 @@ int64_t lines_along(const Params& p, int64_t length, int64_t workers) {
   const bool is_woven = line.spacing() < p.steps.dim[p.steps.rank - 1].spacing();
   if (is_woven && line.size <= 4 && p.steps.size >= kLeastStepsAlong) return line.size;
   if (p.is_segmented() || length > kCells) return 1;
-  // Lines that are swept where they lie need not fit the cache together.
+  // Lines that are swept where they lie need not fit the cache together. But the careful path needs
+  // scratch for them all, which must stay small beside the input.
   const bool is_in_place = p.steps.dim[0].stride[kInput] == 1 && size_of(p.dtype[kInput]) >= 4;
-  const int64_t share = ceil_div(p.lines.size, workers > 1 ? 4 * workers : 1);
-  return std::min({(is_in_place ? 16 : 1) * kCells / length, kSlots, share, line.size});
+  const int64_t streamed =
+      is_in_place ? lesser(8 * kCells / length, p.lines.size / (64 * workers)) : 0;
+  return std::min({greater(kCells / length, streamed), kSlots, line.size});
 }
 
 int64_t lines_across(const Params& p, int64_t length, int64_t workers) {

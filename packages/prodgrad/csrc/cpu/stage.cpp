@@ -67,7 +67,10 @@ int64_t second_stride(const Axis& axis, Operand operand) {
 
 // An odd number of cache lines keeps the arrays out of each other's sets.
 template <class T>
-int64_t array_size(const Plan& plan) {
+int64_t array_size(const Params& p, const Plan& plan, int operand) {
+  const bool is_total =
+      p.readout == Readout::kTotal && (operand == kOutput || operand == kGradDirection);
+  if (!p.data[operand] || is_total) return 0;
   return round_up(plan.cells(), 128 / sizeof(T)) + 64 / sizeof(T);
 }
 
@@ -80,8 +83,10 @@ int64_t bounds_bytes(const Plan& plan) { return round_up((plan.segments + 1) * 8
 }  // namespace
 
 template <class T>
-int64_t Stage<T>::scratch_bytes(const Plan& plan) {
-  return bounds_bytes(plan) + (kOperands * array_size<T>(plan) + 2 * totals_size(plan)) * sizeof(T);
+int64_t Stage<T>::scratch_bytes(const Params& p, const Plan& plan) {
+  int64_t cells = 2 * totals_size(plan);
+  for (int operand = 0; operand < kOperands; ++operand) cells += array_size<T>(p, plan, operand);
+  return bounds_bytes(plan) + cells * sizeof(T);
 }
 
 template <class T>
@@ -89,9 +94,9 @@ Stage<T>::Stage(const Params& p, const Plan& plan, char* scratch)
     : p_(p),
       plan_(plan),
       bounds_(reinterpret_cast<int64_t*>(scratch)),
-      cells_(reinterpret_cast<T*>(scratch + bounds_bytes(plan))),
-      array_size_(array_size<T>(plan)),
       totals_size_(totals_size(plan)) {
+  cells_[0] = reinterpret_cast<T*>(scratch + bounds_bytes(plan));
+  for (int k = 0; k < kOperands; ++k) cells_[k + 1] = cells_[k] + array_size<T>(p, plan, k);
   segments_.size = p.segments.count;
   segments_.rank = 1;
   segments_.dim[0] = p.segments.totals;

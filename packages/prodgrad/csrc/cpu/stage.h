@@ -9,7 +9,7 @@ namespace gradops::prodgrad {
 template <class T>
 class Stage {
  public:
-  static int64_t scratch_bytes(const Plan& plan);
+  static int64_t scratch_bytes(const Params& p, const Plan& plan);
 
   Stage(const Params& p, const Plan& plan, char* scratch);
 
@@ -37,7 +37,7 @@ class Stage {
   void write_totals(const Bundle& bundle) const;
 
  private:
-  T* scratch(int index) const { return cells_ + index * array_size_; }
+  T* scratch(int operand) const { return cells_[operand]; }
   Matrix<T> laid_out(T* cells, Panel panel, Range steps) const;
   Matrix<T> locate(Operand operand, const Bundle& block, int onward) const;
 
@@ -47,8 +47,8 @@ class Stage {
   const Params& p_;
   const Plan& plan_;
   int64_t* bounds_;
-  T* cells_;
-  int64_t array_size_, totals_size_;
+  T* cells_[kOperands + 1];  // An array for each operand, and then the totals.
+  int64_t totals_size_;
   Axis segments_;
 };
 

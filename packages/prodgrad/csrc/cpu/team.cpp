@@ -14,14 +14,14 @@ template <template <class, class> class Sweeps, class A, class T>
 class Crew {
  public:
   static int64_t scratch_bytes(const Params& p, const Plan& plan, int64_t steps) {
-    return Stage<T>::scratch_bytes(plan) + Ledger<A>(p, plan, steps).bytes;
+    return Stage<T>::scratch_bytes(p, plan) + Ledger<A>(p, plan, steps).bytes;
   }
 
   Crew(const Params& p, const Plan& plan, int64_t workers, int64_t steps,
        const cpu::Scratch<char>& scratch) {
     stages_.reserve(workers), walkers_.reserve(workers);
     for (int64_t worker = 0; worker < workers; ++worker) {
-      const Ledger<A> ledger(p, plan, steps, scratch[worker] + Stage<T>::scratch_bytes(plan));
+      const Ledger<A> ledger(p, plan, steps, scratch[worker] + Stage<T>::scratch_bytes(p, plan));
       walkers_.emplace_back(p, plan, stages_.emplace_back(p, plan, scratch[worker]), ledger);
     }
   }
