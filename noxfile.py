@@ -23,6 +23,10 @@ OP_PACKAGES = [package for package in PACKAGES if package != "utils"]
 ISAS = ["avx512", "avx2", "baseline"]
 HOST_ORDERS = ["cuda-host", "cuda-host-descending"]
 KERNELS = "--kernels="
+# Only the kernels are of interest, and they keep nothing between calls.
+ASAN_OPTIONS = (
+    "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0:quarantine_size_mb=16"
+)
 
 each_package = nox.parametrize("package", PACKAGES, ids=PACKAGES)
 each_op_package = nox.parametrize("package", OP_PACKAGES, ids=OP_PACKAGES)
@@ -67,7 +71,9 @@ def tests(session: nox.Session, package: str) -> None:
     for kernels in chosen_kernels(session, ["native", *lesser, "reference", *HOST_ORDERS]):
         on_host = kernels in HOST_ORDERS
         libraries = [f"--libraries={builds.cuda_on_host(env, package)}"] if on_host else []
-        run_tests(env, package, f"--kernels={kernels}", *libraries)
+        # A race depends on the shape, and these two have every kind. `sanitizers` runs the rest.
+        shapes = ["-k", "test_accuracy or test_random"] if kernels.endswith("descending") else []
+        run_tests(env, package, f"--kernels={kernels}", *libraries, *shapes)
     report_skips(env, package)
 
 
@@ -94,7 +100,7 @@ def sanitizers(session: nox.Session, package: str) -> None:
         env.run(compiler, f"-print-file-name={name}", quiet=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    for kernels in chosen_kernels(session, [*runnable_isas(env, package), "cuda-host"]):
+    for kernels in chosen_kernels(session, [*runnable_isas(env, package), "cuda-host-descending"]):
         if kernels in ISAS:
             libraries = builds.sanitized_cpu(env, package, kernels)
         else:
@@ -105,7 +111,7 @@ def sanitizers(session: nox.Session, package: str) -> None:
             *(f"--kernels={kernels}", f"--libraries={libraries}", "--capture=sys"),
             *("-m", "not revalued"),
             LD_PRELOAD=" ".join(preload),
-            ASAN_OPTIONS="detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+            ASAN_OPTIONS=ASAN_OPTIONS,
             UBSAN_OPTIONS="print_stacktrace=1",
         )
 

@@ -55,7 +55,9 @@ function(gradops_use_cuda target names_variable)
     CUDA_STANDARD_REQUIRED ON
     CUDA_VISIBILITY_PRESET hidden
     CUDA_RUNTIME_LIBRARY Static)
-  target_compile_options(${target} PRIVATE -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  target_compile_options(${target} PRIVATE
+    --threads=0 # The architectures, in parallel.
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   # Our copy of the CUDA runtime must not answer calls meant for torch's.
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
   set(${names_variable} ${names} PARENT_SCOPE)

@@ -9,8 +9,8 @@ include(${root}/cmake/Targets.cmake)
 
 gradops_target(shim OBJECT runtime.cpp)
 target_include_directories(shim PUBLIC include)
-# A fortified longjmp refuses to change stacks.
-target_compile_options(shim PRIVATE -U_FORTIFY_SOURCE)
+target_link_libraries(shim PUBLIC ${CMAKE_DL_LIBS})
+target_compile_options(shim PRIVATE -O2) # Sanitized or not, it is much of a launch's time.
 
 function(add_host_library name)
   set_source_files_properties(${ARGN} PROPERTIES

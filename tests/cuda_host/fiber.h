@@ -1,14 +1,13 @@
 // A function with a stack of its own, which can be left and resumed.
 #pragma once
 
+#include <dlfcn.h>
+#include <gnu/lib-names.h>
+#include <sanitizer/asan_interface.h>
 #include <setjmp.h>
 #include <ucontext.h>
 
 #include <memory>
-
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/common_interface_defs.h>
-#endif
 
 namespace cuda_host {
 
@@ -21,10 +20,11 @@ class Fiber {
     if (_setjmp(caller_)) return arrived(nullptr, nullptr);
     if (started_) {
       leaving_for(stack_.get(), kStackBytes);
-      _longjmp(self_, 1);
+      jump(self_, 1);
     }
     started_ = true;
     if (!stack_) stack_.reset(new char[kStackBytes]);
+    ASAN_UNPOISON_MEMORY_REGION(stack_.get(), kStackBytes);  // Of any abandoned frames.
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {stack_.get(), 0, kStackBytes};
@@ -40,13 +40,18 @@ class Fiber {
   void suspend() {
     if (_setjmp(self_)) return entered();
     leaving_for(caller_stack_, caller_bytes_);
-    _longjmp(caller_, 1);
+    jump(caller_, 1);
   }
 
   void abandon() { started_ = false; }
 
  private:
   static constexpr size_t kStackBytes = 128 * 1024;
+
+  // libc's own. ASan's takes the frames for dead and clears their redzones, which is also slow, and
+  // a fortified one refuses to change stacks.
+  static inline const auto jump = reinterpret_cast<void (*)(jmp_buf, int)>(
+      dlsym(dlopen(LIBC_SO, RTLD_NOW | RTLD_NOLOAD), "_longjmp"));
 
   // ASan has to be told which stack is in use.
 #ifdef __SANITIZE_ADDRESS__
