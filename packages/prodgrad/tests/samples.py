@@ -45,6 +45,7 @@ TOTALS = {
     **LINES,
     "case-all": ((5, 6, 7), None),
     "case-apart": ((7, 5, 45, 3), (0, 2)),
+    "case-short-runs": ((50, 3, 3), (0, 2)),
     "case-batch-norm": ((6, 9, 5, 11), (0, -1, -2)),
 }
 

@@ -104,12 +104,15 @@ GRADOPS_INLINE int64_t for_each_braid(int64_t planes, int64_t stride, int64_t pi
   return 0;
 }
 
+template <class Acc>
+bool are_rows_joined(const View<3>& view, Tile<Acc> tile) {
+  return view.stride[1] == view.size[2] * view.stride[2] && tile.row_stride == view.size[2];
+}
+
 // Calls f(element, cell, length) at the start of each row of `planes` planes of `view` and `tile`.
 template <class Acc, class F>
 void for_each_row(View<3> view, Tile<Acc> tile, int64_t planes, F&& f) {
-  if (view.stride[1] == view.size[2] * view.stride[2] && tile.row_stride == view.size[2]) {
-    view.size[2] *= std::exchange(view.size[1], 1);
-  }
+  if (are_rows_joined(view, tile)) view.size[2] *= std::exchange(view.size[1], 1);
   dispatch(view.dtype, [&]<class T>(T) {
     if constexpr (sizeof(T) <= sizeof(Acc)) {
       for (int64_t plane = 0; plane < planes; ++plane) {
@@ -119,6 +122,34 @@ void for_each_row(View<3> view, Tile<Acc> tile, int64_t planes, F&& f) {
       }
     }
   });
+}
+
+// A masked vector move costs more than this many scalar ones.
+constexpr int64_t kFewColumns = 4;
+
+// Calls f(element, cell) for the whole of a view of few columns, with the rows innermost.
+template <class Acc, class F>
+void for_each_cell_by_columns(const View<3>& view, Tile<Acc> tile, F&& f) {
+  dispatch(view.dtype, [&]<class T>(T) {
+    if constexpr (sizeof(T) <= sizeof(Acc)) {
+      for (int64_t plane = 0; plane < view.size[0]; ++plane) {
+        for (int64_t column = 0; column < view.size[2]; ++column) {
+          T* const element = view.at<T>(plane) + column * view.stride[2];
+          Acc* const cell = tile.at(plane) + column;
+#pragma GCC unroll 4
+          for (int64_t row = 0; row < view.size[1]; ++row) {
+            f(element[row * view.stride[1]], cell[row * tile.row_stride]);
+          }
+        }
+      }
+    }
+  });
+}
+
+// Whether rows are too short for vectors, and cannot be joined into longer ones.
+template <class Acc>
+bool has_few_columns(const View<3>& view, Tile<Acc> tile) {
+  return view.size[2] <= kFewColumns && view.size[1] > kFewColumns && !are_rows_joined(view, tile);
 }
 
 }  // namespace
@@ -139,6 +170,9 @@ void copy(const View<3>& from, Tile<Acc> to) {
                                       length - x, planes - plane);
           });
     });
+  }
+  if (has_few_columns(from, to)) {
+    return for_each_cell_by_columns(from, to, [](auto x, Acc& cell) { cell = widen(x); });
   }
   for_each_row(from, to, planes, [stride](const auto* element, Acc* cell, int64_t length) {
     if (stride == 1) {
@@ -174,6 +208,9 @@ void copy(Tile<Acc> from, const View<3>& to) {
                                       length - x);
           });
     });
+  }
+  if (has_few_columns(to, from)) {
+    return for_each_cell_by_columns(to, from, []<class T>(T& x, Acc cell) { x = narrow<T>(cell); });
   }
   for_each_row(to, from, planes, [stride](auto* element, const Acc* cell, int64_t length) {
     for_each_vector_split<Vec<Acc>>(length, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
