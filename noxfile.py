@@ -13,7 +13,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent / "ci"))
 
 import builds
-from environment import ROOT, Environment
+from environment import ENVIRONMENTS, ROOT, Environment
 
 nox.options.default_venv_backend = "none"  # See ci/environment.py.
 nox.options.sessions = ["lint", "types", "tests"]
@@ -133,6 +133,13 @@ def demo(session: nox.Session, package: str) -> None:
     builds.install(env, package)
     env.run("python", f"packages/{package}/examples/demo.py", *session.posargs)
     report_skips(env, package)
+
+
+@nox.session
+@nox.parametrize("name", list(ENVIRONMENTS), ids=list(ENVIRONMENTS))
+def environment(session: nox.Session, name: str) -> None:
+    """Sets an environment up ahead of the sessions that need it."""
+    Environment(session, name)
 
 
 def chosen_kernels(session: nox.Session, available: list[str]) -> list[str]:

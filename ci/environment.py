@@ -8,6 +8,7 @@ import nox
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
+ENVIRONMENTS = nox.project.load_toml(ROOT / "ci/environments.toml")
 
 
 class Environment:
@@ -16,7 +17,7 @@ class Environment:
         self._folder = BUILD / "env" / name
         self.python = self._folder / "bin" / "python"
 
-        requirements = nox.project.load_toml(ROOT / "ci/environments.toml")[name]["requirements"]
+        requirements = ENVIRONMENTS[name]["requirements"]
         # Written last, so that an interrupted install is taken up again.
         stamp, wanted = self._folder / "requirements.txt", "\n".join(requirements)
         if not self.python.exists():

@@ -60,6 +60,10 @@ def pytest_collection_modifyitems(config, items):
             return False
         if item.get_closest_marker("kernels") and config.option.kernels == "reference":
             return False
+        # The shim takes no notice of torch's thread count.
+        threads = item.callspec.params.get("threads", 1) if hasattr(item, "callspec") else 1
+        if threads > 1 and config.option.kernels in HOST_ORDERS:
+            return False
         return config.option.kernels == "native" or not item.get_closest_marker("once")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
