@@ -40,14 +40,27 @@ def assert_accurate(call, inputs, grad_output, actual=None):
         names, owners, actual, exact, magnitudes, terms, strict=True
     ):
         assert (got.shape, got.dtype, got.device) == (want.shape, owner.dtype, owner.device), name
-        eps = torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
-        roundings = call.sample.factors or C * n.sqrt()
-        bound = ulp(want, got.dtype) + roundings * eps * magnitude
-        wrong = ~((got.cpu().double() - want).abs() <= bound)
-        if wrong.any():
-            at = tuple(wrong.nonzero()[0].tolist())
-            raise AssertionError(
-                f"{name}: {wrong.sum()} of {wrong.numel()} elements are out of bounds. "
-                f"At {at} it is {got[at]}, not {want[at]} within {bound[at]:.3g}"
-            )
+        assert_within_bound(got, want, magnitude, call.sample.factors or C * n.sqrt(), name)
     return actual
+
+
+def assert_sum_accurate(got, reference, tensors, name):
+    """The same for one result of a `reference` that only adds products of its tensors' elements."""
+    tensors = [tensor.detach().cpu().double().contiguous() for tensor in tensors]
+    want, magnitude, n = (
+        reference(*map(prepare, tensors)) for prepare in (torch.clone, torch.abs, torch.ones_like)
+    )
+    assert got.shape == want.shape, name
+    assert_within_bound(got, want, magnitude, C * n.sqrt(), name)
+
+
+def assert_within_bound(got, want, magnitude, roundings, name):
+    eps = torch.finfo(torch.promote_types(got.dtype, torch.float32)).eps
+    bound = ulp(want, got.dtype) + roundings * eps * magnitude
+    wrong = ~((got.cpu().double() - want).abs() <= bound)
+    if wrong.any():
+        at = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{name}: {wrong.sum()} of {wrong.numel()} elements are out of bounds. "
+            f"At {at} it is {got[at]}, not {want[at]} within {bound[at]:.3g}"
+        )

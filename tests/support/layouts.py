@@ -1,4 +1,7 @@
-"""Functions that return a tensor of the same shape with other strides. Gaps hold NaN."""
+"""Functions that return a tensor of the same shape with other strides. Gaps hold NaN.
+
+A bias has too few dimensions for some of them, and stays as it is.
+"""
 
 import torch
 
@@ -16,7 +19,7 @@ def channels_last(tensor):
 
 
 def transposed(tensor):
-    return tensor.mT.contiguous().mT
+    return tensor.mT.contiguous().mT if tensor.dim() > 1 else tensor
 
 
 def cropped(tensor):
@@ -30,15 +33,17 @@ def stepped(tensor):
 
 
 def cropped_channels_last(tensor):
-    return cropped(tensor.movedim(1, -1)).movedim(-1, 1)
+    return cropped(tensor.movedim(1, -1)).movedim(-1, 1) if tensor.dim() > 1 else tensor
 
 
 def stepped_channels_last(tensor):
-    return stepped(tensor.movedim(1, -1)).movedim(-1, 1)
+    return stepped(tensor.movedim(1, -1)).movedim(-1, 1) if tensor.dim() > 1 else tensor
 
 
 def split_channels_last(tensor):
     """Dimensions 1 and 2 last, as when a channels_last tensor's channels are viewed as two."""
+    if tensor.dim() < 3:
+        return tensor
     return tensor.movedim((1, 2), (-2, -1)).contiguous().movedim((-2, -1), (1, 2))
 
 
@@ -52,7 +57,7 @@ def expanded(tensor):
 
 
 def expanded_channels(tensor):
-    return tensor[:, :1].expand(tensor.shape)
+    return tensor[:, :1].expand(tensor.shape) if tensor.dim() > 1 else tensor
 
 
 LAYOUTS = [

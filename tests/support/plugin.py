@@ -50,6 +50,8 @@ def pytest_configure(config):
         if kernels != "reference":
             folder = libraries.resolve() / folder.parent.name if libraries else folder
             load_installed(folder, "cuda_host" if kernels in HOST_ORDERS else isa)
+            return "cuda" if kernels in HOST_ORDERS else "cpu"
+        return None
 
     loader.load_cpu = load_cpu
 

@@ -1,5 +1,6 @@
 // The ops that _ops.py defines: each checks its arguments, allocates, and calls a kernel.
 #include <gradops/torch/device.h>
+#include <gradops/torch/padding.h>
 #include <gradops/torch/tensor.h>
 
 #include <string>
@@ -9,14 +10,6 @@
 
 namespace gradops::aggregation {
 namespace {
-
-PadMode parse_pad_mode(const std::string& name) {
-  if (name == "zeros") return PadMode::kZeros;
-  if (name == "reflect") return PadMode::kReflect;
-  if (name == "replicate") return PadMode::kReplicate;
-  if (name == "circular") return PadMode::kCircular;
-  fail("pad_mode must be zeros, reflect, replicate or circular, but is '", name, "'");
-}
 
 void check_pair(Sizes pair, const char* name, int least) {
   const auto in_range = [&](int64_t value) { return least <= value && value <= kMaxSide; };
@@ -31,7 +24,7 @@ Window make_window(Sizes map, Sizes kernel_size, Sizes stride, Sizes padding, Si
   check_pair(stride, "stride", 1);
   check_pair(padding, "padding", 0);
   check_pair(dilation, "dilation", 1);
-  const PadMode mode = parse_pad_mode(pad_mode);
+  const PadMode mode = parse_pad_mode(pad_mode, "pad_mode");
 
   const auto make_axis = [&](int dim) {
     const auto at = [&](Sizes pair) { return int(pair[dim]); };

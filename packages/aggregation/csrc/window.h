@@ -1,11 +1,9 @@
 // The geometry of a sliding window: which input index a tap reads, and which taps read an index.
 #pragma once
 
-#include <gradops/core/base.h>
+#include <gradops/core/padding.h>
 
 namespace gradops::aggregation {
-
-enum class PadMode { kZeros, kReflect, kReplicate, kCircular };
 
 // The limit on a padded side, and on each number of the geometry. It lets coordinates be 32-bit,
 // which saves a GPU many registers. Offsets into a tensor are always 64-bit.

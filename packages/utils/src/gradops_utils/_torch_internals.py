@@ -76,6 +76,17 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
 
 
+def onednn_takes_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def runs_on_onednn(*convolution_args: Any) -> bool:
+    """Whether torch would hand `aten.convolution` of these arguments to oneDNN."""
+    chosen = torch._C._select_conv_backend(*convolution_args)
+    # The next value is its transposed kind, which has no name in Python.
+    return int(chosen) - int(torch._C._ConvBackend.Mkldnn) in (0, 1)
+
+
 def is_wanted(node: Any) -> bool:
     """Whether the running backward pass will use the gradient that flows to `node`."""
     try:

@@ -15,6 +15,7 @@ __all__ = [
     "check_dense",
     "check_same_device",
     "check_tensor",
+    "ints",
     "is_channels_last",
     "memory_format",
     "pair",
@@ -26,17 +27,23 @@ IntOrPair = int | Sequence[int]
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def pair(value: Any, name: str, least: int, most: int) -> Pair:
-    """An int, or an (h, w) pair of them, as a pair."""
-    items = value if isinstance(value, (tuple, list)) else (value, value)
-    if len(items) != 2:
-        raise ValueError(f"{name} must be an int or an (h, w) pair, but is {value!r}")
+def ints(value: Any, name: str, count: int, least: int, most: int, form: str) -> tuple[int, ...]:
+    """An int, or `count` of them, as a tuple. `form` describes the latter in errors."""
+    items = value if isinstance(value, (tuple, list)) else (value,) * count
+    if len(items) != count:
+        raise ValueError(f"{name} must be an int or {form}, but is {value!r}")
     try:
-        h, w = operator.index(items[0]), operator.index(items[1])
+        numbers = tuple([operator.index(item) for item in items])
     except TypeError:
-        raise TypeError(f"{name} must be an int or an (h, w) pair, but is {value!r}") from None
-    if not (least <= h <= most and least <= w <= most):
-        raise ValueError(f"{name} must be from {least} to {most}, but is {value!r}")
+        raise TypeError(f"{name} must be an int or {form}, but is {value!r}") from None
+    for number in numbers:
+        if not least <= number <= most:
+            raise ValueError(f"{name} must be from {least} to {most}, but is {value!r}")
+    return numbers
+
+
+def pair(value: Any, name: str, least: int, most: int) -> Pair:
+    h, w = ints(value, name, 2, least, most, "an (h, w) pair")
     return h, w
 
 
@@ -78,15 +85,17 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Whether the channels of a 4-D tensor are its innermost dimension, even if it is a slice."""
-    _, channels, height, width = tensor.shape
-    _, channel_stride, row_stride, column_stride = tensor.stride()
-    if channels <= 1 or channel_stride == 0:
+    """Whether the channels of a 4-D or 5-D tensor are its innermost dimension, even in a slice."""
+    shape, strides = tensor.shape, tensor.stride()
+    if len(shape) < 4 or shape[1] <= 1 or strides[1] == 0:
         return False
-    if width > 1:
-        return bool(channel_stride < column_stride)
-    return bool(height > 1 and channel_stride < row_stride)
+    for dim in range(len(shape) - 1, 1, -1):
+        if shape[dim] > 1:
+            return bool(strides[1] < strides[dim])
+    return False
 
 
-def memory_format(channels_last: bool) -> torch.memory_format:
-    return torch.channels_last if channels_last else torch.contiguous_format
+def memory_format(channels_last: bool, rank: int = 4) -> torch.memory_format:
+    if not channels_last:
+        return torch.contiguous_format
+    return torch.channels_last_3d if rank == 5 else torch.channels_last

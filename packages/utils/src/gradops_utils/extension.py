@@ -38,7 +38,7 @@ class Extension:
         folder = loader.library_folder(package)
         self._build = json.loads((folder / "build.json").read_text())
         self._cpu_isa = loader.cpu_isa()
-        loader.load_cpu(folder, self._cpu_isa)
+        self._backends = {"cpu": loader.load_cpu(folder, self._cpu_isa), "cuda": "cuda"}
 
         self._cuda_error: OSError | None = None
         self._cuda_problem = loader.why_no_cuda(self._build["cuda_version"], torch.version.cuda)
@@ -59,6 +59,10 @@ class Extension:
             cuda_loaded=self._cuda_problem is None,
             cuda_problem=self._cuda_problem,
         )
+
+    def backend(self, device: torch.device) -> str | None:
+        """Whose kernels serve the device, for routing: "cpu", "cuda", or None if it has none."""
+        return self._backends.get(device.type)
 
     def define(self, rules: type[Operator]) -> Callable[..., Any]:
         """Registers the operator, and returns it as found in `torch.ops`."""

@@ -28,13 +28,17 @@ def cpu_isa() -> str:
     return {"AVX512": "avx512", "AVX2": "avx2"}.get(capability, "baseline")
 
 
-def load_cpu(folder: Path, isa: str) -> None:
-    """Never tries a lesser instruction set: that would hide a broken install."""
+def load_cpu(folder: Path, isa: str) -> str:
+    """Returns the kind of kernels that now serve CPU tensors. Only tests make it anything but "cpu".
+
+    It never tries a lesser instruction set: that would hide a broken install.
+    """
     path = folder / f"lib{isa}.so"
     try:
         torch.ops.load_library(str(path))
     except OSError as error:
         raise ImportError(f"cannot load the CPU kernels {path}: {root_cause(error)}") from error
+    return "cpu"
 
 
 def why_no_cuda(built_with: str, torch_has: str | None) -> str | None:

@@ -33,6 +33,9 @@ class Operator:
     has_kernels: ClassVar[bool] = True
     """If not, the reference serves every device."""
 
+    parameters: ClassVar[Sequence[int]] = ()
+    """The tensors that a whole batch shares. Unless one varies, `vmap` gets them as they are."""
+
     fake: ClassVar[Callable[..., Any]]
     """(*args): empty outputs with the kernels' shapes, dtypes and strides."""
 
@@ -124,13 +127,16 @@ def vmap_rule(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., 
     count = _tensor_count(rules)
 
     def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
-        def batched(tensor: Any, dim: int | None) -> Any:
+        shared = rules.parameters if all(dims[k] is None for k in rules.parameters) else ()
+
+        def batched(index: int) -> Any:
+            tensor, dim = args[index], dims[index]
             if dim is not None:
                 return tensor.movedim(dim, 0)
-            is_data = tensor is not None and tensor.is_floating_point()
+            is_data = tensor is not None and tensor.is_floating_point() and index not in shared
             return tensor.expand(info.batch_size, *tensor.shape) if is_data else tensor
 
-        tensors = list(map(batched, args[:count], dims))
+        tensors = list(map(batched, range(count)))
         return rules.vmap(op, info.batch_size, tensors, args[count:]), 0
 
     return rule

@@ -34,6 +34,10 @@ GRADOPS_INLINE constexpr int64_t greater(int64_t a, int64_t b) { return a < b ? 
 GRADOPS_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 GRADOPS_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// For b > 0. They round towards minus infinity, as Python's // and % do.
+GRADOPS_INLINE constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+GRADOPS_INLINE constexpr int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
+
 // The size of the fewest equal parts, none above `limit`, that cover `total` > 0.
 GRADOPS_INLINE constexpr int64_t even_part(int64_t total, int64_t limit) {
   return ceil_div(total, ceil_div(total, limit));

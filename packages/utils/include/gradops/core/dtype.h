@@ -31,6 +31,10 @@ GRADOPS_INLINE constexpr int64_t size_of(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }
 
+GRADOPS_INLINE constexpr DType accumulator_of(DType dtype) {
+  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+}
+
 // Calls f(T{}) for the element type T of `dtype`, among those that accumulate in `Acc`.
 template <class Acc, class F>
 void dispatch_within(DType dtype, F&& f) {

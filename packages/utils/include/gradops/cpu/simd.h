@@ -77,18 +77,21 @@ GRADOPS_INLINE V in_register(V v) {
   return v;
 }
 
-// N pointers, `stride` apart, with a register each. Left to itself, the compiler would derive one
-// from the last with an addition before every load.
+// Gives a pointer a register of its own. Left to itself, the compiler would derive it from another
+// with an addition before every load.
+template <class T>
+GRADOPS_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+// N such pointers, `stride` apart.
 template <class T, int N>
 struct Pointers {
   T* at[N];
 
   GRADOPS_INLINE Pointers(T* first, int64_t stride) {
-    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA {
-      T* pointer = first + k * stride;
-      asm("" : "+r"(pointer));
-      at[k] = pointer;
-    });
+    unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { at[k] = opaque(first + k * stride); });
   }
 };
 

@@ -1,0 +1,240 @@
+// The ops that _native.py defines: each checks its arguments, allocates, and calls a kernel.
+#include <gradops/torch/device.h>
+#include <gradops/torch/padding.h>
+#include <gradops/torch/tensor.h>
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "params.h"
+
+namespace gradops::convgrad {
+namespace {
+
+using Shape = std::vector<int64_t>;
+
+// With these limits no position overflows.
+constexpr int64_t kMaxNumber = 1 << 30, kMaxSide = int64_t{1} << 60;
+
+void check_list(Sizes list, const char* name, size_t count, int64_t least, int64_t most) {
+  const auto in_range = [&](int64_t value) { return least <= value && value <= most; };
+  check(list.size() == count && std::ranges::all_of(list, in_range), name, " must be ", count,
+        " integers from ", least, " to ", most, ", but is ", list);
+}
+
+void check_rank(const Tensor& tensor, const char* name) {
+  check(tensor.defined(), name, " must be a tensor, but is None");
+  check(3 <= tensor.dim() && tensor.dim() <= 5, name,
+        " must have 3, 4 or 5 dimensions, but has shape ", tensor.sizes());
+}
+
+void check_alike(const Tensor& tensor, const char* name, const Tensor& other,
+                 const char* other_name) {
+  check_same_device(tensor, name, other, other_name);
+  check_same_dtype(tensor, name, other, other_name);
+}
+
+Shape join(int64_t first, int64_t second, Sizes rest) {
+  Shape shape{first, second};
+  shape.insert(shape.end(), rest.begin(), rest.end());
+  return shape;
+}
+
+Sizes map_of(Sizes shape) { return shape.slice(2); }
+
+// With 1s for the spatial dimensions that it lacks.
+View<5> view_shape(Sizes shape, DType dtype) {
+  View<5> view{nullptr, dtype, {shape[0], shape[1], 1, 1, 1}, {1, 1, 1, 1, 1}};
+  std::ranges::copy(map_of(shape), view.size + 7 - shape.size());
+  return view;
+}
+
+View<5> view_5d(const Tensor& tensor, const char* name) {
+  const Sizes shape = tensor.sizes(), strides = tensor.strides();
+  View<5> view = view_shape(shape, dtype_of(tensor.scalar_type(), name));
+  view.data = data_of(tensor, name);
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] > 1) view.stride[dim < 2 ? dim : dim + 5 - shape.size()] = strides[dim];
+  }
+  return view;
+}
+
+struct Geometry {
+  Sizes stride;
+  Sizes padding;  // Before each axis, then after each. The latter may be negative.
+  Sizes dilation;
+  int64_t groups;
+  PadMode mode;
+};
+
+// A convolution of such an input and weight, without its views, and the shape of its output.
+std::pair<Convolution, Shape> describe(Sizes input, Sizes weight, const Geometry& g) {
+  const size_t dims = input.size() - 2;
+  check_list(map_of(input), "the input's size", dims, g.mode != PadMode::kZeros, kMaxSide);
+  check_list(map_of(weight), "the kernel's size", dims, 1, kMaxNumber);
+  check_list(g.stride, "stride", dims, 1, kMaxNumber);
+  check_list(g.dilation, "dilation", dims, 1, kMaxNumber);
+  check_list(g.padding, "padding", 2 * dims, -kMaxNumber, kMaxNumber);
+  check_list(g.padding.slice(0, dims), "the padding before each axis", dims, 0, kMaxNumber);
+  check(g.groups > 0 && weight[0] % g.groups == 0 && input[1] % g.groups == 0 &&
+            input[1] / g.groups == weight[1],
+        "an input of shape ", input, " and a weight of shape ", weight, " do not make ", g.groups,
+        " groups");
+
+  Convolution p{};
+  p.groups = g.groups, p.sets = 1;
+  Shape output{input[0], weight[0]};
+  for (size_t dim = 0; dim < dims; ++dim) {
+    const int64_t size = input[2 + dim], kernel = weight[2 + dim];
+    const int64_t slack =
+        size + g.padding[dim] + g.padding[dims + dim] - (kernel - 1) * g.dilation[dim] - 1;
+    check(slack >= 0, "a kernel of ", map_of(weight), " with dilation ", g.dilation,
+          " does not fit an input of ", map_of(input), " with padding ", g.padding);
+    output.push_back(slack / g.stride[dim] + 1);
+    p.axis[3 - dims + dim] = {size,           output.back(),   kernel, g.stride[dim],
+                              g.padding[dim], g.dilation[dim], g.mode};
+  }
+  return {p, output};
+}
+
+int64_t total_channels(int64_t each, int64_t count, const char* name) {
+  int64_t total;
+  check(count >= 0 && !__builtin_mul_overflow(each, count, &total), name, " is out of range: ",
+        count);
+  return total;
+}
+
+int64_t check_sets(int64_t sets, int64_t batch) {
+  check(sets > 0 ? batch % sets == 0 : sets == 0 && batch == 0, "sets must divide the batch of ",
+        batch, ", but is ", sets);
+  return sets;
+}
+
+Workspace workspace_in(Tensor& owner, const Tensor& like) {
+  return [&](int64_t bytes) {
+    owner = empty({ceil_div(bytes, 8)}, ScalarType::Double, like);
+    return owner.mutable_data_ptr();
+  };
+}
+
+// Fills the target of `kernel`, which reads `source` and the weight.
+Tensor write_features(void (*kernel)(const Convolution&, Stream), Convolution& p, View<5>& target,
+                      Sizes shape, bool channels_last, const Tensor& source,
+                      const std::optional<Tensor>& bias) {
+  if (bias) {
+    check_alike(*bias, "bias", source, "the features");
+    check_shape(*bias, "bias", {shape[1]});
+    p.bias = view_of<1>(*bias, "bias");
+  }
+  Tensor result = empty(shape, source.scalar_type(), source, channels_last && shape.size() > 3);
+  target = view_5d(result, "the result");
+  if (target.numel() == 0) return result;
+  if (source.numel()) return run(kernel, p, source), result;
+  if (!bias) return torch::stable::zero_(result);
+  Shape column(shape.size() - 1, 1);
+  column[0] = shape[1];
+  return torch::stable::copy_(result, torch::stable::reshape(*bias, column));
+}
+
+Tensor output_op(Tensor input, Tensor weight, std::optional<Tensor> bias, Sizes stride,
+                 Sizes padding, Sizes dilation, int64_t groups, std::string padding_mode,
+                 bool channels_last) {
+  check_rank(input, "input"), check_rank(weight, "weight");
+  check_alike(weight, "weight", input, "input");
+  const PadMode mode = parse_pad_mode(padding_mode, "padding_mode");
+  auto [p, shape] =
+      describe(input.sizes(), weight.sizes(), {stride, padding, dilation, groups, mode});
+  p.input = view_5d(input, "input"), p.weight = view_5d(weight, "weight");
+  return write_features(output, p, p.output, shape, channels_last, input, bias);
+}
+
+Tensor grad_input_op(Tensor grad_output, Tensor weight, std::optional<Tensor> bias, Sizes size,
+                     Sizes stride, Sizes padding, Sizes dilation, int64_t groups,
+                     bool channels_last) {
+  check_rank(grad_output, "grad_output"), check_rank(weight, "weight");
+  check_alike(weight, "weight", grad_output, "grad_output");
+  check_list(size, "size", grad_output.dim() - 2, 0, kMaxSide);
+  const Shape shape =
+      join(grad_output.size(0), total_channels(weight.size(1), groups, "groups"), size);
+  auto [p, output_shape] =
+      describe(shape, weight.sizes(), {stride, padding, dilation, groups, PadMode::kZeros});
+  check_shape(grad_output, "grad_output", output_shape);
+  p.output = view_5d(grad_output, "grad_output"), p.weight = view_5d(weight, "weight");
+  return write_features(grad_input, p, p.input, shape, channels_last, grad_output, bias);
+}
+
+// The convolution, with a weight that has no data, and that weight's shape.
+std::pair<Convolution, Shape> describe_gradient(const Tensor& grad_output, const Tensor& input,
+                                                Sizes kernel_size, int64_t sets,
+                                                const Geometry& geometry) {
+  check_rank(grad_output, "grad_output");
+  check_alike(grad_output, "grad_output", input, "input");
+  check(geometry.groups > 0, "groups must be positive, but is ", geometry.groups);
+  Shape shape = join(grad_output.size(1), input.size(1) / geometry.groups, kernel_size);
+  auto [p, output_shape] = describe(input.sizes(), shape, geometry);
+  check_shape(grad_output, "grad_output", output_shape);
+
+  p.sets = check_sets(sets, input.size(0));
+  shape[0] = total_channels(shape[0], sets, "sets");
+  p.input = view_5d(input, "input"), p.output = view_5d(grad_output, "grad_output");
+  p.weight = view_shape(shape, p.input.dtype);
+  return {p, shape};
+}
+
+Tensor grad_weight_op(Tensor grad_output, Tensor input, Sizes kernel_size, int64_t sets,
+                      Sizes stride, Sizes padding, Sizes dilation, int64_t groups,
+                      std::string padding_mode, bool channels_last) {
+  check_rank(input, "input");
+  const PadMode mode = parse_pad_mode(padding_mode, "padding_mode");
+  auto [p, shape] = describe_gradient(grad_output, input, kernel_size, sets,
+                                      {stride, padding, dilation, groups, mode});
+  Tensor result = empty(shape, input.scalar_type(), input, channels_last && shape.size() > 3), space;
+  if (!input.numel() || !grad_output.numel()) return torch::stable::zero_(result);
+  p.weight = view_5d(result, "grad_weight");
+  run(grad_weight, {p, {}, workspace_in(space, input)}, input);
+  return result;
+}
+
+Tensor grad_weight_norm_op(Tensor grad_output, Tensor input, Sizes kernel_size, Sizes stride,
+                           Sizes padding, Sizes dilation, int64_t groups,
+                           std::string padding_mode) {
+  check_rank(input, "input");
+  const PadMode mode = parse_pad_mode(padding_mode, "padding_mode");
+  const auto [p, shape] = describe_gradient(grad_output, input, kernel_size, input.size(0),
+                                            {stride, padding, dilation, groups, mode});
+  const auto type = p.input.dtype == DType::kFloat64 ? ScalarType::Double : ScalarType::Float;
+  Tensor norms = empty({p.sets}, type, input), space;
+  if (!input.numel() || !grad_output.numel()) return torch::stable::zero_(norms);
+  run(grad_weight, {p, view_of<1>(norms, "norms"), workspace_in(space, input)}, input);
+  return norms;
+}
+
+Tensor grad_bias_op(Tensor grad_output, int64_t sets) {
+  check_rank(grad_output, "grad_output");
+  View<5> dy = view_5d(grad_output, "grad_output");
+  const int64_t count = total_channels(dy.size[1], check_sets(sets, dy.size[0]), "sets");
+  Tensor result = empty({count}, grad_output.scalar_type(), grad_output), space;
+  if (!dy.numel()) return torch::stable::zero_(result);
+
+  // The longer the rows, the less index arithmetic.
+  for (const int dim : {3, 2}) {
+    if (dy.size[4] == 1) dy.stride[4] = dy.stride[dim];
+    if (dy.stride[dim] == dy.size[4] * dy.stride[4]) dy.size[4] *= std::exchange(dy.size[dim], 1);
+  }
+  run(grad_bias, {dy, view_of<1>(result, "grad_bias"), workspace_in(space, grad_output)},
+      grad_output);
+  return result;
+}
+
+}  // namespace
+
+GRADOPS_LIBRARY_IMPL(convgrad, library) {
+  library.impl("_native_output", TORCH_BOX(&output_op));
+  library.impl("_native_grad_input", TORCH_BOX(&grad_input_op));
+  library.impl("_native_grad_weight", TORCH_BOX(&grad_weight_op));
+  library.impl("_native_grad_weight_norm", TORCH_BOX(&grad_weight_norm_op));
+  library.impl("_native_grad_bias", TORCH_BOX(&grad_bias_op));
+}
+
+}  // namespace gradops::convgrad

@@ -1,0 +1,40 @@
+// What ops.cpp asks of a backend. cpu/ and cuda/ each define these functions, and a library links
+// one of the two.
+#pragma once
+
+#include <gradops/conv/problem.h>
+
+#include <functional>
+
+namespace gradops::convgrad {
+
+using conv::Convolution;
+
+// Returns device memory of that many bytes, which lasts for the op. It may be called once.
+using Workspace = std::function<void*(int64_t)>;
+
+void output(const Convolution& p, Stream stream);
+
+// For zero padding only.
+void grad_input(const Convolution& p, Stream stream);
+
+struct GradWeightParams {
+  Convolution convolution;
+  // If it has data, the weight has none, and each set's L2 norm goes here, in the accumulator's type.
+  View<1> norms;
+  Workspace workspace;
+};
+
+void grad_weight(const GradWeightParams& p, Stream stream);
+
+struct GradBiasParams {
+  View<5> grad_output;  // (N, K, Do, Ho, Wo)
+  View<1> grad_bias;    // (sets * K)
+  Workspace workspace;
+
+  int64_t sets() const { return grad_bias.size[0] / grad_output.size[1]; }
+};
+
+void grad_bias(const GradBiasParams& p, Stream stream);
+
+}  // namespace gradops::convgrad

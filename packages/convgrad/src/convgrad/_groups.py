@@ -1,0 +1,17 @@
+"""Runs of a batch that each have their own weight are the groups of one convolution."""
+
+from torch import Tensor
+
+
+def sets_to_groups(features: Tensor, sets: int) -> Tensor:
+    """From (sets * n, C, ...) to (n, sets * C, ...)."""
+    batch, channels, *size = features.shape
+    by_set = features.reshape(sets, batch // sets, channels, *size)
+    return by_set.transpose(0, 1).reshape(batch // sets, sets * channels, *size)
+
+
+def groups_to_sets(features: Tensor, sets: int) -> Tensor:
+    """The inverse."""
+    batch, channels, *size = features.shape
+    by_set = features.reshape(batch, sets, channels // sets, *size)
+    return by_set.transpose(0, 1).reshape(sets * batch, channels // sets, *size)

@@ -1,0 +1,79 @@
+"""Padding for the engines that cannot do it themselves, and its transpose."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradops_utils.arguments import is_channels_last, memory_format
+
+from . import reference
+from ._chunks import samples_per_chunk
+from ._geometry import Geometry, Shape
+from ._tensors import empty
+
+
+def pad(input: Tensor, geometry: Geometry) -> Tensor:
+    pads, mode = geometry.pads(), geometry.padding_mode
+    flat = [max(n, 0) for pair in reversed(pads) for n in pair]
+    if mode == "zeros":
+        kept = map(slice, geometry.padded_size(input.shape[2:]))
+        return F.pad(input, flat)[(..., *kept)]
+    if mode != "circular":
+        return F.pad(input, flat, mode)
+    # Torch's own wraps only once, and forgets the memory format.
+    layout = memory_format(is_channels_last(input), input.dim())
+    if all(max(pair) <= n for pair, n in zip(pads, input.shape[2:], strict=True)):
+        return F.pad(input, flat, mode).contiguous(memory_format=layout)
+    return reference._pad(input, geometry).contiguous(memory_format=layout)
+
+
+def grad_input_through_padding(
+    grad_input: Callable[..., Tensor],
+    grad_output: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    size: Shape,
+    geometry: Geometry,
+    channels_last: bool,
+) -> Tensor:
+    """Has `grad_input` differentiate the padded input, a chunk at a time, and folds the result."""
+    channels, padded_size = weight.shape[1] * geometry.groups, geometry.padded_size(size)
+    result = empty((len(grad_output), channels, *size), weight, channels_last)
+    # Folding adds, so a 16-bit gradient must not be rounded before it.
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    weight = weight.to(wide)
+    sample_bytes = max(channels * math.prod(padded_size), grad_output[0].numel()) * wide.itemsize
+    chunk = samples_per_chunk(sample_bytes, weight.device)
+
+    for dy, dx in zip(grad_output.split(chunk), result.split(chunk), strict=True):
+        grad = grad_input(
+            dy.to(wide), weight, None, padded_size, geometry.without_padding(), channels_last
+        )
+        for dim, (before, after) in enumerate(geometry.pads(), 2):
+            grad = _fold(grad.movedim(dim, 0), before, after, geometry.padding_mode).movedim(0, dim)
+        dx.copy_(grad if bias is None else grad.add_(bias.view(-1, *[1] * len(size))))
+    return result
+
+
+def _fold(padded: Tensor, before: int, after: int, mode: str) -> Tensor:
+    """Adds the padding of the first dimension to what it stands for, in place where it can."""
+    size = len(padded) - before - after
+    if after < 0 or (mode == "circular" and max(before, after) > size):
+        zeros = (0, -after) if after < 0 else (-before % size, -after % size)
+        padded = F.pad(padded, (0, 0) * (padded.dim() - 1) + zeros)
+        return padded[before:] if after < 0 else padded.unflatten(0, (-1, size)).sum(0)
+
+    head, inside, tail = padded.split([before, size, after])
+    if mode == "reflect":
+        inside[1 : 1 + before].add_(head.flip(0))
+        inside[size - 1 - after : size - 1].add_(tail.flip(0))
+    elif mode == "replicate":
+        inside[0].add_(head.sum(0))
+        inside[-1].add_(tail.sum(0))
+    elif mode == "circular":
+        inside[size - before :].add_(head)
+        inside[:after].add_(tail)
+    return inside

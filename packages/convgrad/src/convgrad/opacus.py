@@ -1,0 +1,75 @@
+"""Per-sample gradients and norms for Opacus, which is imported only by `register`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _ops
+from ._problem import Problem
+from .gradients import weight_problem
+from .modules import COUNTERPARTS
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Makes Opacus use convgrad for torch's convolutions and ours, transposed too.
+
+    Call it before `make_private`. It serves both the ordinary and the ghost-clipping mode.
+    """
+    try:
+        from opacus.grad_sample import register_grad_sampler, register_norm_sampler
+    except ImportError as error:
+        raise ImportError("convgrad.opacus needs Opacus 1.6 or later: pip install opacus") from error
+
+    # Opacus looks a layer up by its exact type.
+    layers = [*COUNTERPARTS, *COUNTERPARTS.values()]
+    register_grad_sampler(layers)(_gradients)
+    register_norm_sampler(layers)(_norms)
+
+
+def _gradients(layer: Any, activations: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
+    grads = {}
+    if layer.weight.requires_grad:
+        problem, input = _problem(layer, activations, backprops)
+        grads[layer.weight] = problem.per_sample_grad_weight(input).to(layer.weight.dtype)
+    if layer.bias is not None and layer.bias.requires_grad:
+        grads[layer.bias] = _bias_gradients(layer, backprops).to(layer.bias.dtype)
+    return grads
+
+
+def _norms(layer: Any, activations: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
+    """Not squared, and never rounded to 16 bits: a norm rounded down would clip too little."""
+    norms = {}
+    wide = torch.promote_types(backprops.dtype, torch.float32)
+    if layer.weight.requires_grad:
+        problem, input = _problem(layer, activations, backprops)
+        norms[layer.weight] = problem.per_sample_grad_norm(input)
+    if layer.bias is not None and layer.bias.requires_grad:
+        norms[layer.bias] = _bias_gradients(layer, backprops.to(wide)).norm(dim=1)
+    return norms
+
+
+def _problem(layer: Any, activations: list[Tensor], backprops: Tensor) -> tuple[Problem, Tensor]:
+    _check_batched(layer, backprops)
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
+    # Under autocast, the activations were recorded before the cast.
+    input = activations[0].to(backprops.dtype)
+    with torch.autocast(backprops.device.type, enabled=False):
+        options = *geometry, layer.transposed, _engine(layer)
+        return weight_problem(input, layer.weight.shape, backprops, *options)
+
+
+def _bias_gradients(layer: Any, backprops: Tensor) -> Tensor:
+    _check_batched(layer, backprops)
+    return _ops.grad_bias(backprops, len(backprops), _engine(layer)).view(backprops.shape[:2])
+
+
+def _check_batched(layer: Any, backprops: Tensor) -> None:
+    if backprops.dim() != layer.weight.dim():
+        raise ValueError(f"per-sample gradients need a batch dimension, which {layer} was not given")
+
+
+def _engine(layer: Any) -> str:
+    return layer.engine if isinstance(layer, tuple(COUNTERPARTS.values())) else "auto"

@@ -1,0 +1,170 @@
+#include <gradops/conv/blocked.h>
+#include <gradops/cpu/tile.h>
+
+#include <algorithm>
+
+namespace gradops::conv {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+
+struct Loop {
+  int64_t size = 1, tensor = 0, buffer = 0;  // And the two strides.
+};
+
+// The loops of a copy: as few as can be, from the innermost in the buffer.
+class Nest {
+ public:
+  Nest(const Blocked& tensor, const Blocked& buffer) {
+    Loop all[7];
+    for (int dim = 0; dim < 7; ++dim) {
+      all[dim] = {tensor.size[dim], tensor.stride[dim], buffer.stride[dim]};
+    }
+    std::ranges::sort(all, {}, &Loop::buffer);
+    for (const Loop& loop : all) {
+      if (loop.size == 1) continue;
+      Loop* const inner = count_ ? &loops_[count_ - 1] : nullptr;
+      if (inner && loop.tensor == inner->size * inner->tensor &&
+          loop.buffer == inner->size * inner->buffer) {
+        inner->size *= loop.size;
+      } else {
+        loops_[count_++] = loop;
+      }
+    }
+  }
+
+  // Removes the innermost loop that `wanted` accepts. If there is none, returns a loop of one turn.
+  template <class F>
+  Loop take(F&& wanted) {
+    Loop *const end = loops_ + count_, *const found = std::find_if(loops_, end, wanted);
+    if (found == end) return {};
+    std::rotate(found, found + 1, end);
+    return loops_[--count_];
+  }
+
+  Loop take_long() {
+    const Loop loop = take([](const Loop& loop) { return loop.size >= 8; });
+    return loop.size > 1 ? loop : take([](const Loop&) { return true; });
+  }
+
+  // Calls f(tensor offset, buffer offset) for each turn of the loops that remain.
+  template <class F>
+  void run(F&& f) const {
+    int64_t turn[7] = {}, tensor = 0, buffer = 0;
+    for (int level = 0;; level = 0) {
+      f(tensor, buffer);
+      for (; level < count_ && ++turn[level] == loops_[level].size; turn[level++] = 0) {
+        tensor -= (turn[level] - 1) * loops_[level].tensor;
+        buffer -= (turn[level] - 1) * loops_[level].buffer;
+      }
+      if (level == count_) return;
+      tensor += loops_[level].tensor, buffer += loops_[level].buffer;
+    }
+  }
+
+ private:
+  Loop loops_[7];
+  int count_ = 0;
+};
+
+// Calls f(view, tile) for three-dimensional parts, arranged for the fast paths of cpu/tile.h.
+template <class F>
+void for_each_tile(const Blocked& tensor, const Blocked& buffer, F&& f) {
+  if (tensor.numel() == 0) return;
+  Nest nest(tensor, buffer);
+  const Loop columns = nest.take([](const Loop& loop) { return loop.buffer == 1; });
+  const bool is_straight = columns.tensor == 1 || columns.size == 1;
+  Loop planes = nest.take([&](const Loop& loop) { return !is_straight && loop.tensor == 1; });
+  const Loop rows = nest.take_long();
+  if (planes.size == 1) planes = nest.take([](const Loop&) { return true; });
+
+  dispatch(buffer.dtype, [&]<class T>(T) {
+    nest.run([&](int64_t in_tensor, int64_t in_buffer) {
+      using Acc = Accumulator<T>;
+      f(View<3>{address(tensor, in_tensor),
+                tensor.dtype,
+                {planes.size, rows.size, columns.size},
+                {planes.tensor, rows.tensor, columns.size == 1 ? 1 : columns.tensor}},
+        cpu::Tile<Acc>{buffer.at<Acc>() + in_buffer, planes.buffer, rows.buffer});
+    });
+  });
+}
+
+// The same for the first `groups` groups: the whole blocks, then what there is of the next.
+template <class F>
+void for_each_tile(const Blocked& tensor, const Blocked& buffer, int64_t groups, F&& f) {
+  const int64_t whole = groups / tensor.size[kGroup], rest = groups % tensor.size[kGroup];
+  for_each_tile(tensor.slice(kBlock, 0, whole), buffer, f);
+  if (!rest) return;
+  for_each_tile(tensor.slice(kBlock, whole, 1).slice(kGroup, 0, rest),
+                buffer.slice(kBlock, whole, 1), f);
+}
+
+// Splits dimension `channels` in three, and puts `other` after them.
+Blocked split(const View<5>& tensor, int channels, int other, int64_t groups, int64_t width) {
+  const int64_t each = tensor.size[channels] / groups, step = tensor.stride[channels];
+  return {tensor.data,
+          tensor.dtype,
+          {ceil_div(groups, width), width, each, tensor.size[other], tensor.size[2], tensor.size[3],
+           tensor.size[4]},
+          {width * each * step, each * step, step, tensor.stride[other], tensor.stride[2],
+           tensor.stride[3], tensor.stride[4]}};
+}
+
+}  // namespace
+
+Blocked blocked_features(const View<5>& features, int64_t groups, int64_t block_groups) {
+  return split(features, 1, 0, groups, block_groups);
+}
+
+Blocked blocked_weights(const View<5>& weights, int64_t groups, int64_t block_groups) {
+  return split(weights, 0, 1, groups, block_groups);
+}
+
+Blocked slice_axes(Blocked features, const Index& first, const Index& extent, const Index& step) {
+  for (int axis = 0; axis < kAxes; ++axis) {
+    features = features.slice(kBatch + axis, first[axis], extent[axis], step[axis]);
+  }
+  return features;
+}
+
+Buffer::Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers, int spread)
+    : layout_(shape),
+      elements_(lay_out(order, spread)),
+      // A row of vectors may end past the last element.
+      memory_(workers, workers ? elements_ * size_of(layout_.dtype) + cpu::kVectorBytes : 0) {}
+
+int64_t Buffer::lay_out(std::initializer_list<Dim> order, int spread) {
+  layout_.dtype = accumulator_of(layout_.dtype);
+  const int64_t line = kCacheLine / size_of(layout_.dtype);
+  int64_t stride = 1;
+  for (const Dim dim : order) {
+    if (dim == spread && stride % (4 * line) == 0) stride += line;
+    layout_.stride[dim] = stride;
+    if (stride > (int64_t{1} << 56) / layout_.size[dim]) throw std::bad_alloc();
+    stride *= layout_.size[dim];
+  }
+  return stride;
+}
+
+void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups) {
+  for_each_tile(tensor, buffer, groups, [](const View<3>& view, auto tile) { copy(view, tile); });
+}
+
+void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups) {
+  for_each_tile(tensor, buffer, groups, [](const View<3>& view, auto tile) { copy(tile, view); });
+}
+
+void clear(const Blocked& buffer) {
+  for_each_tile(buffer, buffer, []<class Acc>(const View<3>& view, cpu::Tile<Acc> tile) {
+    for (int64_t plane = 0; plane < view.size[0]; ++plane) {
+      for (int64_t row = 0; row < view.size[1]; ++row) {
+        cpu::for_each_vector_split<cpu::Vec<Acc>>(view.size[2], [&](int64_t k, auto lanes) {
+          lanes.store(tile.at(plane, row, k), cpu::Vec<Acc>{});
+        });
+      }
+    }
+  });
+}
+
+}  // namespace gradops::conv

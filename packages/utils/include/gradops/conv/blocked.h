@@ -1,0 +1,66 @@
+// Tensors with their groups in blocks, and the scratch that they are copied to and from.
+#pragma once
+
+#include <gradops/conv/stencil.h>
+#include <gradops/cpu/runtime.h>
+
+#include <initializer_list>
+
+namespace gradops::conv {
+
+// A block is the groups of one product: one, or as many as a vector has lanes. The dimensions are
+//
+//   features:  block, group of the block, channel of the group, then the stencil's four axes
+//   weights:   block, group of the block, target channel, source channel, then three of taps
+using Blocked = View<7>;
+enum Dim { kBlock, kGroup, kChannel, kBatch, kDepth, kHeight, kWidth };
+inline constexpr Dim kSourceChannel = kBatch;
+
+// The last block may reach past the tensor's groups. The copies below take care of that.
+Blocked blocked_features(const View<5>& features, int64_t groups, int64_t block_groups);
+Blocked blocked_weights(const View<5>& weights, int64_t groups, int64_t block_groups);
+
+inline Index axis_strides(const Blocked& features) {
+  return per_axis([&](int axis) { return features.stride[kBatch + axis]; });
+}
+
+// `extent` indices of each axis, `step` apart, from `first` on.
+Blocked slice_axes(Blocked features, const Index& first, const Index& extent,
+                   const Index& step = {1, 1, 1, 1});
+
+// The address `offset` elements into a view.
+inline char* address(const Blocked& view, int64_t offset) {
+  return static_cast<char*>(view.data) + offset * size_of(view.dtype);
+}
+
+// Scratch for each worker, in the accumulator's type.
+class Buffer {
+ public:
+  // With the sizes of `shape`, and its dimensions in that order, from the innermost. `spread` is
+  // one that is walked a cache line at a time: its stride is kept from crowding into few sets.
+  Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers, int spread = -1);
+
+  const Blocked& layout() const { return layout_; }
+  int64_t elements() const { return elements_; }
+
+  Blocked operator[](int64_t worker) const {
+    Blocked view = layout_;
+    view.data = memory_[worker];
+    return view;
+  }
+
+ private:
+  int64_t lay_out(std::initializer_list<Dim> order, int spread);
+
+  Blocked layout_;
+  int64_t elements_;
+  cpu::Scratch<char> memory_;
+};
+
+// Each moves the first `groups` groups, and of the other dimensions as much as `tensor` has.
+void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups);
+void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups);
+
+void clear(const Blocked& buffer);
+
+}  // namespace gradops::conv

@@ -1,0 +1,52 @@
+// How a convolution is laid over vector lanes, the cache and the workers.
+#pragma once
+
+#include <gradops/conv/blocked.h>
+
+namespace gradops::conv {
+
+// What the lanes of a vector hold. A plan takes whichever wastes the fewest.
+enum class Lanes {
+  kChannels,  // A group's target channels: dense convolutions.
+  kGroups,    // The same channel of several groups: depthwise and small-group ones.
+  kPixels,    // Adjacent pixels: few groups of few target channels, as in a stem's input gradient.
+};
+
+struct Plan {
+  // Between two features, (N, groups * channels, D, H, W). A weight gradient has no kPixels.
+  Plan(const Stencil& stencil, const View<5>& source, const View<5>& target, int64_t groups,
+       bool allows_pixels);
+
+  Stencil stencil;
+  int64_t groups;
+  DType dtype;  // Of the arithmetic.
+  Lanes lanes;
+  Blocked source, target;
+  int64_t workers;
+
+  // A task takes a chunk of this many blocks.
+  int64_t chunk_blocks;
+  // Whether to pack the source as planes, which spares a transpose if it has them.
+  bool planar;
+
+  int64_t chunks() const { return ceil_div(source.size[kBlock], chunk_blocks); }
+  int64_t groups_in(int64_t chunk) const;
+  int64_t blocks_in(int64_t chunk) const { return ceil_div(groups_in(chunk), source.size[kGroup]); }
+  Blocked chunk_of(const Blocked& tensor, int64_t chunk) const {
+    return tensor.slice(kBlock, chunk * chunk_blocks, blocks_in(chunk));
+  }
+
+  // The target channels in one vector, and the vectors that `channels` of them take.
+  int64_t vector_channels() const;
+  int64_t vectors(int64_t channels) const { return ceil_div(channels, vector_channels()); }
+
+  // Whether the target's pixels are rows of whole vectors as they stand.
+  bool is_target_in_place() const;
+  // If not, each worker's stand-in for that many pixels and channels of a chunk.
+  Buffer target_buffer(const Index& pixels, int64_t channels, int64_t workers) const;
+
+  // With `channels` target channels a group. There will be `repeats` tasks for each box.
+  Boxes boxes(int64_t channels, int64_t repeats) const;
+};
+
+}  // namespace gradops::conv

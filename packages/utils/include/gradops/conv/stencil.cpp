@@ -1,0 +1,76 @@
+#include <gradops/conv/stencil.h>
+
+#include <limits>
+
+namespace gradops::conv {
+namespace {
+
+// The rest of a 1 MiB L2 cache is for the weights, and for the tensors on their way in and out.
+constexpr double kBoxBytes = 400 << 10;
+
+// With fewer, the weights would be read for too little work.
+constexpr int64_t kFewestSteps = 64;
+
+// Starting a row of a patch costs as much as copying this many pixels.
+constexpr double kRowCost = 24;
+
+// Pixels packed for each step.
+double packing_cost(const Stencil& stencil, const Index& extent) {
+  double cost = 1;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const double overhead = axis == kAxes - 1 ? kRowCost : 0;
+    cost *= (stencil[axis].slots(extent[axis]) + overhead) / extent[axis];
+  }
+  return cost;
+}
+
+}  // namespace
+
+Stencil make_stencil(const Convolution& p, int64_t batch, bool transposed) {
+  return {Walk({batch, batch}, transposed), Walk(p.axis[0], transposed),
+          Walk(p.axis[1], transposed), Walk(p.axis[2], transposed)};
+}
+
+Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, int64_t repeats,
+             int64_t workers)
+    : steps_(per_axis([&](int axis) { return stencil[axis].steps; })), extent_(steps_) {
+  const auto bytes = [&] {
+    double patch = source_bytes, target = target_bytes;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      patch *= stencil[axis].slots(extent_[axis]);
+      target *= lesser(extent_[axis] * stencil[axis].period, stencil[axis].targets);
+    }
+    return patch + target;
+  };
+
+  while (volume(extent_) > kFewestSteps &&
+         (bytes() > kBoxBytes || !shares_evenly(count() * repeats, workers))) {
+    Index best;
+    double least = std::numeric_limits<double>::infinity();
+    for (int axis = 0; axis < kAxes; ++axis) {
+      if (extent_[axis] == 1) continue;
+      Index smaller = extent_;
+      smaller[axis] = even_part(steps_[axis], extent_[axis] - ceil_div(extent_[axis], 5));
+      const double cost = packing_cost(stencil, smaller);
+      if (cost < least) least = cost, best = smaller;
+    }
+    extent_ = best;
+  }
+}
+
+int64_t Boxes::count() const {
+  return volume(per_axis([&](int axis) { return ceil_div(steps_[axis], extent_[axis]); }));
+}
+
+Box Boxes::operator[](int64_t index) const {
+  Box box;
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    const int64_t parts = ceil_div(steps_[axis], extent_[axis]);
+    box.first[axis] = index % parts * extent_[axis];
+    box.extent[axis] = lesser(extent_[axis], steps_[axis] - box.first[axis]);
+    index /= parts;
+  }
+  return box;
+}
+
+}  // namespace gradops::conv

@@ -1,0 +1,111 @@
+// Which elements of a source each element of a target reads, and how that work is cut into boxes.
+#pragma once
+
+#include <gradops/conv/problem.h>
+
+#include <array>
+
+namespace gradops::conv {
+
+// An axis, walked from the input to the output or, if transposed, back. At step j, tap t adds
+//
+//   source[j * stride + shift(t)]  to  target[j * period + phase(t)].
+//
+// So the input gradient of a strided convolution is an ordinary convolution for each phase.
+class Walk {
+ public:
+  Walk(const Axis& axis, bool transposed)
+      : sources(transposed ? axis.output : axis.input),
+        targets(transposed ? axis.input : axis.output),
+        taps(axis.kernel),
+        stride(transposed ? 1 : axis.stride),
+        period(transposed ? axis.stride : 1),
+        steps(ceil_div(targets, period)),
+        mode(axis.mode),
+        axis_(axis),
+        transposed_(transposed),
+        least_shift(lesser(shift(0), shift(taps - 1))),
+        halo(greater(shift(0), shift(taps - 1)) - least_shift) {}
+
+  int64_t phase(int64_t tap) const { return floor_mod(offset(tap), period); }
+  int64_t shift(int64_t tap) const {
+    return transposed_ ? -floor_div(offset(tap), period) : offset(tap);
+  }
+
+  // A patch for `count` steps holds the span of positions that they read. If most of that would go
+  // unread, it holds `count` positions for each tap instead.
+  int64_t span(int64_t count) const { return (count - 1) * stride + halo + 1; }
+  bool is_sparse(int64_t count) const { return count * double(taps) < span(count); }
+  int64_t slots(int64_t count) const { return is_sparse(count) ? count * taps : span(count); }
+
+  int64_t sources, targets, taps, stride, period, steps;
+  PadMode mode;
+
+ private:
+  int64_t offset(int64_t tap) const { return tap * axis_.dilation - axis_.padding; }
+
+  Axis axis_;
+  bool transposed_;
+
+ public:
+  int64_t least_shift, halo;
+};
+
+// The batch is an axis too, with one tap.
+inline constexpr int kAxes = 4;
+using Stencil = std::array<Walk, kAxes>;
+using Index = std::array<int64_t, kAxes>;
+
+Stencil make_stencil(const Convolution& p, int64_t batch, bool transposed);
+
+inline int64_t volume(const Index& extent) { return extent[0] * extent[1] * extent[2] * extent[3]; }
+
+inline int64_t dot(const Index& a, const Index& b) {
+  return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
+}
+
+// {f(0), ..., f(kAxes - 1)}
+template <class F>
+Index per_axis(F&& f) {
+  return {f(0), f(1), f(2), f(3)};
+}
+
+// Calls f(index) for each index below `extent`, the last axis fastest.
+template <class F>
+GRADOPS_INLINE void for_each_index(const Index& extent, F&& f) {
+  for (int64_t n = 0; n < extent[0]; ++n) {
+    for (int64_t d = 0; d < extent[1]; ++d) {
+      for (int64_t h = 0; h < extent[2]; ++h) {
+        for (int64_t w = 0; w < extent[3]; ++w) f(Index{n, d, h, w});
+      }
+    }
+  }
+}
+
+// The steps of one task.
+struct Box {
+  Index first, extent;
+};
+
+// A grid of boxes that covers all the steps.
+class Boxes {
+ public:
+  // Boxes whose patch and target, at so many bytes a pixel, fit the cache. If it can, it makes
+  // `repeats` times their number easy to share among the workers.
+  Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, int64_t repeats,
+        int64_t workers);
+
+  const Index& extent() const { return extent_; }  // Of all but those at the far edges.
+  int64_t count() const;
+  Box operator[](int64_t index) const;
+
+ private:
+  Index steps_, extent_;
+};
+
+// Whether no worker would wait long for the others.
+inline bool shares_evenly(int64_t tasks, int64_t workers) {
+  return round_up(tasks, workers) - tasks <= tasks / 12;
+}
+
+}  // namespace gradops::conv

@@ -1,0 +1,115 @@
+// The register-blocked microkernel, and the loops around it.
+#include <gradops/cpu/gemm.h>
+
+#include <array>
+
+namespace gradops::cpu {
+namespace {
+
+constexpr int kPanel = panel_vectors(12);
+
+// A row takes a vector register for each of its sums, and one of x86's 16 general ones.
+constexpr int most_rows(int vectors) {
+  return lesser(9, (kVectorRegisters - vectors - 1) / vectors);
+}
+
+// One run of terms, in one panel.
+template <class T>
+struct Pass {
+  const T *a, *b;
+  T* c;
+  const T* bias;
+  std::span<const Term> terms;
+  bool accumulate;
+};
+
+// Takes `blocks` blocks of Rows rows each.
+template <class T, bool Lanewise, int Vectors, int Rows>
+void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
+  using V = Vec<T>;
+  for (; blocks > 0; --blocks, rows += Rows) {
+    const T* a[Rows];
+    V sums[Rows][Vectors];
+    unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
+      a[m] = opaque(pass.a + rows[m].a);
+      unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { sums[m][v] = V{}; });
+    });
+
+    for (const Term& term : pass.terms) {
+      V b[Vectors];
+      unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA {
+        b[v] = in_register(load<V>(pass.b + term.b + v * kLanes<V>));
+      });
+      unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
+        V x = Lanewise ? load<V>(a[m] + term.a) : a[m][term.a] - V{};
+        if constexpr (Vectors > 1) x = in_register(x);
+        unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { sums[m][v] += x * b[v]; });
+      });
+    }
+
+    // Copies, or every store would oblige the compiler to read them again.
+    T* const c = pass.c;
+    const T* const bias = pass.bias;
+    const auto for_each_sum = [&](auto f) GRADOPS_INLINE_LAMBDA {
+      unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
+        T* const row = c + rows[m].c;
+        unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { f(sums[m][v], row, v * kLanes<V>); });
+      });
+    };
+    if (pass.accumulate) {
+      for_each_sum([](V& sum, T* row, int n) GRADOPS_INLINE_LAMBDA { sum += load<V>(row + n); });
+    } else if (bias) {
+      for_each_sum([=](V& sum, T*, int n) GRADOPS_INLINE_LAMBDA { sum += load<V>(bias + n); });
+    }
+    for_each_sum([](V& sum, T* row, int n) GRADOPS_INLINE_LAMBDA { store(row + n, sum); });
+  }
+}
+
+// By [vectors - 1][rows - 1].
+template <class T, bool Lanewise>
+const auto kMicrokernels = [] {
+  std::array<std::array<void (*)(const Pass<T>&, const Row*, int64_t), most_rows(1)>, kPanel> all{};
+  unroll<kPanel>([&]<int V>(Int<V>) {
+    unroll<most_rows(V + 1)>(
+        [&]<int M>(Int<M>) { all[V][M] = microkernel<T, Lanewise, V + 1, M + 1>; });
+  });
+  return all;
+}();
+
+template <class T>
+void multiply_as(const Product& p) {
+  constexpr int64_t kWidth = kLanes<Vec<T>>;
+  const int64_t panel = panel_vectors(p.vectors), rows = p.rows.size(), terms = p.terms.size();
+  const int64_t run = terms ? even_part(terms, p.run) : 1;
+  const auto& microkernels = p.lanewise ? kMicrokernels<T, true> : kMicrokernels<T, false>;
+
+  const T* b = static_cast<const T*>(p.b);
+  for (int64_t column = 0; column < p.vectors; column += panel) {
+    const int vectors = lesser(panel, p.vectors - column);
+    // Blocks of nearly equal height: a short one would wait on the latency of its few sums.
+    const int64_t blocks = ceil_div(rows, most_rows(vectors));
+    const int64_t height = rows / blocks, taller = rows % blocks;
+    const auto& by_height = microkernels[vectors - 1];
+
+    for (int64_t first = 0; first < greater(terms, 1); first += run) {
+      const Pass<T> pass{static_cast<const T*>(p.a),
+                         b,
+                         static_cast<T*>(p.c) + column * kWidth,
+                         p.bias ? static_cast<const T*>(p.bias) + column * kWidth : nullptr,
+                         p.terms.subspan(first, lesser(run, terms - first)),
+                         p.accumulate || first > 0};
+      if (taller) by_height[height](pass, p.rows.data(), taller);
+      by_height[height - 1](pass, p.rows.data() + taller * (height + 1), blocks - taller);
+    }
+    b += p.panel_stride ? p.panel_stride : panel * kWidth;
+  }
+}
+
+}  // namespace
+
+void multiply(const Product& product) {
+  if (product.rows.empty()) return;
+  product.dtype == DType::kFloat64 ? multiply_as<double>(product) : multiply_as<float>(product);
+}
+
+}  // namespace gradops::cpu
