@@ -8,7 +8,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
 
 # The CPU sources behind gradops/conv/engine.h, for the packages that use it.
 file(GLOB GRADOPS_CONV_ENGINE CONFIGURE_DEPENDS
-  ${GRADOPS_INCLUDE}/gradops/cpu/gemm.cpp ${GRADOPS_INCLUDE}/gradops/conv/*.cpp)
+  ${GRADOPS_INCLUDE}/gradops/cpu/gemm.cpp ${GRADOPS_INCLUDE}/gradops/cpu/slide.cpp
+  ${GRADOPS_INCLUDE}/gradops/conv/*.cpp)
 
 function(gradops_add_libraries)
   cmake_parse_arguments(PARSE_ARGV 0 sources "" "" "CPU;CUDA")

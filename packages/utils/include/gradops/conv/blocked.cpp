@@ -1,4 +1,5 @@
 #include <gradops/conv/blocked.h>
+#include <gradops/cpu/lookahead.h>
 #include <gradops/cpu/tile.h>
 
 #include <algorithm>
@@ -6,7 +7,7 @@
 namespace gradops::conv {
 namespace {
 
-constexpr int64_t kCacheLine = 64;
+using cpu::kCacheLine;
 
 struct Loop {
   int64_t size = 1, tensor = 0, buffer = 0;  // And the two strides.
@@ -75,7 +76,10 @@ void for_each_tile(const Blocked& tensor, const Blocked& buffer, F&& f) {
   const Loop columns = nest.take([](const Loop& loop) { return loop.buffer == 1; });
   const bool is_straight = columns.tensor == 1 || columns.size == 1;
   Loop planes = nest.take([&](const Loop& loop) { return !is_straight && loop.tensor == 1; });
-  const Loop rows = nest.take_long();
+  Loop rows = nest.take([&](const Loop& loop) {
+    return planes.size > 1 && loop.tensor == planes.size && columns.tensor > planes.size;
+  });
+  if (rows.size == 1) rows = nest.take_long();
   if (planes.size == 1) planes = nest.take([](const Loop&) { return true; });
 
   dispatch(buffer.dtype, [&]<class T>(T) {
@@ -153,6 +157,20 @@ void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups) {
 
 void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups) {
   for_each_tile(tensor, buffer, groups, [](const View<3>& view, auto tile) { copy(tile, view); });
+}
+
+std::vector<int64_t> cache_lines(const Blocked& tensor) {
+  std::vector<int64_t> lines;
+  if (tensor.numel() == 0) return lines;
+  Nest nest(tensor, tensor);
+  nest.take([](const Loop& loop) { return loop.tensor == 0; });
+  const int64_t size = size_of(tensor.dtype);
+  const Loop run = nest.take([&](const Loop& loop) { return loop.tensor * size <= kCacheLine; });
+  const int64_t bytes = greater(run.size * run.tensor, 1) * size;
+  nest.run([&](int64_t first, int64_t) {
+    for (int64_t byte = 0; byte < bytes; byte += kCacheLine) lines.push_back(first * size + byte);
+  });
+  return lines;
 }
 
 void clear(const Blocked& buffer) {

@@ -5,6 +5,7 @@
 #include <gradops/cpu/runtime.h>
 
 #include <initializer_list>
+#include <vector>
 
 namespace gradops::conv {
 
@@ -62,5 +63,8 @@ void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups);
 void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups);
 
 void clear(const Blocked& buffer);
+
+// The offsets in bytes of about one element in each of its cache lines, in memory order.
+std::vector<int64_t> cache_lines(const Blocked& tensor);
 
 }  // namespace gradops::conv

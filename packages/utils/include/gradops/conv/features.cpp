@@ -1,110 +1,41 @@
 // The output and the input gradient. The rows of the product are pixels, and its terms are taps.
 #include <gradops/conv/engine.h>
-#include <gradops/conv/patch.h>
-#include <gradops/conv/pixel_table.h>
-#include <gradops/conv/plan.h>
+#include <gradops/conv/packed_weights.h>
+#include <gradops/conv/tables.h>
 #include <gradops/cpu/gemm.h>
-
-#include <algorithm>
 
 namespace gradops::conv {
 namespace {
 
-// The weights in the order that the products read them, a panel of target channels at a time.
-class PackedWeights {
- public:
-  PackedWeights(const Plan& plan, const Blocked& weights)
-      : panel_channels_(plan.lanes == Lanes::kPixels
-                            ? weights.size[kChannel]
-                            : cpu::panel_vectors(plan.vectors(weights.size[kChannel])) *
-                                  plan.vector_channels()),
-        panels_(ceil_div(weights.size[kChannel], panel_channels_)),
-        buffer_(make_buffer(plan, weights)) {
-    const int64_t workers = cpu::workers_for(weights.numel());
-    cpu::parallel_for(workers, plan.chunks() * panels_, [&](int64_t, int64_t task) {
-      const int64_t chunk = task / panels_, first = task % panels_ * panel_channels_;
-      const int64_t channels = lesser(panel_channels_, weights.size[kChannel] - first);
-      const Blocked packed = buffer_[0].slice(
-          kBlock, chunk * plan.chunk_blocks * panels_ + task % panels_, plan.blocks_in(chunk), panels_);
-      // Unused lanes could hold subnormals, which some processors multiply slowly.
-      if (channels < panel_channels_ || plan.groups_in(chunk) % weights.size[kGroup]) clear(packed);
-      pack(plan.chunk_of(weights, chunk).slice(kChannel, first, channels), packed,
-           plan.groups_in(chunk));
-    });
-  }
-
-  const void* block(int64_t index) const {
-    return address(buffer_[0], index * panels_ * panel_stride());
-  }
-  int64_t panel_stride() const { return buffer_.layout().stride[kBlock]; }
-
-  int64_t offset(int64_t source_channel, Index tap) const {
-    tap[0] = source_channel;
-    return dot(tap, axis_strides(buffer_.layout()));
-  }
-
- private:
-  Buffer make_buffer(const Plan& plan, Blocked shape) const {
-    shape.size[kBlock] *= panels_;
-    shape.size[kChannel] = panel_channels_;
-    if (plan.planar) {
-      return {shape, {kGroup, kChannel, kWidth, kHeight, kDepth, kSourceChannel, kBlock}, 1};
-    }
-    return {shape, {kGroup, kChannel, kSourceChannel, kWidth, kHeight, kDepth, kBlock}, 1};
-  }
-
-  int64_t panel_channels_, panels_;
-  Buffer buffer_;
-};
-
 // The targets that are congruent to `index`, and the terms that they sum.
+template <class Term>
 struct Phase {
   Index index;
-  std::vector<cpu::Term> terms;
+  std::vector<Term> terms;
 };
 
-std::vector<Phase> make_phases(const Plan& plan, const Patch& patch, const PackedWeights& weights) {
-  const Stencil& stencil = plan.stencil;
+template <class Term>
+std::vector<Phase<Term>> make_phases(const Patch& patch, const PackedWeights& weights) {
+  const Stencil& stencil = patch.stencil();
   const Index counts =
       per_axis([&](int axis) { return lesser(stencil[axis].period, stencil[axis].targets); });
-  std::vector<Phase> phases;
+  std::vector<Phase<Term>> phases;
   for_each_index(counts, [&](const Index& index) { phases.push_back({index, {}}); });
 
-  struct Tap {
-    Phase* phase;
-    int64_t offset;
-  };
-  std::vector<Tap> taps;
-  const Index kernel = per_axis([&](int axis) { return stencil[axis].taps; });
-  for_each_index(kernel, [&](const Index& tap) {
+  for_each_tap<Term>(patch, weights.layout(), [&](const Index& tap, const Term& term) {
     int64_t place = 0;
-    for (int axis = 0; axis < kAxes && place >= 0; ++axis) {
+    for (int axis = 1; axis < kAxes; ++axis) {
       const int64_t phase = stencil[axis].phase(tap[axis]);
-      place = phase < counts[axis] ? place * counts[axis] + phase : -1;
+      if (phase >= counts[axis]) return;
+      place = place * counts[axis] + phase;
     }
-    taps.push_back({place < 0 ? nullptr : &phases[place], patch.tap_offset(tap)});
-  });
-
-  patch.for_each_term(kernel, [&](int64_t channel, const Index& at) {
-    const Tap& tap = taps[(at[1] * kernel[2] + at[2]) * kernel[3] + at[3]];
-    if (!tap.phase) return;
-    cpu::Term term{tap.offset + channel * patch.layout().stride[kChannel],
-                   weights.offset(channel, at)};
-    if (plan.lanes == Lanes::kPixels) std::swap(term.a, term.b);
-    tap.phase->terms.push_back(term);
+    phases[place].terms.push_back(term);
   });
   return phases;
 }
 
-// The bias as one pixel of the target, with every block.
-Buffer pack_bias(const Plan& plan, const View<1>& bias) {
-  const View<5> pixel{bias.data, bias.dtype, {1, bias.size[0], 1, 1, 1}, {0, bias.stride[0]}};
-  const Blocked tensor = blocked_features(pixel, plan.groups, plan.target.size[kGroup]);
-  Blocked shape = tensor;
-  shape.size[kChannel] = round_up(greater(shape.size[kChannel], 1), plan.vector_channels());
-  Buffer buffer(shape, {kGroup, kChannel, kBlock, kWidth, kHeight, kDepth, kBatch}, !!bias.data);
-  if (bias.data) clear(buffer[0]), pack(tensor, buffer[0], plan.groups);
-  return buffer;
+Index extent_of(const Blocked& features) {
+  return per_axis([&](int axis) { return features.size[kBatch + axis]; });
 }
 
 class Correlation {
@@ -114,124 +45,165 @@ class Correlation {
         channels_(plan.target.size[kChannel]),
         periods_(per_axis([&](int axis) { return plan.stencil[axis].period; })),
         boxes_(plan.boxes(channels_, plan.chunks())),
-        patch_(plan.stencil, boxes_.extent(), plan.source, plan.chunk_blocks, plan.planar,
-               plan.workers),
-        weights_(plan, weights),
-        bias_(pack_bias(plan, bias)),
-        phases_(make_phases(plan, patch_, weights_)) {}
+        patch_(plan, boxes_.extent()),
+        weights_(plan, weights, bias),
+        run_(lesser(KNOB("FRUN", 9999), cpu::longest_run(double(weights.size[kSourceChannel]) * weights.size[kDepth] *
+                              weights.size[kHeight] * weights.size[kWidth] / volume(periods_)))) {}
 
-  void run() const { plan_.lanes == Lanes::kPixels ? along_pixels() : across_channels(); }
+  void run() const {
+    if (plan_.lanes == Lanes::kPixels) return along_pixels();
+    if (patch_.can_slide(2) && boxes_.extent()[3] >= 4) return across_lanes<cpu::Line, cpu::Line>();
+    across_lanes<cpu::Row, cpu::Term>();
+  }
 
  private:
-  // Calls f(worker, chunk, box, patch) for each task.
+  struct Task {
+    int64_t worker, chunk;
+    Box box;
+    Blocked patch, target;
+    cpu::Lookahead ahead;
+  };
+
+  // Calls f(task) for each, with its patch loaded.
   template <class F>
   void for_each_task(F&& f) const {
-    const int64_t chunks = plan_.chunks();
-    cpu::parallel_for(plan_.workers, boxes_.count() * chunks, [&](int64_t worker, int64_t task) {
-      const int64_t chunk = task % chunks;
-      const Box box = boxes_[task / chunks];
-      const Blocked source = plan_.chunk_of(plan_.source, chunk);
-      f(worker, chunk, box, patch_.load(worker, source, plan_.groups_in(chunk), box));
+    const int64_t chunks = plan_.chunks(), tasks = boxes_.count() * chunks;
+    const auto source_of = [&](int64_t task) { return plan_.chunk_of(plan_.source, task % chunks); };
+    const auto reach_of = [&](int64_t task) {
+      return patch_.reach(source_of(task), boxes_[task / chunks]);
+    };
+    const auto target_of = [&](int64_t task) {
+      return targets_of(boxes_[task / chunks], plan_.chunk_of(plan_.target, task % chunks));
+    };
+    const Forecast forecast(plan_, tasks, reach_of(0), target_of(0));
+    // A target in place is written from the start of its task, too early to fetch it then.
+    const int64_t lead = plan_.is_target_in_place();
+
+    cpu::parallel_for(plan_.workers, tasks, [&](int64_t worker, int64_t index) {
+      const int64_t chunk = index % chunks;
+      const Box box = boxes_[index / chunks];
+      Task task{worker, chunk, box, patch_.load(worker, source_of(index), plan_.groups_in(chunk), box),
+                target_of(index), {}};
+      if (index + 1 < tasks) task.ahead = forecast(reach_of(index + 1), target_of(index + lead));
+      f(task);
     });
   }
 
-  // The part of `target` that a box writes.
   Blocked targets_of(const Box& box, const Blocked& target) const {
     const Index first = per_axis([&](int axis) { return box.first[axis] * periods_[axis]; });
-    return slice_axes(target, first, per_axis([&](int axis) {
-                        return lesser(box.extent[axis] * periods_[axis],
-                                      plan_.stencil[axis].targets - first[axis]);
-                      }));
-  }
-
-  Blocked targets_of(const Phase& phase, const Blocked& targets) const {
     const Index extent = per_axis([&](int axis) {
-      return ceil_div(greater(targets.size[kBatch + axis] - phase.index[axis], 0), periods_[axis]);
+      return lesser(box.extent[axis] * periods_[axis], plan_.stencil[axis].targets - first[axis]);
     });
-    return slice_axes(targets, phase.index, extent, periods_);
+    return slice_axes(target, first, extent);
   }
 
-  static Index extent_of(const Blocked& features) {
-    return per_axis([&](int axis) { return features.size[kBatch + axis]; });
+  Blocked targets_of(const Index& phase, const Blocked& targets) const {
+    const Index extent = per_axis([&](int axis) {
+      return ceil_div(greater(targets.size[kBatch + axis] - phase[axis], 0), periods_[axis]);
+    });
+    return slice_axes(targets, phase, extent, periods_);
   }
 
-  const void* bias_of(int64_t block) const {
-    return bias_[0].data ? address(bias_[0], block * bias_.layout().stride[kBlock]) : nullptr;
-  }
-
-  void across_channels() const {
+  template <class Row, class Term>
+  void across_lanes() const {
+    const auto phases = make_phases<Term>(patch_, weights_);
     const bool in_place = plan_.is_target_in_place();
-    const Blocked largest = targets_of(boxes_[0], plan_.target);
-    const Buffer tiles = plan_.target_buffer(extent_of(largest), channels_, plan_.workers);
+    const Index largest = extent_of(targets_of(boxes_[0], plan_.target));
+    const Buffer tiles = plan_.target_buffer(largest, channels_);
     const Index strides = axis_strides(in_place ? plan_.target : tiles.layout());
-    PixelTable<cpu::Row> pixels(boxes_.extent(), patch_.step_strides(),
-                                per_axis([&](int axis) { return strides[axis] * periods_[axis]; }),
-                                plan_.workers);
+    PixelTable<Row> pixels(
+        patch_, per_axis([&](int axis) { return strides[axis] * periods_[axis]; }), plan_.workers);
 
-    for_each_task([&](int64_t worker, int64_t chunk, const Box& box, const Blocked& patch) {
-      const Blocked target = targets_of(box, plan_.chunk_of(plan_.target, chunk));
+    for_each_task([&](Task& task) {
+      const auto& [worker, chunk, box, patch, target, ahead] = task;
       const Blocked tile = in_place ? target : slice_axes(tiles[worker], {}, extent_of(target));
-      for (const Phase& phase : phases_) {
-        const Blocked sums = targets_of(phase, tile);
+      for (const Phase<Term>& phase : phases) {
+        const Blocked sums = targets_of(phase.index, tile);
         if (sums.numel() == 0) continue;
-        const auto rows = pixels.of(worker, extent_of(sums));
+        const std::span<const Row> rows = pixels.of(worker, extent_of(sums));
         for (int64_t block = 0; block < target.size[kBlock]; ++block) {
-          const int64_t index = chunk * plan_.chunk_blocks + block;
-          cpu::multiply({.dtype = plan_.dtype,
-                         .a = address(patch, block * patch.stride[kBlock]),
-                         .b = weights_.block(index),
-                         .c = address(sums, block * sums.stride[kBlock]),
-                         .rows = rows,
-                         .terms = phase.terms,
-                         .vectors = plan_.vectors(channels_),
-                         .run = cpu::longest_run(phase.terms.size()),
-                         .lanewise = plan_.lanes == Lanes::kGroups,
-                         .panel_stride = weights_.panel_stride(),
-                         .bias = bias_of(index)});
+          cpu::multiply(product(rows, phase.terms, box, address(patch, block * patch.stride[kBlock]),
+                   chunk * plan_.chunk_blocks + block, sums.slice(kBlock, block, 1)), task.ahead);
         }
       }
       if (!in_place) unpack(tile, target, plan_.groups_in(chunk));
     });
   }
 
+  cpu::Product product(std::span<const cpu::Row> rows, std::span<const cpu::Term> terms, const Box&,
+                const void* patch, int64_t block, const Blocked& sums) const {
+    return {.dtype = plan_.dtype,
+                               .a = patch,
+                               .b = weights_.weights_of(block),
+                               .c = sums.data,
+                               .rows = rows,
+                               .terms = terms,
+                               .vectors = plan_.vectors(channels_),
+                               .run = run_,
+                               .lanewise = plan_.lanes == Lanes::kGroups,
+                               .panel_stride = weights_.panel_stride(),
+                               .bias = weights_.bias_of(block).data};
+  }
+
+  cpu::Sliding product(std::span<const cpu::Line> rows, std::span<const cpu::Line> terms, const Box& box,
+                const void* patch, int64_t block, const Blocked& sums) const {
+    const auto [low, high] = patch_.unpadded_heights(box);
+    return {.dtype = plan_.dtype,
+                               .a = patch,
+                               .b = weights_.weights_of(block),
+                               .c = sums.data,
+                               .rows = rows,
+                               .terms = terms,
+                               .a_step = patch_.step_strides()[3],
+                               .b_step = plan_.stencil[3].line_step() * weights_.layout().stride[kWidth],
+                               .c_step = sums.stride[kWidth],
+                               .run = run_,
+                               .low = low,
+                               .high = high,
+                               .bias = weights_.bias_of(block).data};
+  }
+
   // The transposed product: rows are channels, and columns run over a plane of the patch. The sums
-  // that fall between its rows are thrown away.
+  // that fall between the plane's rows are thrown away.
   void along_pixels() const {
     const int64_t width = cpu::lanes_of(plan_.dtype), pitch = patch_.layout().stride[kHeight];
-    const Index steps = patch_.step_strides();
-    Blocked shape = plan_.target;
-    shape.size[kBlock] = shape.size[kBatch] = shape.size[kDepth] = shape.size[kHeight] = 1;
+    Blocked shape = slice_axes(plan_.target.slice(kBlock, 0, 1), {}, {1, 1, 1, 1});
     shape.size[kWidth] = round_up(boxes_.extent()[2] * pitch, width);
     const Buffer tiles(shape, {kGroup, kWidth, kHeight, kChannel, kDepth, kBatch, kBlock},
                        plan_.workers);
     std::vector<cpu::Row> rows;
     for (int64_t k = 0; k < channels_; ++k) rows.push_back({k, k * shape.size[kWidth]});
+    auto phases = make_phases<cpu::Term>(patch_, weights_);
+    for (auto& phase : phases) {
+      for (cpu::Term& term : phase.terms) std::swap(term.a, term.b);
+    }
 
-    for_each_task([&](int64_t worker, int64_t chunk, const Box& box, const Blocked& patch) {
-      Blocked tile = tiles[worker];
+    for_each_task([&](Task& task) {
+      const Blocked& patch = task.patch;
+      Blocked tile = tiles[task.worker];
       tile.stride[kHeight] = pitch;
-      for (const Phase& phase : phases_) {
-        const Blocked target = targets_of(phase, targets_of(box, plan_.chunk_of(plan_.target, chunk)));
+      for (const auto& phase : phases) {
+        const Blocked target = targets_of(phase.index, task.target);
         if (target.numel() == 0) continue;
         const Index extent = extent_of(target);
         const int64_t vectors = ceil_div((extent[2] - 1) * pitch + extent[3], width);
         for_each_index({target.size[kBlock], extent[0], extent[1], 1}, [&](const Index& at) {
-          const int64_t block = at[0], index = chunk * plan_.chunk_blocks + block;
+          const int64_t block = task.chunk * plan_.chunk_blocks + at[0];
           const Index plane{at[1], at[2], 0, 0};
-          if (bias_of(index)) {
-            const Blocked bias = bias_[0].slice(kBlock, index, 1).slice(kWidth, 0, vectors * width, 0);
-            pack(bias, tile, 1);
-          }
-          cpu::multiply({.dtype = plan_.dtype,
-                         .a = weights_.block(index),
-                         .b = address(patch, block * patch.stride[kBlock] + dot(plane, steps)),
-                         .c = tile.data,
-                         .rows = rows,
-                         .terms = phase.terms,
-                         .vectors = vectors,
-                         .run = cpu::longest_run(phase.terms.size()),
-                         .accumulate = bias_of(index) != nullptr});
-          unpack(tile, slice_axes(target.slice(kBlock, block, 1), plane, {1, 1, extent[2], extent[3]}), 1);
+          const Blocked bias = weights_.bias_of(block);
+          if (bias.data) pack(bias.slice(kWidth, 0, vectors * width, 0), tile, 1);
+          cpu::multiply(cpu::Product{
+              .dtype = plan_.dtype,
+              .a = weights_.weights_of(block),
+              .b = address(patch, at[0] * patch.stride[kBlock] + dot(plane, patch_.step_strides())),
+              .c = tile.data,
+              .rows = rows,
+              .terms = phase.terms,
+              .vectors = vectors,
+              .run = run_,
+              .accumulate = bias.data != nullptr}, task.ahead);
+          const Blocked part = target.slice(kBlock, at[0], 1);
+          unpack(tile, slice_axes(part, plane, {1, 1, extent[2], extent[3]}), 1);
         });
       }
     });
@@ -243,8 +215,7 @@ class Correlation {
   Boxes boxes_;
   Patch patch_;
   PackedWeights weights_;
-  Buffer bias_;
-  std::vector<Phase> phases_;
+  int64_t run_;
 };
 
 void correlate(const Convolution& p, bool transposed) {

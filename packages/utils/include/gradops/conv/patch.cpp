@@ -26,13 +26,14 @@ Stretch stretch_at(const Walk& walk, int64_t position, int64_t step, int64_t lim
   return stretch;
 }
 
-Buffer make_buffer(const Stencil& stencil, const Index& extent, Blocked shape, int64_t blocks,
-                   bool planar, int64_t workers) {
-  shape.size[kBlock] = blocks;
+Buffer make_buffer(const Plan& plan, const Index& extent) {
+  Blocked shape = plan.source;
+  shape.size[kBlock] = plan.chunk_blocks;
   for (int axis = 0; axis < kAxes; ++axis) {
-    shape.size[kBatch + axis] = stencil[axis].slots(extent[axis]);
+    shape.size[kBatch + axis] = plan.stencil[axis].slots(extent[axis]);
   }
-  if (planar) {
+  const int64_t workers = plan.workers;
+  if (plan.planar) {
     return {shape, {kGroup, kWidth, kHeight, kDepth, kChannel, kBlock, kBatch}, workers, kChannel};
   }
   return {shape, {kGroup, kChannel, kBlock, kWidth, kHeight, kDepth, kBatch}, workers, kWidth};
@@ -40,28 +41,46 @@ Buffer make_buffer(const Stencil& stencil, const Index& extent, Blocked shape, i
 
 }  // namespace
 
-Patch::Patch(const Stencil& stencil, const Index& extent, const Blocked& source, int64_t blocks,
-             bool planar, int64_t workers)
-    : stencil_(stencil),
-      extent_(extent),
-      planar_(planar),
-      buffer_(make_buffer(stencil, extent, source, blocks, planar, workers)) {}
+Patch::Patch(const Plan& plan, const Index& extent)
+    : plan_(plan), extent_(extent), buffer_(make_buffer(plan, extent)) {
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const Walk& walk = stencil()[axis];
+    const bool skips = extent[axis] > 1 && !walk.is_sparse(extent[axis]);
+    step_strides_[axis] = (skips ? walk.stride : 1) * layout().stride[kBatch + axis];
+  }
+}
 
-Index Patch::step_strides() const {
-  return per_axis([&](int axis) {
-    const Walk& walk = stencil_[axis];
-    const bool skips = extent_[axis] > 1 && !walk.is_sparse(extent_[axis]);
-    return (skips ? walk.stride : 1) * layout().stride[kBatch + axis];
-  });
+bool Patch::can_slide(int64_t taps) const {
+  const Walk& walk = stencil()[3];
+  return plan_.lanes == Lanes::kGroups && plan_.target.size[kChannel] == 1 && extent_[3] > 1 &&
+         !walk.is_sparse(extent_[3]) && walk.longest_line() >= taps;
+}
+
+std::pair<int64_t, int64_t> Patch::unpadded_heights(const Box& box) const {
+  const Walk& walk = stencil()[2];
+  if (walk.mode != PadMode::kZeros) return {INT64_MIN / 2, INT64_MAX / 2};
+  const int64_t top = box.first[2] * walk.stride;
+  return {-top, walk.sources - top};
 }
 
 int64_t Patch::tap_offset(const Index& tap) const {
   const Index slot = per_axis([&](int axis) {
-    const Walk& walk = stencil_[axis];
+    const Walk& walk = stencil()[axis];
     return walk.is_sparse(extent_[axis]) ? tap[axis] * extent_[axis]
                                          : walk.shift(tap[axis]) - walk.least_shift;
   });
   return dot(slot, axis_strides(layout()));
+}
+
+Blocked Patch::reach(Blocked source, const Box& box) const {
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const Walk& walk = stencil()[axis];
+    const int64_t span = lesser(walk.span(extent_[axis]), walk.sources);
+    const int64_t first = box.first[axis] * walk.stride + walk.least_shift;
+    source = source.slice(kBatch + axis, lesser(greater(first, 0), walk.sources - span),
+                          span > 2 * walk.slots(extent_[axis]) ? 0 : span);
+  }
+  return source;
 }
 
 Blocked Patch::load(int64_t worker, const Blocked& source, int64_t groups, const Box& box) const {
@@ -74,7 +93,7 @@ Blocked Patch::load(int64_t worker, const Blocked& source, int64_t groups, const
 void Patch::fill(const Blocked& patch, const Blocked& source, int64_t groups, const Box& box,
                  int axis) const {
   if (axis == kAxes) return pack(source, patch, groups);
-  const Walk& walk = stencil_[axis];
+  const Walk& walk = stencil()[axis];
   const int dim = kBatch + axis;
 
   const auto fill_slots = [&](int64_t first_slot, int64_t count, int64_t shift, int64_t step) {

@@ -1,32 +1,29 @@
 // A padded copy of what a box reads. Tap t of step j lies at dot(j, step_strides) + tap_offset(t).
 #pragma once
 
-#include <gradops/conv/blocked.h>
+#include <gradops/conv/plan.h>
 
 namespace gradops::conv {
 
 class Patch {
  public:
-  // For boxes of up to `extent` steps, and `blocks` blocks of `source`. If `planar`, each channel is
-  // a plane of its own. If not, each pixel's channels lie together.
-  Patch(const Stencil& stencil, const Index& extent, const Blocked& source, int64_t blocks,
-        bool planar, int64_t workers);
+  // One for each worker, for a chunk of the source and boxes of up to `extent` steps.
+  Patch(const Plan& plan, const Index& extent);
 
-  bool is_planar() const { return planar_; }
+  const Stencil& stencil() const { return plan_.stencil; }
+  const Index& extent() const { return extent_; }
+  bool is_planar() const { return plan_.planar; }
   const Blocked& layout() const { return buffer_.layout(); }
-  Index step_strides() const;
+  const Index& step_strides() const { return step_strides_; }
   int64_t tap_offset(const Index& tap) const;
 
-  // Calls f(channel, tap) for a group's channels and the taps below `taps`, in memory order.
-  template <class F>
-  void for_each_term(const Index& taps, F&& f) const {
-    const int64_t channels = layout().size[kChannel];
-    for (int64_t outer = 0; outer < (planar_ ? channels : 1); ++outer) {
-      for_each_index(taps, [&](const Index& tap) {
-        for (int64_t inner = 0; inner < (planar_ ? 1 : channels); ++inner) f(outer + inner, tap);
-      });
-    }
-  }
+  // Whether cpu/slide.h applies, with lines of at least that many taps.
+  bool can_slide(int64_t taps) const;
+  // The heights, as a box's lines count them, outside of which there is only zero padding.
+  std::pair<int64_t, int64_t> unpadded_heights(const Box& box) const;
+
+  // The part of `source` that a box spans, without padding. Empty if most of it goes unread.
+  Blocked reach(Blocked source, const Box& box) const;
 
   // Fills a worker's patch from the first `groups` groups of `source`, and returns it.
   Blocked load(int64_t worker, const Blocked& source, int64_t groups, const Box& box) const;
@@ -35,10 +32,10 @@ class Patch {
   void fill(const Blocked& patch, const Blocked& source, int64_t groups, const Box& box,
             int axis) const;
 
-  Stencil stencil_;
+  const Plan& plan_;
   Index extent_;
-  bool planar_;
   Buffer buffer_;
+  Index step_strides_;
 };
 
 }  // namespace gradops::conv

@@ -5,7 +5,7 @@ namespace gradops::conv {
 namespace {
 
 // Of each channels-last pixel, a task reads up to this much, for the hardware to prefetch.
-constexpr int64_t kChunkBytes = 1024;
+#define kChunkBytes (KNOB("CHUNK", 1024))
 
 double filled(int64_t used, int64_t lanes) { return double(used) / round_up(used, lanes); }
 
@@ -46,14 +46,13 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   const bool interleaved = is_channels_last(source_features);
   planar = lanes == Lanes::kPixels || (lanes == Lanes::kChannels && !interleaved);
 
-  double taps = 1;
-  for (const Walk& walk : stencil) taps *= double(walk.taps) / walk.period;
+  terms = source.size[kChannel];
+  for (const Walk& walk : stencil) terms *= double(walk.taps) / walk.period;
   constexpr double kCopyCycles = 8;
-  workers = cpu::workers_for(target_features.numel() * (taps * source.size[kChannel] + kCopyCycles) /
-                             width);
+  workers = cpu::workers_for(target_features.numel() * (terms + kCopyCycles) / width);
 
   const int64_t block_bytes = block_groups * source.size[kChannel] * size_of(dtype);
-  const bool streams = interleaved && taps * source.size[kChannel] <= 32;
+  const bool streams = interleaved && terms <= KNOB("STREAM", 32);
   chunk_blocks = streams ? even_part(source.size[kBlock], ceil_div(kChunkBytes, block_bytes)) : 1;
 }
 
@@ -68,14 +67,15 @@ int64_t Plan::vector_channels() const {
 
 bool Plan::is_target_in_place() const {
   const int64_t width = cpu::lanes_of(dtype);
-  if (target.dtype != dtype || lanes == Lanes::kPixels) return false;
+  const bool off = KNOB("OFF", 0);
+  if (off || target.dtype != dtype || lanes == Lanes::kPixels) return false;
   if (lanes == Lanes::kChannels) {
     return target.stride[kChannel] == 1 && target.size[kChannel] % width == 0;
   }
   return target.size[kChannel] == 1 && target.stride[kGroup] == 1 && groups % width == 0;
 }
 
-Buffer Plan::target_buffer(const Index& pixels, int64_t channels, int64_t workers) const {
+Buffer Plan::target_buffer(const Index& pixels, int64_t channels) const {
   Blocked shape = target;
   shape.size[kBlock] = chunk_blocks;
   shape.size[kChannel] = round_up(channels, vector_channels());
@@ -90,6 +90,13 @@ Boxes Plan::boxes(int64_t channels, int64_t repeats) const {
   const int64_t bytes = chunk_blocks * source.size[kGroup] * size_of(dtype);
   return {stencil, bytes * source.size[kChannel], bytes * round_up(channels, vector_channels()),
           repeats, workers};
+}
+
+Forecast::Forecast(const Plan& plan, int64_t tasks, const Blocked& source, const Blocked& target)
+    : work_(target.numel() * plan.terms / cpu::lanes_of(plan.dtype)) {
+  if (tasks <= plan.workers) return;
+  if (KNOB("PF", 3) & 1) source_lines_ = cache_lines(source);
+  if (KNOB("PF", 3) & 2) target_lines_ = cache_lines(target);
 }
 
 }  // namespace gradops::conv

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gradops/conv/blocked.h>
+#include <gradops/cpu/lookahead.h>
 
 namespace gradops::conv {
 
@@ -22,6 +23,7 @@ struct Plan {
   DType dtype;  // Of the arithmetic.
   Lanes lanes;
   Blocked source, target;
+  double terms;  // Of a target element, on average.
   int64_t workers;
 
   // A task takes a chunk of this many blocks.
@@ -43,10 +45,24 @@ struct Plan {
   // Whether the target's pixels are rows of whole vectors as they stand.
   bool is_target_in_place() const;
   // If not, each worker's stand-in for that many pixels and channels of a chunk.
-  Buffer target_buffer(const Index& pixels, int64_t channels, int64_t workers) const;
+  Buffer target_buffer(const Index& pixels, int64_t channels) const;
 
   // With `channels` target channels a group. There will be `repeats` tasks for each box.
   Boxes boxes(int64_t channels, int64_t repeats) const;
+};
+
+// Makes the lookahead for tasks whose parts of the source and target are about as large as these.
+class Forecast {
+ public:
+  Forecast(const Plan& plan, int64_t tasks, const Blocked& source, const Blocked& target);
+
+  cpu::Lookahead operator()(const Blocked& source, const Blocked& target) const {
+    return {{source.data, source_lines_}, {target.data, target_lines_}, work_};
+  }
+
+ private:
+  std::vector<int64_t> source_lines_, target_lines_;
+  double work_;
 };
 
 }  // namespace gradops::conv

@@ -6,7 +6,7 @@ namespace gradops::conv {
 namespace {
 
 // The rest of a 1 MiB L2 cache is for the weights, and for the tensors on their way in and out.
-constexpr double kBoxBytes = 400 << 10;
+#define kBoxBytes (KNOB("BOX", 400) << 10)
 
 // With fewer, the weights would be read for too little work.
 constexpr int64_t kFewestSteps = 64;

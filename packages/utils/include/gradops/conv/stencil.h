@@ -27,7 +27,7 @@ class Walk {
         least_shift(lesser(shift(0), shift(taps - 1))),
         halo(greater(shift(0), shift(taps - 1)) - least_shift) {}
 
-  int64_t phase(int64_t tap) const { return floor_mod(offset(tap), period); }
+  int64_t phase(int64_t tap) const { return period > 1 ? floor_mod(offset(tap), period) : 0; }
   int64_t shift(int64_t tap) const {
     return transposed_ ? -floor_div(offset(tap), period) : offset(tap);
   }
@@ -37,6 +37,15 @@ class Walk {
   int64_t span(int64_t count) const { return (count - 1) * stride + halo + 1; }
   bool is_sparse(int64_t count) const { return count * double(taps) < span(count); }
   int64_t slots(int64_t count) const { return is_sparse(count) ? count * taps : span(count); }
+
+  // Without dilation, taps `line_step` apart read what successive steps do, and make a line.
+  int64_t line_step() const { return transposed_ ? -period : stride; }
+  int64_t longest_line() const { return axis_.dilation > 1 ? 1 : ceil_div(taps, axis_.stride); }
+  // The length of the line that starts at `tap`, if lines are cut at `limit`. 0 if none does.
+  int64_t line_from(int64_t tap, int64_t limit) const {
+    const int64_t behind = transposed_ ? taps - 1 - tap : tap;
+    return behind / axis_.stride % limit ? 0 : lesser(ceil_div(taps - behind, axis_.stride), limit);
+  }
 
   int64_t sources, targets, taps, stride, period, steps;
   PadMode mode;

@@ -1,8 +1,6 @@
 // The weight gradient. The rows of the product are taps, and its terms are pixels.
 #include <gradops/conv/engine.h>
-#include <gradops/conv/patch.h>
-#include <gradops/conv/pixel_table.h>
-#include <gradops/conv/plan.h>
+#include <gradops/conv/tables.h>
 #include <gradops/cpu/gemm.h>
 
 #include <numeric>
@@ -14,7 +12,7 @@ namespace {
 constexpr int64_t kSumBytes = 320 << 10;
 
 // Runs of pixels are kept short enough for the L1 cache to hold a panel of the gradient.
-constexpr int64_t kRunBytes = 24 << 10;
+#define kRunBytes (KNOB("RUN", 24) << 10)
 
 // Part of one set's gradient: some of the output channels of a chunk of groups.
 struct Piece {
@@ -42,33 +40,20 @@ class WeightGradient {
                     ? 1
                     : lesser(plan_.workers / std::gcd(pieces(), plan_.workers), boxes_.count())),
         run_(lesser(cpu::longest_run(terms()), kRunBytes / panel_bytes())),
-        patch_(plan_.stencil, boxes_.extent(), plan_.source, plan_.chunk_blocks, plan_.planar,
-               plan_.workers),
-        tiles_(plan_.target_buffer(boxes_.extent(), piece_channels_, plan_.workers)),
-        pixels_(boxes_.extent(), patch_.step_strides(),
-                axis_strides(plan_.is_target_in_place() ? plan_.target : tiles_.layout()),
-                plan_.workers),
+        patch_(plan_, boxes_.extent()),
+        tiles_(plan_.target_buffer(boxes_.extent(), piece_channels_)),
         sums_(make_sums(shares_ > 1 ? pieces() * shares_ : plan_.workers)),
-        subtotals_(make_sums(boxes_per_subtotal() < boxes_.count() ? plan_.workers : 0)) {
-    const Index kernel = per_axis([&](int axis) { return plan_.stencil[axis].taps; });
-    patch_.for_each_term(kernel, [&](int64_t channel, const Index& tap) {
-      rows_.push_back({patch_.tap_offset(tap) + channel * patch_.layout().stride[kChannel],
-                       dot({channel, tap[1], tap[2], tap[3]}, axis_strides(sums_.layout()))});
-    });
-  }
+        subtotals_(make_sums(boxes_per_subtotal() < boxes_.count() ? plan_.workers : 0)) {}
 
   const Plan& plan() const { return plan_; }
   int64_t pieces() const { return p_.sets * plan_.chunks() * channel_parts(); }
 
   // Calls finish(index, piece, sums) for each piece, on the workers.
   template <class F>
-  void for_each_piece(F&& finish) {
-    cpu::parallel_for(plan_.workers, pieces() * shares_, [&](int64_t worker, int64_t task) {
-      const int64_t index = task / shares_, share = task % shares_, boxes = boxes_.count();
-      const Blocked sums = sums_[shares_ > 1 ? task : worker];
-      sum(worker, piece(index), boxes * share / shares_, boxes * (share + 1) / shares_, sums);
-      if (shares_ == 1) finish(index, piece(index), sums);
-    });
+  void for_each_piece(F&& finish) const {
+    // A line of fewer taps would have too few sums to hide the latency of each.
+    patch_.can_slide(4) ? sum_shares<cpu::Line, cpu::Line>(finish)
+                        : sum_shares<cpu::Row, cpu::Term>(finish);
     if (shares_ == 1) return;
     const int64_t workers = cpu::workers_for(pieces() * sums_.elements());
     cpu::parallel_for(workers, pieces(), [&](int64_t, int64_t index) {
@@ -116,43 +101,94 @@ class WeightGradient {
             lesser(piece_channels_, p_.group_outputs() - first)};
   }
 
-  void sum(int64_t worker, const Piece& piece, int64_t begin, int64_t end, const Blocked& sums) {
-    const int64_t period = boxes_per_subtotal();
-    for (int64_t first = begin; first < end; first += period) {
-      const Blocked subtotal = first == begin ? sums : subtotals_[worker];
-      for (int64_t box = first; box < lesser(first + period, end); ++box) {
-        multiply_box(worker, piece, boxes_[box], subtotal, box > first);
+  template <class Row, class Term, class F>
+  void sum_shares(F&& finish) const {
+    std::vector<Row> taps;
+    for_each_tap<Row>(patch_, sums_.layout(), [&](const Index&, Row row) { taps.push_back(row); });
+    PixelTable<Term> pixels(
+        patch_, axis_strides(plan_.is_target_in_place() ? plan_.target : tiles_.layout()),
+        plan_.workers);
+    const int64_t boxes = boxes_.count(), period = boxes_per_subtotal();
+    const Forecast forecast(plan_, pieces() * boxes, patch_.reach(input_of(piece(0)), boxes_[0]),
+                            gradient_of(piece(0), boxes_[0]));
+    // Boxes are counted through all the pieces.
+    const auto look_to = [&](int64_t count) {
+      if (count == pieces() * boxes) return cpu::Lookahead();
+      const Piece next = piece(count / boxes);
+      const Box box = boxes_[count % boxes];
+      return forecast(patch_.reach(input_of(next), box), gradient_of(next, box));
+    };
+
+    cpu::parallel_for(plan_.workers, pieces() * shares_, [&](int64_t worker, int64_t task) {
+      const int64_t index = task / shares_, share = task % shares_;
+      const int64_t begin = boxes * share / shares_, end = boxes * (share + 1) / shares_;
+      const Blocked sums = sums_[shares_ > 1 ? task : worker];
+      for (int64_t first = begin; first < end; first += period) {
+        const Blocked subtotal = first == begin ? sums : subtotals_[worker];
+        for (int64_t k = first; k < lesser(first + period, end); ++k) {
+          const Box box = boxes_[k];
+          add_box(worker, piece(index), box, std::span<const Row>(taps),
+                  pixels.of(worker, box.extent), subtotal, k > first, look_to(index * boxes + k + 1));
+        }
+        if (first > begin) add(subtotal, sums, sums_.elements());
       }
-      if (first > begin) add(subtotal, sums, sums_.elements());
-    }
+      if (shares_ == 1) finish(index, piece(index), sums);
+    });
   }
 
-  void multiply_box(int64_t worker, const Piece& piece, const Box& box, const Blocked& sums,
-                    bool accumulate) {
-    const auto part_of = [&](const Blocked& features) {
-      return plan_.chunk_of(features, piece.chunk)
-          .slice(kBatch, piece.set * p_.set_size(), p_.set_size());
-    };
+  Blocked part_of(const Blocked& features, const Piece& piece) const {
+    return plan_.chunk_of(features, piece.chunk)
+        .slice(kBatch, piece.set * p_.set_size(), p_.set_size());
+  }
+  Blocked input_of(const Piece& piece) const { return part_of(plan_.source, piece); }
+  Blocked gradient_of(const Piece& piece, const Box& box) const {
+    return slice_axes(part_of(plan_.target, piece), box.first, box.extent)
+        .slice(kChannel, piece.first_channel, piece.channels);
+  }
+
+  template <class Row, class Term>
+  void add_box(int64_t worker, const Piece& piece, const Box& box, std::span<const Row> taps,
+               std::span<const Term> pixels, const Blocked& sums, bool accumulate,
+               cpu::Lookahead ahead) const {
     const int64_t groups = plan_.groups_in(piece.chunk);
-    const Blocked patch = patch_.load(worker, part_of(plan_.source), groups, box);
-    Blocked gradient = slice_axes(part_of(plan_.target), box.first, box.extent)
-                           .slice(kChannel, piece.first_channel, piece.channels);
+    const Blocked patch = patch_.load(worker, input_of(piece), groups, box);
+    Blocked gradient = gradient_of(piece, box);
     if (!plan_.is_target_in_place()) {
       pack(gradient, tiles_[worker], groups);
       gradient = tiles_[worker];
     }
 
     for (int64_t block = 0; block < plan_.blocks_in(piece.chunk); ++block) {
-      cpu::multiply({.dtype = plan_.dtype,
-                     .a = address(patch, block * patch.stride[kBlock]),
-                     .b = address(gradient, block * gradient.stride[kBlock]),
-                     .c = address(sums, block * sums.stride[kBlock]),
-                     .rows = rows_,
-                     .terms = pixels_.of(worker, box.extent),
-                     .vectors = plan_.vectors(piece.channels),
-                     .run = run_,
-                     .lanewise = plan_.lanes == Lanes::kGroups,
-                     .accumulate = accumulate});
+      const auto of_block = [&](const Blocked& view) {
+        return address(view, block * view.stride[kBlock]);
+      };
+      if constexpr (std::is_same_v<Row, cpu::Line>) {
+        const auto [low, high] = patch_.unpadded_heights(box);
+        cpu::multiply(cpu::Sliding{.dtype = plan_.dtype,
+                                   .a = of_block(patch),
+                                   .b = of_block(gradient),
+                                   .c = of_block(sums),
+                                   .rows = taps,
+                                   .terms = pixels,
+                                   .a_step = patch_.step_strides()[3],
+                                   .b_step = gradient.stride[kWidth],
+                                   .c_step = plan_.stencil[3].line_step() * sums.stride[kWidth],
+                                   .run = run_,
+                                   .low = low,
+                                   .high = high,
+                                   .accumulate = accumulate}, ahead);
+      } else {
+        cpu::multiply(cpu::Product{.dtype = plan_.dtype,
+                                   .a = of_block(patch),
+                                   .b = of_block(gradient),
+                                   .c = of_block(sums),
+                                   .rows = taps,
+                                   .terms = pixels,
+                                   .vectors = plan_.vectors(piece.channels),
+                                   .run = run_,
+                                   .lanewise = plan_.lanes == Lanes::kGroups,
+                                   .accumulate = accumulate}, ahead);
+      }
     }
   }
 
@@ -162,10 +198,7 @@ class WeightGradient {
   Boxes boxes_;
   int64_t shares_, run_;
   Patch patch_;
-  Buffer tiles_;
-  PixelTable<cpu::Term> pixels_;
-  Buffer sums_, subtotals_;
-  std::vector<cpu::Row> rows_;
+  Buffer tiles_, sums_, subtotals_;
 };
 
 // Of `count` rows of `length` elements. In float64, where no float32's square leaves the range.
@@ -212,7 +245,7 @@ double sum_of_squares(const Blocked& sums, int64_t groups, int64_t channels) {
 }  // namespace
 
 void write_weight(const Convolution& p) {
-  WeightGradient gradient(p);
+  const WeightGradient gradient(p);
   const Plan& plan = gradient.plan();
   const int64_t outputs = p.output.size[1];
   gradient.for_each_piece([&](int64_t, const Piece& piece, const Blocked& sums) {
@@ -225,7 +258,7 @@ void write_weight(const Convolution& p) {
 }
 
 void write_weight_norms(const Convolution& p, const View<1>& norms) {
-  WeightGradient gradient(p);
+  const WeightGradient gradient(p);
   std::vector<double> squares(gradient.pieces());
   gradient.for_each_piece([&](int64_t index, const Piece& piece, const Blocked& sums) {
     squares[index] = sum_of_squares(sums, gradient.plan().groups_in(piece.chunk), piece.channels);

@@ -13,6 +13,10 @@ constexpr int most_rows(int vectors) {
   return lesser(9, (kVectorRegisters - vectors - 1) / vectors);
 }
 
+// A core has only so many misses in flight, and a larger burst of prefetches would stall it.
+template <bool Lanewise>
+constexpr int64_t kTermsPerPrefetch = Lanewise ? 9 : 64;
+
 // One run of terms, in one panel.
 template <class T>
 struct Pass {
@@ -21,6 +25,7 @@ struct Pass {
   const T* bias;
   std::span<const Term> terms;
   bool accumulate;
+  Lookahead& ahead;
 };
 
 // Takes `blocks` blocks of Rows rows each.
@@ -35,16 +40,20 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
       unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { sums[m][v] = V{}; });
     });
 
-    for (const Term& term : pass.terms) {
-      V b[Vectors];
-      unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA {
-        b[v] = in_register(load<V>(pass.b + term.b + v * kLanes<V>));
-      });
-      unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
-        V x = Lanewise ? load<V>(a[m] + term.a) : a[m][term.a] - V{};
-        if constexpr (Vectors > 1) x = in_register(x);
-        unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { sums[m][v] += x * b[v]; });
-      });
+    for (const Term *term = pass.terms.data(), *end = term + pass.terms.size(); term < end;) {
+      const int64_t count = lesser(end - term, kTermsPerPrefetch<Lanewise>);
+      pass.ahead.advance(count * Rows * Vectors);
+      for (const Term* const stop = term + count; term < stop; ++term) {
+        V b[Vectors];
+        unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA {
+          b[v] = in_register(load<V>(pass.b + term->b + v * kLanes<V>));
+        });
+        unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
+          V x = Lanewise ? load<V>(a[m] + term->a) : a[m][term->a] - V{};
+          if constexpr (Vectors > 1) x = in_register(x);
+          unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { sums[m][v] += x * b[v]; });
+        });
+      }
     }
 
     // Copies, or every store would oblige the compiler to read them again.
@@ -77,7 +86,7 @@ const auto kMicrokernels = [] {
 }();
 
 template <class T>
-void multiply_as(const Product& p) {
+void multiply_as(const Product& p, Lookahead& ahead) {
   constexpr int64_t kWidth = kLanes<Vec<T>>;
   const int64_t panel = panel_vectors(p.vectors), rows = p.rows.size(), terms = p.terms.size();
   const int64_t run = terms ? even_part(terms, p.run) : 1;
@@ -97,7 +106,8 @@ void multiply_as(const Product& p) {
                          static_cast<T*>(p.c) + column * kWidth,
                          p.bias ? static_cast<const T*>(p.bias) + column * kWidth : nullptr,
                          p.terms.subspan(first, lesser(run, terms - first)),
-                         p.accumulate || first > 0};
+                         p.accumulate || first > 0,
+ ahead};
       if (taller) by_height[height](pass, p.rows.data(), taller);
       by_height[height - 1](pass, p.rows.data() + taller * (height + 1), blocks - taller);
     }
@@ -107,9 +117,9 @@ void multiply_as(const Product& p) {
 
 }  // namespace
 
-void multiply(const Product& product) {
+void multiply(const Product& product, Lookahead& ahead) {
   if (product.rows.empty()) return;
-  product.dtype == DType::kFloat64 ? multiply_as<double>(product) : multiply_as<float>(product);
+  product.dtype == DType::kFloat64 ? multiply_as<double>(product, ahead) : multiply_as<float>(product, ahead);
 }
 
 }  // namespace gradops::cpu

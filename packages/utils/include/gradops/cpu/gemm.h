@@ -6,7 +6,7 @@
 // built. With the two swapped, the product is its weight gradient.
 #pragma once
 
-#include <gradops/cpu/simd.h>
+#include <gradops/cpu/lookahead.h>
 
 #include <cmath>
 #include <span>
@@ -51,6 +51,6 @@ struct Product {
   const void* bias = nullptr;
 };
 
-void multiply(const Product& product);
+void multiply(const Product& product, Lookahead& ahead);
 
 }  // namespace gradops::cpu

@@ -4,6 +4,9 @@
 namespace gradops::cpu {
 namespace {
 
+// How many bytes ahead to prefetch each of the many streams of a transpose.
+constexpr int64_t kAhead = 256;
+
 // to[j * to_stride + i] = from[i * from_stride + j], for as many i < height and j < width as a
 // vector has lanes.
 template <class V, class From, class To>
@@ -23,10 +26,12 @@ GRADOPS_INLINE void transpose_block(const From* from, int64_t from_stride, To* t
 template <class V, class T, class F>
 GRADOPS_INLINE void for_each_corner(const T* row, int64_t stride, int64_t first, int64_t pixels,
                                     int64_t planes, F&& f) {
+  // What comes next is further along the row, unless that is one block wide.
+  const int64_t ahead = pixels > kLanes<V> ? 2 * kLanes<V> * stride : kAhead / sizeof(T);
   for (int64_t pixel = first; pixel < pixels; pixel += kLanes<V>) {
     for (int64_t plane = 0; plane < planes; plane += kLanes<V>) {
       unroll<kLanes<V>>([&](auto k) GRADOPS_INLINE_LAMBDA {
-        prefetch(row, (pixel + 2 * kLanes<V> + k) * stride + plane);
+        prefetch(row, (pixel + k) * stride + plane + ahead);
       });
       f(pixel, plane);
     }
@@ -124,6 +129,43 @@ void for_each_row(View<3> view, Tile<Acc> tile, int64_t planes, F&& f) {
   });
 }
 
+// Whether each column of the view is one contiguous run of planes and rows, while the tile's rows lie
+// apart. So it is when planar maps are packed with padding, and with their channels innermost.
+template <class Acc>
+bool are_columns_contiguous(const View<3>& view) {
+  return view.stride[0] == 1 && view.stride[1] == view.size[0] && view.stride[2] != 1 &&
+         view.size[1] > 1;
+}
+
+// Transposes across the ends of rows, which keeps the vectors full however short those are.
+template <class V, class T>
+void transpose_runs(const View<3>& from, Tile<Lane<V>> to) {
+  const int64_t planes = from.size[0], length = planes * from.size[1], stride = from.stride[2];
+  const int64_t skip = to.row_stride - planes * to.plane_stride;
+  for_each_vector_split<V>(from.size[2], [&](int64_t column, auto columns) GRADOPS_INLINE_LAMBDA {
+    Lane<V>* cell = to.at(0, 0, column);
+    int64_t left = planes;
+    for_each_vector_split<V>(length, [&](int64_t first, auto run) GRADOPS_INLINE_LAMBDA {
+      const T* element = from.at<T>() + column * stride + first;
+      V block[kLanes<V>];
+      unroll<kLanes<V>>([&](auto i) GRADOPS_INLINE_LAMBDA {
+        block[i] = V{};
+        if (i >= columns.count()) return;
+        block[i] = run.load(element);
+        prefetch(element, kAhead / sizeof(T));
+        element = opaque(element + stride);
+      });
+      interleave(block);
+      unroll<kLanes<V>>([&](auto j) GRADOPS_INLINE_LAMBDA {
+        if (j >= run.count()) return;
+        columns.store(cell, block[j]);
+        cell += to.plane_stride;
+        if (--left == 0) left = planes, cell += skip;
+      });
+    });
+  });
+}
+
 // A masked vector move costs more than this many scalar ones.
 constexpr int64_t kFewColumns = 4;
 
@@ -157,6 +199,11 @@ bool has_few_columns(const View<3>& view, Tile<Acc> tile) {
 template <class Acc>
 void copy(const View<3>& from, Tile<Acc> to) {
   const int64_t planes = from.size[0], stride = from.stride[2];
+  if (are_columns_contiguous<Acc>(from)) {
+    return dispatch(from.dtype, [&]<class T>(T) {
+      if constexpr (sizeof(T) <= sizeof(Acc)) transpose_runs<Vec<Acc>, T>(from, to);
+    });
+  }
   if (is_interleaved<Acc>(from)) {
     return for_each_row(from, to, 1, [&](const auto* element, Acc* cell, int64_t length) {
       const int64_t done = for_each_braid<Vec<Acc>>(

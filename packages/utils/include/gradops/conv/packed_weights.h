@@ -1,0 +1,31 @@
+// Weights and a bias, in the order that the products read them.
+#pragma once
+
+#include <gradops/conv/plan.h>
+
+namespace gradops::conv {
+
+class PackedWeights {
+ public:
+  // `weights` has the plan's target channels first. `bias` may have no data.
+  PackedWeights(const Plan& plan, const Blocked& weights, const View<1>& bias);
+
+  // That of one panel of a block's target channels.
+  const Blocked& layout() const { return weights_.layout(); }
+  int64_t panel_stride() const { return layout().stride[kBlock]; }
+
+  const void* weights_of(int64_t block) const {
+    return address(weights_[0], block * panels_ * panel_stride());
+  }
+
+  // As one pixel of the target. It has no data if there is none.
+  Blocked bias_of(int64_t block) const {
+    return bias_[0].data ? bias_[0].slice(kBlock, block, 1) : bias_[0];
+  }
+
+ private:
+  int64_t panel_channels_, panels_;
+  Buffer weights_, bias_;
+};
+
+}  // namespace gradops::conv
