@@ -1,6 +1,7 @@
 // The output and the input gradient. The rows of the product are pixels, and its terms are taps.
 #include <gradops/conv/engine.h>
 #include <gradops/conv/packed_weights.h>
+#include <gradops/conv/planes.h>
 #include <gradops/conv/tables.h>
 #include <gradops/cpu/gemm.h>
 
@@ -47,12 +48,12 @@ class Correlation {
         boxes_(plan.boxes(channels_, plan.chunks())),
         patch_(plan, boxes_.extent()),
         weights_(plan, weights, bias),
-        run_(lesser(KNOB("FRUN", 9999), cpu::longest_run(double(weights.size[kSourceChannel]) * weights.size[kDepth] *
-                              weights.size[kHeight] * weights.size[kWidth] / volume(periods_)))) {}
+        run_(cpu::longest_run(double(weights.size[kSourceChannel]) * weights.size[kDepth] *
+                              weights.size[kHeight] * weights.size[kWidth] / volume(periods_))) {}
 
   void run() const {
     if (plan_.lanes == Lanes::kPixels) return along_pixels();
-    if (patch_.can_slide(2) && boxes_.extent()[3] >= 4) return across_lanes<cpu::Line, cpu::Line>();
+    if (plan_.slides) return across_lanes<cpu::Line, cpu::Line>();
     across_lanes<cpu::Row, cpu::Term>();
   }
 
@@ -147,19 +148,19 @@ class Correlation {
 
   cpu::Sliding product(std::span<const cpu::Line> rows, std::span<const cpu::Line> terms, const Box& box,
                 const void* patch, int64_t block, const Blocked& sums) const {
-    const auto [low, high] = patch_.unpadded_heights(box);
+    const auto [origin, size] = patch_.bounds(box);
     return {.dtype = plan_.dtype,
                                .a = patch,
                                .b = weights_.weights_of(block),
                                .c = sums.data,
                                .rows = rows,
                                .terms = terms,
-                               .a_step = patch_.step_strides()[3],
-                               .b_step = plan_.stencil[3].line_step() * weights_.layout().stride[kWidth],
-                               .c_step = sums.stride[kWidth],
+                               .a_step = patch_.line_stride(),
+                               .b_step = plan_.stencil[3].tap_spacing() * weights_.layout().stride[kWidth],
+                               .c_step = plan_.stencil[3].step_spacing() * sums.stride[kWidth],
                                .run = run_,
-                               .low = low,
-                               .high = high,
+                               .origin = origin,
+                               .size = size,
                                .bias = weights_.bias_of(block).data};
   }
 
@@ -219,8 +220,9 @@ class Correlation {
 };
 
 void correlate(const Convolution& p, bool transposed) {
+  if (planes::suits_features(p)) return planes::write_features(p, transposed);
   const Plan plan(make_stencil(p, p.input.size[0], transposed), transposed ? p.output : p.input,
-                  transposed ? p.input : p.output, p.groups, true);
+                  transposed ? p.input : p.output, p.groups, false);
   Blocked weights = blocked_weights(p.weight, p.groups, plan.source.size[kGroup]);
   if (transposed) {
     std::swap(weights.size[kChannel], weights.size[kSourceChannel]);

@@ -32,7 +32,7 @@ Buffer make_buffer(const Plan& plan, const Index& extent) {
   for (int axis = 0; axis < kAxes; ++axis) {
     shape.size[kBatch + axis] = plan.stencil[axis].slots(extent[axis]);
   }
-  const int64_t workers = plan.workers;
+  const int64_t workers = plan.source_in_place ? 0 : plan.workers;
   if (plan.planar) {
     return {shape, {kGroup, kWidth, kHeight, kDepth, kChannel, kBlock, kBatch}, workers, kChannel};
   }
@@ -44,32 +44,39 @@ Buffer make_buffer(const Plan& plan, const Index& extent) {
 Patch::Patch(const Plan& plan, const Index& extent)
     : plan_(plan), extent_(extent), buffer_(make_buffer(plan, extent)) {
   for (int axis = 0; axis < kAxes; ++axis) {
-    const Walk& walk = stencil()[axis];
-    const bool skips = extent[axis] > 1 && !walk.is_sparse(extent[axis]);
-    step_strides_[axis] = (skips ? walk.stride : 1) * layout().stride[kBatch + axis];
+    step_strides_[axis] =
+        (is_sparse(axis) ? 1 : stencil()[axis].stride) * layout().stride[kBatch + axis];
   }
-}
-
-bool Patch::can_slide(int64_t taps) const {
-  const Walk& walk = stencil()[3];
-  return plan_.lanes == Lanes::kGroups && plan_.target.size[kChannel] == 1 && extent_[3] > 1 &&
-         !walk.is_sparse(extent_[3]) && walk.longest_line() >= taps;
-}
-
-std::pair<int64_t, int64_t> Patch::unpadded_heights(const Box& box) const {
-  const Walk& walk = stencil()[2];
-  if (walk.mode != PadMode::kZeros) return {INT64_MIN / 2, INT64_MAX / 2};
-  const int64_t top = box.first[2] * walk.stride;
-  return {-top, walk.sources - top};
 }
 
 int64_t Patch::tap_offset(const Index& tap) const {
   const Index slot = per_axis([&](int axis) {
     const Walk& walk = stencil()[axis];
-    return walk.is_sparse(extent_[axis]) ? tap[axis] * extent_[axis]
-                                         : walk.shift(tap[axis]) - walk.least_shift;
+    if (is_sparse(axis)) return tap[axis] * extent_[axis];
+    return walk.shift(tap[axis]) - (plan_.source_in_place ? 0 : walk.least_shift);
   });
   return dot(slot, axis_strides(layout()));
+}
+
+cpu::Point Patch::step_start(const Index& step) const {
+  return point(per_axis([&](int axis) { return step[axis] * stencil()[axis].stride; }));
+}
+
+cpu::Point Patch::tap_start(const Index& tap) const {
+  return point(per_axis([&](int axis) { return stencil()[axis].shift(tap[axis]); }));
+}
+
+// Zero padding is out of bounds. Any other is in the patch.
+std::pair<cpu::Point, cpu::Point> Patch::bounds(const Box& box) const {
+  const auto is_bounded = [&](int axis) { return stencil()[axis].mode == PadMode::kZeros; };
+  const Index origin = per_axis([&](int axis) {
+    const Walk& walk = stencil()[axis];
+    return is_bounded(axis) ? box.first[axis] * walk.stride : -walk.least_shift;
+  });
+  const Index size = per_axis([&](int axis) {
+    return is_bounded(axis) ? stencil()[axis].sources : stencil()[axis].span(extent_[axis]);
+  });
+  return {point(origin), point(size)};
 }
 
 Blocked Patch::reach(Blocked source, const Box& box) const {
@@ -84,6 +91,11 @@ Blocked Patch::reach(Blocked source, const Box& box) const {
 }
 
 Blocked Patch::load(int64_t worker, const Blocked& source, int64_t groups, const Box& box) const {
+  if (plan_.source_in_place) {
+    Blocked corner = source;
+    corner.data = address(source, dot(box.first, step_strides_));
+    return corner;
+  }
   const Blocked patch = buffer_[worker];
   fill(patch, source, groups, box, 0);
   return patch;
@@ -102,7 +114,7 @@ void Patch::fill(const Blocked& patch, const Blocked& source, int64_t groups, co
       const Stretch stretch = stretch_at(walk, origin + done * step, step, count - done);
       const Blocked part = patch.slice(dim, first_slot + done, stretch.count);
       if (stretch.first == kZeroPadding) {
-        clear(part);
+        if (!plan_.slides) clear(part);
       } else {
         const int64_t apart = stretch.count > 1 ? stretch.step : 1;
         fill(part, source.slice(dim, stretch.first, stretch.count, apart), groups, box, axis + 1);
@@ -111,7 +123,7 @@ void Patch::fill(const Blocked& patch, const Blocked& source, int64_t groups, co
     }
   };
 
-  if (!walk.is_sparse(extent_[axis])) {
+  if (!is_sparse(axis)) {
     return fill_slots(0, walk.span(box.extent[axis]), walk.least_shift, 1);
   }
   for (int64_t tap = 0; tap < walk.taps; ++tap) {

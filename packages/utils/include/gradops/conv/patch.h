@@ -1,7 +1,9 @@
 // A padded copy of what a box reads. Tap t of step j lies at dot(j, step_strides) + tap_offset(t).
+// If the plan reads its source in place, the patch is the source itself.
 #pragma once
 
 #include <gradops/conv/plan.h>
+#include <gradops/cpu/slide.h>
 
 namespace gradops::conv {
 
@@ -13,14 +15,15 @@ class Patch {
   const Stencil& stencil() const { return plan_.stencil; }
   const Index& extent() const { return extent_; }
   bool is_planar() const { return plan_.planar; }
-  const Blocked& layout() const { return buffer_.layout(); }
+  const Blocked& layout() const { return plan_.source_in_place ? plan_.source : buffer_.layout(); }
   const Index& step_strides() const { return step_strides_; }
   int64_t tap_offset(const Index& tap) const;
 
-  // Whether cpu/slide.h applies, with lines of at least that many taps.
-  bool can_slide(int64_t taps) const;
-  // The heights, as a box's lines count them, outside of which there is only zero padding.
-  std::pair<int64_t, int64_t> unpadded_heights(const Box& box) const;
+  // For cpu/slide.h: the start of the line of a step or a tap, and the source's bounds in a box.
+  cpu::Point step_start(const Index& step) const;
+  cpu::Point tap_start(const Index& tap) const;
+  std::pair<cpu::Point, cpu::Point> bounds(const Box& box) const;
+  int64_t line_stride() const { return step_strides_[3] * stencil()[3].step_spacing(); }
 
   // The part of `source` that a box spans, without padding. Empty if most of it goes unread.
   Blocked reach(Blocked source, const Box& box) const;
@@ -31,6 +34,12 @@ class Patch {
  private:
   void fill(const Blocked& patch, const Blocked& source, int64_t groups, const Box& box,
             int axis) const;
+  bool is_sparse(int axis) const {
+    return !plan_.source_in_place && stencil()[axis].is_sparse(extent_[axis]);
+  }
+  cpu::Point point(const Index& position) const {
+    return {position[1], position[2], position[3] * layout().stride[kWidth]};
+  }
 
   const Plan& plan_;
   Index extent_;

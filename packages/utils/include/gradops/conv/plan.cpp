@@ -1,11 +1,13 @@
 #include <gradops/conv/plan.h>
 #include <gradops/cpu/gemm.h>
 
+#include <algorithm>
+
 namespace gradops::conv {
 namespace {
 
 // Of each channels-last pixel, a task reads up to this much, for the hardware to prefetch.
-#define kChunkBytes (KNOB("CHUNK", 1024))
+constexpr int64_t kChunkBytes = 1024;
 
 double filled(int64_t used, int64_t lanes) { return double(used) / round_up(used, lanes); }
 
@@ -35,10 +37,10 @@ Lanes choose_lanes(const Stencil& stencil, int64_t groups, int64_t channels, int
 }  // namespace
 
 Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>& target_features,
-           int64_t groups, bool allows_pixels)
+           int64_t groups, bool for_weights)
     : stencil(stencil), groups(groups), dtype(accumulator_of(source_features.dtype)) {
   const int64_t width = cpu::lanes_of(dtype);
-  lanes = choose_lanes(stencil, groups, target_features.size[1] / groups, width, allows_pixels);
+  lanes = choose_lanes(stencil, groups, target_features.size[1] / groups, width, !for_weights);
   const int64_t block_groups = lanes == Lanes::kGroups ? width : 1;
   source = blocked_features(source_features, groups, block_groups);
   target = blocked_features(target_features, groups, block_groups);
@@ -51,9 +53,23 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   constexpr double kCopyCycles = 8;
   workers = cpu::workers_for(target_features.numel() * (terms + kCopyCycles) / width);
 
+  const Walk& across = stencil[3];
+  const bool is_depthwise = lanes == Lanes::kGroups && target.size[kChannel] == 1;
+  const auto is_padded_with_zeros = [](const Walk& walk) { return walk.mode == PadMode::kZeros; };
+  source_in_place = is_depthwise && across.has_lines() && has_whole_vectors(source) &&
+                    across.steps > 2 * across.step_spacing() && source.stride[kWidth] > 0 &&
+                    std::ranges::all_of(stencil, is_padded_with_zeros);
+  // A weight gradient has a sum for each tap of a line, and with few it would wait on their latency.
+  slides = source_in_place ||
+           (is_depthwise && across.step_spacing() == 1 && across.steps >= 4 &&
+            across.longest_line() >= (for_weights ? 4 : 2));
+
   const int64_t block_bytes = block_groups * source.size[kChannel] * size_of(dtype);
-  const bool streams = interleaved && terms <= KNOB("STREAM", 32);
-  chunk_blocks = streams ? even_part(source.size[kBlock], ceil_div(kChunkBytes, block_bytes)) : 1;
+  // A chunk is as wide as leaves room for boxes that are taller than their halo.
+  const double least_slots = 3.0 * (stencil[1].halo + 1) * (stencil[2].halo + 1) *
+                             across.slots(lesser(across.steps, 64));
+  const int64_t chunk_bytes = interleaved ? lesser(kBoxBytes / least_slots, kChunkBytes) : 0;
+  chunk_blocks = even_part(source.size[kBlock], greater(chunk_bytes / block_bytes, 1));
 }
 
 int64_t Plan::groups_in(int64_t chunk) const {
@@ -65,14 +81,11 @@ int64_t Plan::vector_channels() const {
   return lanes == Lanes::kChannels ? cpu::lanes_of(dtype) : 1;
 }
 
-bool Plan::is_target_in_place() const {
-  const int64_t width = cpu::lanes_of(dtype);
-  const bool off = KNOB("OFF", 0);
-  if (off || target.dtype != dtype || lanes == Lanes::kPixels) return false;
-  if (lanes == Lanes::kChannels) {
-    return target.stride[kChannel] == 1 && target.size[kChannel] % width == 0;
-  }
-  return target.size[kChannel] == 1 && target.stride[kGroup] == 1 && groups % width == 0;
+bool Plan::has_whole_vectors(const Blocked& features) const {
+  const int64_t width = cpu::lanes_of(dtype), channels = features.size[kChannel];
+  if (features.dtype != dtype || lanes == Lanes::kPixels) return false;
+  if (lanes == Lanes::kChannels) return features.stride[kChannel] == 1 && channels % width == 0;
+  return channels == 1 && features.stride[kGroup] == 1 && groups % width == 0;
 }
 
 Buffer Plan::target_buffer(const Index& pixels, int64_t channels) const {
@@ -95,8 +108,8 @@ Boxes Plan::boxes(int64_t channels, int64_t repeats) const {
 Forecast::Forecast(const Plan& plan, int64_t tasks, const Blocked& source, const Blocked& target)
     : work_(target.numel() * plan.terms / cpu::lanes_of(plan.dtype)) {
   if (tasks <= plan.workers) return;
-  if (KNOB("PF", 3) & 1) source_lines_ = cache_lines(source);
-  if (KNOB("PF", 3) & 2) target_lines_ = cache_lines(target);
+  source_lines_ = cache_lines(source);
+  target_lines_ = cache_lines(target);
 }
 
 }  // namespace gradops::conv

@@ -14,9 +14,9 @@ enum class Lanes {
 };
 
 struct Plan {
-  // Between two features, (N, groups * channels, D, H, W). A weight gradient has no kPixels.
+  // Between two features, (N, groups * channels, D, H, W). For a weight gradient both are read.
   Plan(const Stencil& stencil, const View<5>& source, const View<5>& target, int64_t groups,
-       bool allows_pixels);
+       bool for_weights);
 
   Stencil stencil;
   int64_t groups;
@@ -30,6 +30,8 @@ struct Plan {
   int64_t chunk_blocks;
   // Whether to pack the source as planes, which spares a transpose if it has them.
   bool planar;
+  // Whether the products are those of cpu/slide.h, and whether they then need no patch.
+  bool slides, source_in_place;
 
   int64_t chunks() const { return ceil_div(source.size[kBlock], chunk_blocks); }
   int64_t groups_in(int64_t chunk) const;
@@ -42,8 +44,9 @@ struct Plan {
   int64_t vector_channels() const;
   int64_t vectors(int64_t channels) const { return ceil_div(channels, vector_channels()); }
 
-  // Whether the target's pixels are rows of whole vectors as they stand.
-  bool is_target_in_place() const;
+  // Whether its pixels are rows of whole vectors as they stand.
+  bool has_whole_vectors(const Blocked& features) const;
+  bool is_target_in_place() const { return has_whole_vectors(target); }
   // If not, each worker's stand-in for that many pixels and channels of a chunk.
   Buffer target_buffer(const Index& pixels, int64_t channels) const;
 

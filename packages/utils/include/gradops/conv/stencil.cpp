@@ -5,9 +5,6 @@
 namespace gradops::conv {
 namespace {
 
-// The rest of a 1 MiB L2 cache is for the weights, and for the tensors on their way in and out.
-#define kBoxBytes (KNOB("BOX", 400) << 10)
-
 // With fewer, the weights would be read for too little work.
 constexpr int64_t kFewestSteps = 64;
 
@@ -58,19 +55,14 @@ Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes,
   }
 }
 
-int64_t Boxes::count() const {
-  return volume(per_axis([&](int axis) { return ceil_div(steps_[axis], extent_[axis]); }));
+Index Boxes::grid() const {
+  return per_axis([&](int axis) { return ceil_div(steps_[axis], extent_[axis]); });
 }
 
 Box Boxes::operator[](int64_t index) const {
-  Box box;
-  for (int axis = kAxes - 1; axis >= 0; --axis) {
-    const int64_t parts = ceil_div(steps_[axis], extent_[axis]);
-    box.first[axis] = index % parts * extent_[axis];
-    box.extent[axis] = lesser(extent_[axis], steps_[axis] - box.first[axis]);
-    index /= parts;
-  }
-  return box;
+  const Index place = index_at(index, grid());
+  const Index first = per_axis([&](int axis) { return place[axis] * extent_[axis]; });
+  return {first, per_axis([&](int axis) { return lesser(extent_[axis], steps_[axis] - first[axis]); })};
 }
 
 }  // namespace gradops::conv

@@ -38,9 +38,12 @@ class Walk {
   bool is_sparse(int64_t count) const { return count * double(taps) < span(count); }
   int64_t slots(int64_t count) const { return is_sparse(count) ? count * taps : span(count); }
 
-  // Without dilation, taps `line_step` apart read what successive steps do, and make a line.
-  int64_t line_step() const { return transposed_ ? -period : stride; }
-  int64_t longest_line() const { return axis_.dilation > 1 ? 1 : ceil_div(taps, axis_.stride); }
+  // Taps `tap_spacing` apart read what steps `step_spacing` apart do, so each kind makes lines that
+  // a window can slide along. With both a stride and a dilation, lines would be too short.
+  bool has_lines() const { return axis_.stride == 1 || axis_.dilation == 1; }
+  int64_t tap_spacing() const { return transposed_ ? -axis_.stride : axis_.stride; }
+  int64_t step_spacing() const { return axis_.dilation; }
+  int64_t longest_line() const { return ceil_div(taps, axis_.stride); }
   // The length of the line that starts at `tap`, if lines are cut at `limit`. 0 if none does.
   int64_t line_from(int64_t tap, int64_t limit) const {
     const int64_t behind = transposed_ ? taps - 1 - tap : tap;
@@ -91,10 +94,36 @@ GRADOPS_INLINE void for_each_index(const Index& extent, F&& f) {
   }
 }
 
+// The `count`-th of those, and the step from one to the next.
+inline Index index_at(int64_t count, const Index& extent) {
+  Index index;
+  for (int axis = kAxes - 1; axis >= 0; count /= extent[axis--]) index[axis] = count % extent[axis];
+  return index;
+}
+
+inline void advance(Index& index, const Index& extent) {
+  for (int axis = kAxes - 1; axis >= 0 && ++index[axis] == extent[axis];) index[axis--] = 0;
+}
+
+// Covers [0, size) with lines of up to `limit` indices, `spacing` apart: calls f(first, count).
+template <class F>
+void for_each_line(int64_t size, int64_t spacing, int64_t limit, F&& f) {
+  const int64_t band = even_part(ceil_div(size, spacing), limit) * spacing;
+  for (int64_t start = 0; start < size; start += band) {
+    for (int64_t first = start; first < lesser(start + spacing, size); ++first) {
+      f(first, ceil_div(lesser(start + band, size) - first, spacing));
+    }
+  }
+}
+
 // The steps of one task.
 struct Box {
   Index first, extent;
 };
+
+// What a box's patch and target may take. The rest of a 1 MiB L2 cache is for the weights, and for
+// the tensors on their way in and out.
+inline constexpr int64_t kBoxBytes = 320 << 10;
 
 // A grid of boxes that covers all the steps.
 class Boxes {
@@ -105,10 +134,12 @@ class Boxes {
         int64_t workers);
 
   const Index& extent() const { return extent_; }  // Of all but those at the far edges.
-  int64_t count() const;
+  int64_t count() const { return volume(grid()); }
   Box operator[](int64_t index) const;
 
  private:
+  Index grid() const;
+
   Index steps_, extent_;
 };
 

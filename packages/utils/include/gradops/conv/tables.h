@@ -14,45 +14,45 @@ template <class Entry>
 class PixelTable {
  public:
   PixelTable(const Patch& patch, const Index& target_strides, int64_t workers)
-      : patch_strides_(patch.step_strides()),
+      : patch_(patch),
         target_strides_(target_strides),
-        row_stride_(patch.stencil()[2].stride),
-        entries_(workers, volume(entry_counts(patch.extent()))),
+        entries_(workers, volume(patch.extent())),
         held_(workers) {}
 
   // Most boxes are alike, so a worker keeps its last table.
   std::span<const Entry> of(int64_t worker, const Index& extent) {
-    const Index counts = entry_counts(extent);
-    if (held_[worker] != extent) {
-      held_[worker] = extent;
-      Entry* entry = entries_[worker];
-      const Index patch = patch_strides_, target = target_strides_;
-      for_each_index(counts, [&](Index at) {
-        if constexpr (kLines) {
-          const int64_t first = extent[3] * at[3] / counts[3];
-          const int64_t count = extent[3] * (at[3] + 1) / counts[3] - first;
-          at[3] = first;
-          *entry++ = {dot(at, patch), dot(at, target), count, at[2] * row_stride_};
-        } else {
-          *entry++ = {dot(at, patch), dot(at, target)};
-        }
-      });
-    }
-    return {entries_[worker], size_t(volume(counts))};
+    Held& held = held_[worker];
+    if (held.extent != extent) held = {extent, fill(entries_[worker], extent)};
+    return held.entries;
   }
 
  private:
-  static constexpr bool kLines = std::is_same_v<Entry, cpu::Line>;
+  struct Held {
+    Index extent;
+    std::span<const Entry> entries;
+  };
 
-  static Index entry_counts(Index extent) {
-    if (kLines) extent[3] = ceil_div(extent[3], cpu::kLongestLine);
-    return extent;
+  std::span<const Entry> fill(Entry* first, const Index& extent) const {
+    const Index patch = patch_.step_strides(), target = target_strides_;
+    Entry* last = first;
+    if constexpr (std::is_same_v<Entry, cpu::Line>) {
+      const int64_t spacing = patch_.stencil()[3].step_spacing();
+      for_each_index({extent[0], extent[1], extent[2], 1}, [&](Index at) {
+        for_each_line(extent[3], spacing, cpu::kLongestLine, [&](int64_t start, int64_t count) {
+          at[3] = start;
+          *last++ = {dot(at, patch), dot(at, target), count, patch_.step_start(at)};
+        });
+      });
+    } else {
+      for_each_index(extent, [&](const Index& at) { *last++ = {dot(at, patch), dot(at, target)}; });
+    }
+    return {first, last};
   }
 
-  Index patch_strides_, target_strides_;
-  int64_t row_stride_;
+  const Patch& patch_;
+  Index target_strides_;
   cpu::Scratch<Entry> entries_;
-  std::vector<Index> held_;
+  std::vector<Held> held_;
 };
 
 // Calls f(tap, entry) for each tap of each source channel, in the patch's order, with its offsets in
@@ -76,7 +76,7 @@ void for_each_tap(const Patch& patch, const Blocked& weights, F&& f) {
         if constexpr (!std::is_same_v<Entry, cpu::Line>) {
           f(tap, Entry{in_patch, in_weights});
         } else if (const int64_t count = stencil[3].line_from(tap[3], cpu::kLongestLine)) {
-          f(tap, Entry{in_patch, in_weights, count, stencil[2].shift(tap[2])});
+          f(tap, Entry{in_patch, in_weights, count, patch.tap_start(tap)});
         }
       }
       ++offset;

@@ -1,5 +1,7 @@
 // The weight gradient. The rows of the product are taps, and its terms are pixels.
 #include <gradops/conv/engine.h>
+#include <gradops/conv/norms.h>
+#include <gradops/conv/planes.h>
 #include <gradops/conv/tables.h>
 #include <gradops/cpu/gemm.h>
 
@@ -11,8 +13,8 @@ namespace {
 // A piece's sums stay in the L2 cache while boxes pass, unless one panel of them is larger.
 constexpr int64_t kSumBytes = 320 << 10;
 
-// Runs of pixels are kept short enough for the L1 cache to hold a panel of the gradient.
-#define kRunBytes (KNOB("RUN", 24) << 10)
+// A run's panel of the gradient is read again for each block of taps, so it should stay near.
+constexpr int64_t kRunBytes = 64 << 10;
 
 // Part of one set's gradient: some of the output channels of a chunk of groups.
 struct Piece {
@@ -32,7 +34,7 @@ class WeightGradient {
  public:
   explicit WeightGradient(const Convolution& p)
       : p_(p),
-        plan_(make_stencil(p, p.set_size(), false), p.input, p.output, p.groups, false),
+        plan_(make_stencil(p, p.set_size(), false), p.input, p.output, p.groups, true),
         piece_channels_(choose_piece_channels()),
         boxes_(plan_.boxes(piece_channels_, pieces())),
         // With too few pieces for the workers, each piece's boxes are shared out too.
@@ -51,8 +53,7 @@ class WeightGradient {
   // Calls finish(index, piece, sums) for each piece, on the workers.
   template <class F>
   void for_each_piece(F&& finish) const {
-    // A line of fewer taps would have too few sums to hide the latency of each.
-    patch_.can_slide(4) ? sum_shares<cpu::Line, cpu::Line>(finish)
+    plan_.slides ? sum_shares<cpu::Line, cpu::Line>(finish)
                         : sum_shares<cpu::Row, cpu::Term>(finish);
     if (shares_ == 1) return;
     const int64_t workers = cpu::workers_for(pieces() * sums_.elements());
@@ -163,19 +164,19 @@ class WeightGradient {
         return address(view, block * view.stride[kBlock]);
       };
       if constexpr (std::is_same_v<Row, cpu::Line>) {
-        const auto [low, high] = patch_.unpadded_heights(box);
+        const auto [origin, size] = patch_.bounds(box);
         cpu::multiply(cpu::Sliding{.dtype = plan_.dtype,
                                    .a = of_block(patch),
                                    .b = of_block(gradient),
                                    .c = of_block(sums),
                                    .rows = taps,
                                    .terms = pixels,
-                                   .a_step = patch_.step_strides()[3],
-                                   .b_step = gradient.stride[kWidth],
-                                   .c_step = plan_.stencil[3].line_step() * sums.stride[kWidth],
+                                   .a_step = patch_.line_stride(),
+                                   .b_step = plan_.stencil[3].step_spacing() * gradient.stride[kWidth],
+                                   .c_step = plan_.stencil[3].tap_spacing() * sums.stride[kWidth],
                                    .run = run_,
-                                   .low = low,
-                                   .high = high,
+                                   .origin = origin,
+                                   .size = size,
                                    .accumulate = accumulate}, ahead);
       } else {
         cpu::multiply(cpu::Product{.dtype = plan_.dtype,
@@ -214,9 +215,7 @@ double sum_of_squares(const Acc* rows, int64_t count, int64_t stride, int64_t le
         const V x = lanes.load(rows + row * stride + k);
         sum += x * x;
       }
-      double run = 0;
-      for (int lane = 0; lane < cpu::kLanes<V>; ++lane) run += sum[lane];
-      total += run;
+      total += cpu::lane_sum(sum);
     });
   }
   return total;
@@ -245,6 +244,7 @@ double sum_of_squares(const Blocked& sums, int64_t groups, int64_t channels) {
 }  // namespace
 
 void write_weight(const Convolution& p) {
+  if (planes::suits_weights(p)) return planes::write_weights(p, {});
   const WeightGradient gradient(p);
   const Plan& plan = gradient.plan();
   const int64_t outputs = p.output.size[1];
@@ -258,18 +258,13 @@ void write_weight(const Convolution& p) {
 }
 
 void write_weight_norms(const Convolution& p, const View<1>& norms) {
+  if (planes::suits_weights(p)) return planes::write_weights(p, norms);
   const WeightGradient gradient(p);
   std::vector<double> squares(gradient.pieces());
   gradient.for_each_piece([&](int64_t index, const Piece& piece, const Blocked& sums) {
     squares[index] = sum_of_squares(sums, gradient.plan().groups_in(piece.chunk), piece.channels);
   });
-  const int64_t each = gradient.pieces() / p.sets;
-  dispatch(norms.dtype, [&]<class T>(T) {
-    for (int64_t set = 0; set < p.sets; ++set) {
-      const auto first = squares.begin() + set * each;
-      *norms.at<T>(set) = narrow<T>(std::sqrt(std::accumulate(first, first + each, 0.0)));
-    }
-  });
+  write_roots(squares, norms);
 }
 
 }  // namespace gradops::conv

@@ -77,12 +77,12 @@ GRADOPS_INLINE V in_register(V v) {
   return v;
 }
 
-// Gives a pointer a register of its own. Left to itself, the compiler would derive it from another
-// with an addition before every load.
+// Gives a pointer or an offset a register of its own. Left to itself, the compiler would derive it
+// from another with arithmetic before every load.
 template <class T>
-GRADOPS_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
+GRADOPS_INLINE T opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
 }
 
 // N such pointers, `stride` apart.
@@ -350,6 +350,64 @@ class Prefix {
 
   int count_;
 };
+
+// Lanes [begin, end) of a V, for a vector that may hang over either end of a row. The other lanes'
+// memory is never touched, and they load as zeros.
+template <class V>
+class LaneRange {
+ public:
+  GRADOPS_INLINE LaneRange(int64_t begin, int64_t end) {
+    const int first = lesser(greater(begin, 0), kLanes<V>), last = lesser(greater(end, 0), kLanes<V>);
+#if defined(__AVX512F__)
+    mask_ = ~(~0u << last) & ~0u << first;
+#elif defined(__AVX2__)
+    const auto lane = Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} / int{sizeof(Lane<V>) / 4};
+    mask_ = __m256i((lane >= first) & (lane < last));
+#else
+    first_ = first, last_ = last;
+#endif
+  }
+
+  GRADOPS_INLINE V load(const Lane<V>* from) const {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(Lane<V>) == 8) {
+      return _mm512_maskz_loadu_pd(mask_, from);
+    } else {
+      return _mm512_maskz_loadu_ps(mask_, from);
+    }
+#elif defined(__AVX2__)
+    return V(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask_));
+#else
+    return first_ == 0 && last_ == kLanes<V> ? cpu::load<V>(from) : load_some(from, first_, last_);
+#endif
+  }
+
+ private:
+#if defined(__AVX512F__)
+  __mmask16 mask_;
+#elif defined(__AVX2__)
+  __m256i mask_;
+#else
+  [[gnu::noinline]] static V load_some(const Lane<V>* from, int first, int last) {
+    V v{};
+    for (int lane = first; lane < last; ++lane) v[lane] = from[lane];
+    return v;
+  }
+
+  int first_, last_;
+#endif
+};
+
+// Added in pairs.
+template <class V>
+GRADOPS_INLINE Lane<V> lane_sum(V v) {
+  if constexpr (kLanes<V> == 2) {
+    return v[0] + v[1];
+  } else {
+    using Half = Vec<Lane<V>, kLanes<V> / 2>;
+    return lane_sum(load<Half>(&v) + load<Half>(reinterpret_cast<const char*>(&v) + sizeof(Half)));
+  }
+}
 
 // Calls f(start, Prefix<V>) for each vector of a row.
 template <class V, class F>

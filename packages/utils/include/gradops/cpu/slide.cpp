@@ -1,50 +1,37 @@
 #include <gradops/cpu/slide.h>
 
-#include <array>
-
 namespace gradops::cpu {
 namespace {
 
-// A register for each sum, one for each element of the window, and one for `b`.
-constexpr int kWidest = kVectorRegisters == 32 ? 14 : 7;
-
 // Takes `windows` windows of Width sums each, from sum `first` of the row on.
 template <class T, int Width>
-void microkernel(const Sliding& p, const Line& row, int64_t first, int64_t windows, Lookahead& ahead) {
+void microkernel(const Sliding& p, const Line& row, int64_t first, int windows, Lookahead& ahead) {
   using V = Vec<T>;
   const int64_t a_step = p.a_step, b_step = p.b_step, c_step = p.c_step;
-  const int64_t low = p.low - row.height, high = p.high - row.height;
-  const T* corner = static_cast<const T*>(p.a) + row.a + first * a_step;
+  const uint64_t deep = p.origin.deep + row.start.deep, down = p.origin.down + row.start.down;
+  const uint64_t length = p.size.across;
+  uint64_t left = p.origin.across + row.start.across + first * a_step;
+  const T* const edge = static_cast<const T*>(p.a) + row.a - (p.origin.across + row.start.across);
   T* c = static_cast<T*>(p.c) + row.other + first * c_step;
 
-  for (; windows > 0; --windows, corner += Width * a_step) {
+  for (; windows > 0; --windows, left += Width * a_step) {
     V sums[Width] = {};
     for (const Line& term : p.terms) {
       ahead.advance(term.count * Width);
-      if (term.height < low || term.height >= high) continue;
-      const T* a = corner + term.a;
+      if (down + term.start.down >= uint64_t(p.size.down)) continue;
+      if (deep + term.start.deep >= uint64_t(p.size.deep)) continue;
+      const T* const a = opaque(edge + (term.a - term.start.across));
       const T* b = static_cast<const T*>(p.b) + term.other;
-      const auto next = [](const T*& at, int64_t step) GRADOPS_INLINE_LAMBDA {
-        const V v = in_register(load<V>(at));
-        at = opaque(at + step);
-        return v;
-      };
-
-      V window[Width];
-      unroll<Width - 1>([&](auto k) GRADOPS_INLINE_LAMBDA { window[k] = next(a, a_step); });
-      // After Width turns the window is back in the registers where it began, so none is moved.
-      int64_t left = term.count;
-      const auto turn = [&]<int J>(Int<J>) GRADOPS_INLINE_LAMBDA {
-        window[(J + Width - 1) % Width] = next(a, a_step);
-        const V factor = next(b, b_step);
-        unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA {
-          sums[i] += window[(J + i) % Width] * factor;
-        });
-        return --left > 0;
-      };
-      [&]<int... J>(std::integer_sequence<int, J...>) GRADOPS_INLINE_LAMBDA {
-        while ((turn(Int<J>{}) && ...)) continue;
-      }(std::make_integer_sequence<int, Width>{});
+      uint64_t across = left + term.start.across;
+      slide(
+          sums, term.count,
+          [&]() GRADOPS_INLINE_LAMBDA {
+            const uint64_t at = std::exchange(across, opaque(across + a_step));
+            if (at >= length) [[unlikely]]
+              return V{};
+            return load<V>(a + at);
+          },
+          [&]() GRADOPS_INLINE_LAMBDA { return load<V>(std::exchange(b, opaque(b + b_step))); });
     }
 
     if (p.accumulate) {
@@ -54,19 +41,13 @@ void microkernel(const Sliding& p, const Line& row, int64_t first, int64_t windo
       unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += bias; });
     }
     unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA {
-      store(c, sums[i]);
-      c = opaque(c + c_step);
+      store(std::exchange(c, opaque(c + c_step)), sums[i]);
     });
   }
 }
 
-// By width - 1.
 template <class T>
-const auto kMicrokernels = [] {
-  std::array<void (*)(const Sliding&, const Line&, int64_t, int64_t, Lookahead&), kWidest> all;
-  unroll<kWidest>([&]<int W>(Int<W>) { all[W] = microkernel<T, W + 1>; });
-  return all;
-}();
+constexpr auto kMicrokernels = for_each_width([]<int W>(Int<W>) { return &microkernel<T, W>; });
 
 }  // namespace
 
@@ -82,10 +63,9 @@ void multiply(const Sliding& product, Lookahead& ahead) {
     }
     pass.terms = product.terms.subspan(first, last - first);
     for (const Line& row : product.rows) {
-      const int count = row.count, windows = (count + kWidest - 1) / kWidest;
-      const int width = count / windows, wider = count % windows;
-      if (wider) by_width[width](pass, row, 0, wider, ahead);
-      by_width[width - 1](pass, row, wider * (width + 1), windows - wider, ahead);
+      for_each_window_run(row.count, [&](int width, int first_sum, int windows) {
+        by_width[width - 1](pass, row, first_sum, windows, ahead);
+      });
     }
     pass.accumulate = true;
     first = last;

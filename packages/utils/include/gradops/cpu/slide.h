@@ -1,24 +1,25 @@
 // The lanewise product of gemm.h, where rows and terms both come in lines that advance through `a`
-// alike. Then a window of registers slides along `a`, and one load serves a whole line of rows:
+// alike, so that a window can slide along them:
 //
 //   c[row.other + i * c_step] = sum over terms, and j < term.count, of
 //                               a[row.a + term.a + (i + j) * a_step] * b[term.other + j * b_step]
 //
-// for each i < row.count. Every element is a vector.
+// for each i < row.count. Every element is a vector. `a` has bounds, and is zero outside them.
 #pragma once
 
 #include <gradops/cpu/lookahead.h>
-
-#include <span>
+#include <gradops/cpu/window.h>
 
 namespace gradops::cpu {
 
-// Four windows, and short enough to be added in a row.
-inline constexpr int64_t kLongestLine = 56;
+// A position in `a`. Across, it counts in elements, as `a_step` does.
+struct Point {
+  int64_t deep, down, across;
+};
 
 struct Line {
   int64_t a, other, count;
-  int64_t height;
+  Point start;
 };
 
 struct Sliding {
@@ -30,8 +31,8 @@ struct Sliding {
   int64_t a_step, b_step, c_step;
   int64_t run;
 
-  // `a` is taken for zero, and skipped, unless low <= row.height + term.height < high.
-  int64_t low, high;
+  // What is read lies at origin + row.start + term.start, which must be from 0 to below `size`.
+  Point origin, size;
   bool accumulate = false;
   const void* bias = nullptr;
 };

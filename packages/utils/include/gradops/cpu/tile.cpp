@@ -96,17 +96,15 @@ class Braid {
   Indices<V> widened_, packed_;
 };
 
-// Calls f(braid, pixel) for each whole vector of a row's pixels, and returns how many that covers.
+// Calls f(braid) and returns true, if the view's planes are few enough and have no gaps.
 template <class V, int N = 2, class F>
-GRADOPS_INLINE int64_t for_each_braid(int64_t planes, int64_t stride, int64_t pixels, F&& f) {
+GRADOPS_INLINE bool with_braid(const View<3>& view, F&& f) {
   if constexpr (N < kLanes<V>) {
-    if (planes > N) return for_each_braid<V, 2 * N>(planes, stride, pixels, f);
-    if (stride != planes || pixels < kLanes<V>) return 0;
-    const Braid<V, N> braid(planes);
-    for (int64_t pixel = 0; pixel + kLanes<V> <= pixels; pixel += kLanes<V>) f(braid, pixel);
-    return pixels & -kLanes<V>;
+    if (view.size[0] > N) return with_braid<V, 2 * N>(view, f);
+    if (view.stride[2] != view.size[0]) return false;
+    return f(Braid<V, N>(view.size[0])), true;
   }
-  return 0;
+  return false;
 }
 
 template <class Acc>
@@ -205,17 +203,22 @@ void copy(const View<3>& from, Tile<Acc> to) {
     });
   }
   if (is_interleaved<Acc>(from)) {
+    using V = Vec<Acc>;
+    const auto separate = [&](const auto& braid) {
+      for_each_row(from, to, 1, [&, braid](const auto* element, Acc* cell, int64_t length) {
+        for (int64_t x = 0; x + kLanes<V> <= length; x += kLanes<V>) {
+          braid.separate(element + x * stride, cell + x, to.plane_stride);
+        }
+      });
+    };
+    const bool braided = with_braid<V>(from, separate);
+    if (braided && from.size[2] % kLanes<V> == 0) return;
     return for_each_row(from, to, 1, [&](const auto* element, Acc* cell, int64_t length) {
-      const int64_t done = for_each_braid<Vec<Acc>>(
-          planes, stride, length, [&](const auto& braid, int64_t x) GRADOPS_INLINE_LAMBDA {
-            braid.separate(element + x * stride, cell + x, to.plane_stride);
-          });
-      for_each_corner<Vec<Acc>>(
-          element, stride, done, length, planes, [&](int64_t x, int64_t plane) {
-            transpose_block<Vec<Acc>>(element + x * stride + plane, stride,
-                                      cell + plane * to.plane_stride + x, to.plane_stride,
-                                      length - x, planes - plane);
-          });
+      const int64_t done = braided ? length & -kLanes<V> : 0;
+      for_each_corner<V>(element, stride, done, length, planes, [&](int64_t x, int64_t plane) {
+        transpose_block<V>(element + x * stride + plane, stride, cell + plane * to.plane_stride + x,
+                           to.plane_stride, length - x, planes - plane);
+      });
     });
   }
   if (has_few_columns(from, to)) {
@@ -243,17 +246,22 @@ template <class Acc>
 void copy(Tile<Acc> from, const View<3>& to) {
   const int64_t planes = to.size[0], stride = to.stride[2];
   if (is_interleaved<Acc>(to)) {
+    using V = Vec<Acc>;
+    const auto merge = [&](const auto& braid) {
+      for_each_row(to, from, 1, [&, braid](auto* element, const Acc* cell, int64_t length) {
+        for (int64_t x = 0; x + kLanes<V> <= length; x += kLanes<V>) {
+          braid.merge(cell + x, from.plane_stride, element + x * stride);
+        }
+      });
+    };
+    const bool braided = with_braid<V>(to, merge);
+    if (braided && to.size[2] % kLanes<V> == 0) return;
     return for_each_row(to, from, 1, [&](auto* element, const Acc* cell, int64_t length) {
-      const int64_t done = for_each_braid<Vec<Acc>>(
-          planes, stride, length, [&](const auto& braid, int64_t x) GRADOPS_INLINE_LAMBDA {
-            braid.merge(cell + x, from.plane_stride, element + x * stride);
-          });
-      for_each_corner<Vec<Acc>>(
-          element, stride, done, length, planes, [&](int64_t x, int64_t plane) {
-            transpose_block<Vec<Acc>>(cell + plane * from.plane_stride + x, from.plane_stride,
-                                      element + x * stride + plane, stride, planes - plane,
-                                      length - x);
-          });
+      const int64_t done = braided ? length & -kLanes<V> : 0;
+      for_each_corner<V>(element, stride, done, length, planes, [&](int64_t x, int64_t plane) {
+        transpose_block<V>(cell + plane * from.plane_stride + x, from.plane_stride,
+                           element + x * stride + plane, stride, planes - plane, length - x);
+      });
     });
   }
   if (has_few_columns(to, from)) {

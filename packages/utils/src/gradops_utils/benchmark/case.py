@@ -3,11 +3,12 @@
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,10 @@ class Case:
     flops: int
     """Of both passes."""
 
-    backward_reads_inputs: bool
+    backward_reads_inputs: bool = False
+    is_whole_step: bool = False
+    """The functions return gradients themselves, as a sequence, and are timed as they are."""
+
     dtype: torch.dtype = torch.float32
     channels_last: Sequence[int] = ()
     """The inputs to lay out that way. The output's gradient is laid out like the output."""

@@ -25,7 +25,7 @@ _HEADER = [
 def markdown(tables: Sequence[Table]) -> str:
     parts = []
     for table in tables:
-        verdict = f"{table.name}: {table.speedup:.1f}x, geometric mean"
+        verdict = f"{table.name}: {_ratio(table.speedup)}, geometric mean"
         if table.target is not None:
             verdict += f" (target {table.target:g}x: {'met' if table.meets_target else 'MISSED'})"
         unit, per_ms = ("µs", 1000) if all(row.ms < 0.1 for row in table.rows) else ("ms", 1)
@@ -55,12 +55,16 @@ def write_plot(tables: Sequence[Table], title: str, path: Path) -> None:
     axes.barh([y + 0.2 for y in places], [row.ms for row in rows], 0.4, label="gradops")
     axes.plot([row.floor_ms for row in rows], [y + 0.2 for y in places], "k|", label="floor")
     for y, row in enumerate(rows):
-        axes.text(max(row.ms, row.floor_ms) * 1.08, y + 0.22, f"{row.speedup:.1f}x", va="center")
+        axes.text(max(row.ms, row.floor_ms) * 1.08, y + 0.22, _ratio(row.speedup), va="center")
     axes.set_yticks(places, labels, parse_math=False)
     axes.set_title(title, parse_math=False)
-    axes.set(xscale="log", xlabel="forward + backward, ms", ylim=(len(rows) - 0.4, -0.6))
+    axes.set(xscale="log", xlabel="ms", ylim=(len(rows) - 0.4, -0.6))
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
+
+
+def _ratio(speedup: float) -> str:
+    return f"{speedup:.2f}x" if speedup < 2.5 else f"{speedup:.1f}x"
 
 
 def _cells(row: Row, per_ms: int) -> list[str]:
@@ -69,7 +73,7 @@ def _cells(row: Row, per_ms: int) -> list[str]:
         f"{row.ms * per_ms:.2f}",
         row.best_peer,
         f"{row.peer_ms[row.best_peer] * per_ms:.1f}",
-        f"{row.speedup:.1f}x",
+        _ratio(row.speedup),
         f"{row.floor_ms * per_ms:.2f}",
         f"{row.ms / row.floor_ms:.1f}",
         f"{row.peak_bytes / 1e6:.1f}",

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..arguments import memory_format
 from .case import Case, Function, Row
 from .measure import copy_bandwidth, peak_bytes, time_in_turns
 
@@ -22,18 +23,29 @@ def run_case(
     torch.manual_seed(0)
     inputs = [case.draw(tuple(shape)).to(device, case.dtype) for shape in case.shapes]
     for index in case.channels_last:
-        inputs[index] = inputs[index].contiguous(memory_format=torch.channels_last)
-    grad_output = torch.randn_like(case.ours(*inputs))
-    for tensor in inputs:
-        tensor.requires_grad_()
+        layout = memory_format(True, inputs[index].dim())
+        inputs[index] = inputs[index].contiguous(memory_format=layout)
 
-    def step(function: Function) -> list[Tensor]:
+    given = sum(tensor.nbytes for tensor in inputs)
+    if case.is_whole_step:
+        essential = moved = given + sum(tensor.nbytes for tensor in case.ours(*inputs))
+    else:
+        grad_output = torch.randn_like(case.ours(*inputs))
+        moved = given if case.backward_reads_inputs else 0
+        given += grad_output.nbytes
+        essential, moved = 2 * given, moved + 2 * given
+        for tensor in inputs:
+            tensor.requires_grad_()
+
+    def step(function: Function) -> Sequence[Tensor]:
         output = function(*inputs)
+        if case.is_whole_step:
+            return output
         return [output.detach(), *torch.autograd.grad(output, inputs, grad_output)]
 
     ours = partial(step, case.ours)
     peers = {name: partial(step, peer) for name, peer in case.peers.items()}
-    if compiled:
+    if compiled and not case.is_whole_step:
         torch.compiler.reset()
         for name, peer in case.peers.items():
             fused = torch.compile(peer, fullgraph=True, dynamic=False)
@@ -53,10 +65,9 @@ def run_case(
     best = min(times, key=times.__getitem__)
 
     progress("measuring memory")
-    input_bytes = sum(tensor.nbytes for tensor in inputs)
-    given = input_bytes + grad_output.nbytes
-    moved = 2 * given + (input_bytes if case.backward_reads_inputs else 0)
-    bandwidth = copy_bandwidth(2 * given, device)
+    bandwidth = copy_bandwidth(essential, device)
+    # A vector holds half as many float64s.
+    flops = case.flops * max(case.dtype.itemsize // 4, 1)
     return Row(
         name=case.name,
         ms=ms,
@@ -64,11 +75,11 @@ def run_case(
         best_peer=best,
         speedup=peer_ms[best] / ms,
         control=control,
-        floor_ms=max(moved / bandwidth, case.flops / flops_per_ms),
+        floor_ms=max(moved / bandwidth, flops / flops_per_ms),
         copy_gb_per_s=bandwidth / 1e6,
         peak_bytes=given + peak_bytes(ours, device),
         peer_peak_bytes=given + peak_bytes(peers[best], device),
-        essential_bytes=2 * given,
+        essential_bytes=essential,
     )
 
 
