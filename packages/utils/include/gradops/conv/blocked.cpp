@@ -1,4 +1,5 @@
 #include <gradops/conv/blocked.h>
+#include <gradops/core/sum.h>
 #include <gradops/cpu/lookahead.h>
 #include <gradops/cpu/tile.h>
 
@@ -82,9 +83,8 @@ void for_each_tile(const Blocked& tensor, const Blocked& buffer, F&& f) {
   if (rows.size == 1) rows = nest.take_long();
   if (planes.size == 1) planes = nest.take([](const Loop&) { return true; });
 
-  dispatch(buffer.dtype, [&]<class T>(T) {
+  dispatch_accumulator(buffer.dtype, [&]<class Acc>(Acc) {
     nest.run([&](int64_t in_tensor, int64_t in_buffer) {
-      using Acc = Accumulator<T>;
       f(View<3>{address(tensor, in_tensor),
                 tensor.dtype,
                 {planes.size, rows.size, columns.size},
@@ -132,18 +132,18 @@ Blocked slice_axes(Blocked features, const Index& first, const Index& extent, co
   return features;
 }
 
-Buffer::Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers, int spread)
+Buffer::Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers, std::initializer_list<Dim> spread)
     : layout_(shape),
       elements_(lay_out(order, spread)),
       // A row of vectors may end past the last element.
       memory_(workers, workers ? elements_ * size_of(layout_.dtype) + cpu::kVectorBytes : 0) {}
 
-int64_t Buffer::lay_out(std::initializer_list<Dim> order, int spread) {
+int64_t Buffer::lay_out(std::initializer_list<Dim> order, std::initializer_list<Dim> spread) {
   layout_.dtype = accumulator_of(layout_.dtype);
   const int64_t line = kCacheLine / size_of(layout_.dtype);
   int64_t stride = 1;
   for (const Dim dim : order) {
-    if (dim == spread && stride % (4 * line) == 0) stride += line;
+    if (std::ranges::count(spread, dim) && stride % (4 * line) == 0) stride += line;
     layout_.stride[dim] = stride;
     if (stride > (int64_t{1} << 56) / layout_.size[dim]) throw std::bad_alloc();
     stride *= layout_.size[dim];
@@ -157,6 +157,22 @@ void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups) {
 
 void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups) {
   for_each_tile(tensor, buffer, groups, [](const View<3>& view, auto tile) { copy(tile, view); });
+}
+
+double sum_of_squares(const Blocked& buffer, int64_t groups) {
+  using V = cpu::Vec<double>;
+  Sums<V> sums;
+  for_each_tile(buffer, buffer, groups, [&](const View<3>& view, auto tile) {
+    for (int64_t plane = 0; plane < view.size[0]; ++plane) {
+      for (int64_t row = 0; row < view.size[1]; ++row) {
+        cpu::for_each_vector_split<V>(view.size[2], [&](int64_t k, auto lanes) {
+          const V x = lanes.load(tile.at(plane, row, k));
+          sums.add(x * x);
+        });
+      }
+    }
+  });
+  return cpu::lane_sum(sums.total());
 }
 
 std::vector<int64_t> cache_lines(const Blocked& tensor) {

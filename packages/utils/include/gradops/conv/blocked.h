@@ -21,6 +21,10 @@ inline constexpr Dim kSourceChannel = kBatch;
 Blocked blocked_features(const View<5>& features, int64_t groups, int64_t block_groups);
 Blocked blocked_weights(const View<5>& weights, int64_t groups, int64_t block_groups);
 
+inline Index extent_of(const Blocked& features) {
+  return per_axis([&](int axis) { return features.size[kBatch + axis]; });
+}
+
 inline Index axis_strides(const Blocked& features) {
   return per_axis([&](int axis) { return features.stride[kBatch + axis]; });
 }
@@ -37,9 +41,9 @@ inline char* address(const Blocked& view, int64_t offset) {
 // Scratch for each worker, in the accumulator's type.
 class Buffer {
  public:
-  // With the sizes of `shape`, and its dimensions in that order, from the innermost. `spread` is
-  // one that is walked a cache line at a time: its stride is kept from crowding into few sets.
-  Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers, int spread = -1);
+  // With the sizes of `shape`, and its dimensions in that order, from the innermost. Those in
+  // `spread` are walked a cache line at a time: their strides are kept from crowding into few sets.
+  Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers, std::initializer_list<Dim> spread = {});
 
   const Blocked& layout() const { return layout_; }
   int64_t elements() const { return elements_; }
@@ -51,7 +55,7 @@ class Buffer {
   }
 
  private:
-  int64_t lay_out(std::initializer_list<Dim> order, int spread);
+  int64_t lay_out(std::initializer_list<Dim> order, std::initializer_list<Dim> spread);
 
   Blocked layout_;
   int64_t elements_;
@@ -63,6 +67,9 @@ void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups);
 void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups);
 
 void clear(const Blocked& buffer);
+
+// Of the first `groups` groups. In float64, where no float32's square leaves the range.
+double sum_of_squares(const Blocked& buffer, int64_t groups);
 
 // The offsets in bytes of about one element in each of its cache lines, in memory order.
 std::vector<int64_t> cache_lines(const Blocked& tensor);

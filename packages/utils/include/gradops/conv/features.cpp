@@ -3,6 +3,7 @@
 #include <gradops/conv/packed_weights.h>
 #include <gradops/conv/planes.h>
 #include <gradops/conv/tables.h>
+#include <gradops/conv/winograd.h>
 #include <gradops/cpu/gemm.h>
 
 namespace gradops::conv {
@@ -35,10 +36,6 @@ std::vector<Phase<Term>> make_phases(const Patch& patch, const PackedWeights& we
   return phases;
 }
 
-Index extent_of(const Blocked& features) {
-  return per_axis([&](int axis) { return features.size[kBatch + axis]; });
-}
-
 class Correlation {
  public:
   Correlation(const Plan& plan, const Blocked& weights, const View<1>& bias)
@@ -53,6 +50,7 @@ class Correlation {
 
   void run() const {
     if (plan_.lanes == Lanes::kPixels) return along_pixels();
+    if (plan_.winograd) return by_winograd();
     if (plan_.slides) return across_lanes<cpu::Line, cpu::Line>();
     across_lanes<cpu::Row, cpu::Term>();
   }
@@ -135,14 +133,14 @@ class Correlation {
                 const void* patch, int64_t block, const Blocked& sums) const {
     return {.dtype = plan_.dtype,
                                .a = patch,
-                               .b = weights_.weights_of(block),
+                               .b = weights_.weights_of(block).data,
                                .c = sums.data,
                                .rows = rows,
                                .terms = terms,
                                .vectors = plan_.vectors(channels_),
                                .run = run_,
                                .lanewise = plan_.lanes == Lanes::kGroups,
-                               .panel_stride = weights_.panel_stride(),
+                               .panel_stride = weights_.layout().stride[kBlock],
                                .bias = weights_.bias_of(block).data};
   }
 
@@ -151,7 +149,7 @@ class Correlation {
     const auto [origin, size] = patch_.bounds(box);
     return {.dtype = plan_.dtype,
                                .a = patch,
-                               .b = weights_.weights_of(block),
+                               .b = weights_.weights_of(block).data,
                                .c = sums.data,
                                .rows = rows,
                                .terms = terms,
@@ -162,6 +160,19 @@ class Correlation {
                                .origin = origin,
                                .size = size,
                                .bias = weights_.bias_of(block).data};
+  }
+
+  void by_winograd() const {
+    const bool in_place = plan_.is_target_in_place();
+    const Buffer tiles = plan_.target_buffer(boxes_.extent(), channels_);
+    const Winograd winograd(plan_, patch_, channels_, weights_.layout());
+    for_each_task([&](Task& task) {
+      const Blocked tile =
+          in_place ? task.target : slice_axes(tiles[task.worker], {}, task.box.extent);
+      winograd.write_target(task.worker, task.patch, weights_.weights_of(task.chunk),
+                            weights_.bias_of(task.chunk).data, tile, task.ahead);
+      if (!in_place) unpack(tile, task.target, 1);
+    });
   }
 
   // The transposed product: rows are channels, and columns run over a plane of the patch. The sums
@@ -195,7 +206,7 @@ class Correlation {
           if (bias.data) pack(bias.slice(kWidth, 0, vectors * width, 0), tile, 1);
           cpu::multiply(cpu::Product{
               .dtype = plan_.dtype,
-              .a = weights_.weights_of(block),
+              .a = weights_.weights_of(block).data,
               .b = address(patch, at[0] * patch.stride[kBlock] + dot(plane, patch_.step_strides())),
               .c = tile.data,
               .rows = rows,
@@ -227,6 +238,8 @@ void correlate(const Convolution& p, bool transposed) {
   if (transposed) {
     std::swap(weights.size[kChannel], weights.size[kSourceChannel]);
     std::swap(weights.stride[kChannel], weights.stride[kSourceChannel]);
+    // Winograd's maps take the taps in the order in which they read the source.
+    if (plan.winograd) weights = weights.slice(kHeight, 2, 3, -1).slice(kWidth, 2, 3, -1);
   }
   Correlation(plan, weights, p.bias).run();
 }

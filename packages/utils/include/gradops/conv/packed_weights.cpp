@@ -1,5 +1,5 @@
 #include <gradops/conv/packed_weights.h>
-#include <gradops/cpu/gemm.h>
+#include <gradops/conv/winograd.h>
 
 namespace gradops::conv {
 namespace {
@@ -14,6 +14,7 @@ int64_t panel_channels(const Plan& plan) {
 Buffer weight_buffer(const Plan& plan, Blocked shape, int64_t panels, int64_t panel_channels) {
   shape.size[kBlock] *= panels;
   shape.size[kChannel] = panel_channels;
+  if (plan.winograd) shape.size[kHeight] = shape.size[kWidth] = Winograd::kSide;
   if (plan.planar) {
     return {shape, {kGroup, kChannel, kWidth, kHeight, kDepth, kSourceChannel, kBlock}, 1};
   }
@@ -51,6 +52,7 @@ PackedWeights::PackedWeights(const Plan& plan, const Blocked& weights, const Vie
     // Unused lanes could hold subnormals, which some processors multiply slowly.
     if (channels < panel_channels_ || groups % weights.size[kGroup]) clear(packed);
     pack(plan.chunk_of(weights, chunk).slice(kChannel, first, channels), packed, groups);
+    if (plan.winograd) Winograd::spread_weights(packed);
   });
 }
 

@@ -12,10 +12,10 @@ class PackedWeights {
 
   // That of one panel of a block's target channels.
   const Blocked& layout() const { return weights_.layout(); }
-  int64_t panel_stride() const { return layout().stride[kBlock]; }
 
-  const void* weights_of(int64_t block) const {
-    return address(weights_[0], block * panels_ * panel_stride());
+  // Each of its panels counts as a block.
+  Blocked weights_of(int64_t block) const {
+    return weights_[0].slice(kBlock, block * panels_, panels_);
   }
 
   // As one pixel of the target. It has no data if there is none.

@@ -34,9 +34,9 @@ Buffer make_buffer(const Plan& plan, const Index& extent) {
   }
   const int64_t workers = plan.source_in_place ? 0 : plan.workers;
   if (plan.planar) {
-    return {shape, {kGroup, kWidth, kHeight, kDepth, kChannel, kBlock, kBatch}, workers, kChannel};
+    return {shape, {kGroup, kWidth, kHeight, kDepth, kChannel, kBlock, kBatch}, workers, {kChannel}};
   }
-  return {shape, {kGroup, kChannel, kBlock, kWidth, kHeight, kDepth, kBatch}, workers, kWidth};
+  return {shape, {kGroup, kChannel, kBlock, kWidth, kHeight, kDepth, kBatch}, workers, {kWidth}};
 }
 
 }  // namespace
@@ -97,7 +97,7 @@ Blocked Patch::load(int64_t worker, const Blocked& source, int64_t groups, const
     return corner;
   }
   const Blocked patch = buffer_[worker];
-  fill(patch, source, groups, box, 0);
+  fill(patch, source, groups, {box.first, plan_.whole_tiles(box.extent)}, 0);
   return patch;
 }
 

@@ -34,6 +34,18 @@ Lanes choose_lanes(const Stencil& stencil, int64_t groups, int64_t channels, int
   return by_groups > by_channels ? Lanes::kGroups : Lanes::kChannels;
 }
 
+// Its maps must be spread over enough channels, and those of the weights over enough tiles.
+bool suits_winograd(const Plan& plan) {
+  const auto is_dense = [](const Walk& walk, int64_t taps) {
+    return walk.taps == taps && walk.halo == taps - 1 && walk.stride == 1 && walk.period == 1;
+  };
+  const auto& [batch, depth, rows, columns] = plan.stencil;
+  const double pixels = double(batch.steps) * depth.steps * rows.steps * columns.steps;
+  return is_dense(depth, 1) && is_dense(rows, 3) && is_dense(columns, 3) &&
+         lesser(rows.steps, columns.steps) >= 6 && pixels >= 256 &&
+         lesser(plan.source.size[kChannel], plan.target.size[kChannel]) >= 16;
+}
+
 }  // namespace
 
 Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>& target_features,
@@ -46,7 +58,8 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   target = blocked_features(target_features, groups, block_groups);
 
   const bool interleaved = is_channels_last(source_features);
-  planar = lanes == Lanes::kPixels || (lanes == Lanes::kChannels && !interleaved);
+  winograd = lanes == Lanes::kChannels && suits_winograd(*this);
+  planar = lanes == Lanes::kPixels || (lanes == Lanes::kChannels && !interleaved && !winograd);
 
   terms = source.size[kChannel];
   for (const Walk& walk : stencil) terms *= double(walk.taps) / walk.period;
@@ -68,7 +81,7 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   // A chunk is as wide as leaves room for boxes that are taller than their halo.
   const double least_slots = 3.0 * (stencil[1].halo + 1) * (stencil[2].halo + 1) *
                              across.slots(lesser(across.steps, 64));
-  const int64_t chunk_bytes = interleaved ? lesser(kBoxBytes / least_slots, kChunkBytes) : 0;
+  const int64_t chunk_bytes = interleaved && !winograd ? lesser(kBoxBytes / least_slots, kChunkBytes) : 0;
   chunk_blocks = even_part(source.size[kBlock], greater(chunk_bytes / block_bytes, 1));
 }
 
@@ -92,21 +105,22 @@ Buffer Plan::target_buffer(const Index& pixels, int64_t channels) const {
   Blocked shape = target;
   shape.size[kBlock] = chunk_blocks;
   shape.size[kChannel] = round_up(channels, vector_channels());
-  for (int axis = 0; axis < kAxes; ++axis) shape.size[kBatch + axis] = pixels[axis];
+  for (int axis = 0; axis < kAxes; ++axis) shape.size[kBatch + axis] = whole_tiles(pixels)[axis];
   return {shape,
           {kGroup, kChannel, kBlock, kWidth, kHeight, kDepth, kBatch},
           is_target_in_place() ? 0 : workers,
-          kWidth};
+          {kWidth}};
 }
 
 Boxes Plan::boxes(int64_t channels, int64_t repeats) const {
-  const int64_t bytes = chunk_blocks * source.size[kGroup] * size_of(dtype);
+  // Winograd's points take room too.
+  const int64_t bytes = chunk_blocks * source.size[kGroup] * size_of(dtype) * (winograd ? 2 : 1);
   return {stencil, bytes * source.size[kChannel], bytes * round_up(channels, vector_channels()),
-          repeats, workers};
+          whole_tiles({1, 1, 1, 1}), repeats, workers};
 }
 
 Forecast::Forecast(const Plan& plan, int64_t tasks, const Blocked& source, const Blocked& target)
-    : work_(target.numel() * plan.terms / cpu::lanes_of(plan.dtype)) {
+    : work_(target.numel() * plan.terms * (plan.winograd ? 16.0 / 36 : 1) / cpu::lanes_of(plan.dtype)) {
   if (tasks <= plan.workers) return;
   source_lines_ = cache_lines(source);
   target_lines_ = cache_lines(target);

@@ -32,6 +32,8 @@ struct Plan {
   bool planar;
   // Whether the products are those of cpu/slide.h, and whether they then need no patch.
   bool slides, source_in_place;
+  // Whether they are those of winograd.h.
+  bool winograd;
 
   int64_t chunks() const { return ceil_div(source.size[kBlock], chunk_blocks); }
   int64_t groups_in(int64_t chunk) const;
@@ -44,9 +46,17 @@ struct Plan {
   int64_t vector_channels() const;
   int64_t vectors(int64_t channels) const { return ceil_div(channels, vector_channels()); }
 
+  // Rounds up to Winograd's tiles of 2x2, if it has them.
+  Index whole_tiles(const Index& extent) const {
+    const int side = winograd ? 2 : 1;
+    return {extent[0], extent[1], round_up(extent[2], side), round_up(extent[3], side)};
+  }
+
   // Whether its pixels are rows of whole vectors as they stand.
   bool has_whole_vectors(const Blocked& features) const;
-  bool is_target_in_place() const { return has_whole_vectors(target); }
+  bool is_target_in_place() const {
+    return has_whole_vectors(target) && whole_tiles(extent_of(target)) == extent_of(target);
+  }
   // If not, each worker's stand-in for that many pixels and channels of a chunk.
   Buffer target_buffer(const Index& pixels, int64_t channels) const;
 

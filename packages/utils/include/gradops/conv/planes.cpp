@@ -174,11 +174,6 @@ constexpr auto kWriteRows = for_each_width([]<int H>(Int<H>) { return &write_row
 template <class T>
 constexpr auto kAddStrip = for_each_width([]<int H>(Int<H>) { return &add_strip<T, H>; });
 
-template <class F>
-void dispatch_wide(DType dtype, F&& f) {
-  dtype == DType::kFloat64 ? f(double{}) : f(float{});
-}
-
 int64_t workers_of(const Convolution& p) {
   return workers_for(double(p.output.numel()) * (p.taps() + 8) / lanes_of(p.input.dtype));
 }
@@ -237,7 +232,7 @@ void write_features(const Convolution& p, bool transposed) {
 
   const Index extent{job.target.size[0], p.groups, job.target.size[2], int64_t(strips.size())};
   const int64_t workers = workers_of(p), tasks = volume(extent);
-  dispatch_wide(p.input.dtype, [&]<class T>(T) {
+  dispatch_accumulator(p.input.dtype, [&]<class T>(T) {
     run_workers(workers, [&](int64_t worker) {
       const int64_t begin = tasks * worker / workers, end = tasks * (worker + 1) / workers;
       Index at = index_at(begin, extent);
@@ -275,7 +270,7 @@ void write_weights(const Convolution& p, const View<1>& norms) {
   const int64_t strips_per_run = greater(64 / ceil_div(p.axis[2].output, lanes), 1);
   std::vector<double> squares(norms.data ? p.sets * p.groups : 0);
 
-  dispatch_wide(p.input.dtype, [&]<class T>(T) {
+  dispatch_accumulator(p.input.dtype, [&]<class T>(T) {
     const Scratch<T> vectors(workers, taps * lanes);
     const Scratch<double> scalars(workers, taps);
     parallel_for(workers, p.sets * p.groups, [&](int64_t worker, int64_t filter) {

@@ -28,9 +28,9 @@ Stencil make_stencil(const Convolution& p, int64_t batch, bool transposed) {
           Walk(p.axis[1], transposed), Walk(p.axis[2], transposed)};
 }
 
-Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, int64_t repeats,
+Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, const Index& tile, int64_t repeats,
              int64_t workers)
-    : steps_(per_axis([&](int axis) { return stencil[axis].steps; })), extent_(steps_) {
+    : steps_(per_axis([&](int axis) { return stencil[axis].steps; })), extent_(per_axis([&](int axis) { return round_up(steps_[axis], tile[axis]); })) {
   const auto bytes = [&] {
     double patch = source_bytes, target = target_bytes;
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -40,14 +40,16 @@ Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes,
     return patch + target;
   };
 
-  while (volume(extent_) > kFewestSteps &&
+  while (volume(extent_) > kFewestSteps * tile[3] &&
          (bytes() > kBoxBytes || !shares_evenly(count() * repeats, workers))) {
     Index best;
     double least = std::numeric_limits<double>::infinity();
     for (int axis = 0; axis < kAxes; ++axis) {
-      if (extent_[axis] == 1) continue;
+      const int64_t tiles = extent_[axis] / tile[axis];
+      if (tiles == 1) continue;
       Index smaller = extent_;
-      smaller[axis] = even_part(steps_[axis], extent_[axis] - ceil_div(extent_[axis], 5));
+      smaller[axis] =
+          tile[axis] * even_part(ceil_div(steps_[axis], tile[axis]), tiles - ceil_div(tiles, 5));
       const double cost = packing_cost(stencil, smaller);
       if (cost < least) least = cost, best = smaller;
     }

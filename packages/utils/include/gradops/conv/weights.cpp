@@ -3,15 +3,17 @@
 #include <gradops/conv/norms.h>
 #include <gradops/conv/planes.h>
 #include <gradops/conv/tables.h>
+#include <gradops/conv/winograd.h>
 #include <gradops/cpu/gemm.h>
 
+#include <algorithm>
 #include <numeric>
 
 namespace gradops::conv {
 namespace {
 
 // A piece's sums stay in the L2 cache while boxes pass, unless one panel of them is larger.
-constexpr int64_t kSumBytes = 320 << 10;
+#define kSumBytes (KNOB("SUM", 320) << 10)
 
 // A run's panel of the gradient is read again for each block of taps, so it should stay near.
 constexpr int64_t kRunBytes = 64 << 10;
@@ -21,11 +23,18 @@ struct Piece {
   int64_t set, chunk, first_channel, channels;
 };
 
+// One block of one box of a piece, ready to be multiplied.
+struct Operands {
+  int64_t worker;
+  Box box;
+  Blocked patch, gradient, sums;
+  bool accumulate;
+};
+
 void add(const Blocked& from, const Blocked& to, int64_t count) {
-  dispatch(to.dtype, [&]<class T>(T) {
-    using Acc = Accumulator<T>;
-    const Acc* const terms = from.at<Acc>();
-    Acc* const sums = to.at<Acc>();
+  dispatch_accumulator(to.dtype, [&]<class T>(T) {
+    const T* const terms = from.at<T>();
+    T* const sums = to.at<T>();
     for (int64_t k = 0; k < count; ++k) sums[k] += terms[k];
   });
 }
@@ -47,14 +56,37 @@ class WeightGradient {
         sums_(make_sums(shares_ > 1 ? pieces() * shares_ : plan_.workers)),
         subtotals_(make_sums(boxes_per_subtotal() < boxes_.count() ? plan_.workers : 0)) {}
 
-  const Plan& plan() const { return plan_; }
   int64_t pieces() const { return p_.sets * plan_.chunks() * channel_parts(); }
+  int64_t groups_in(const Piece& piece) const { return plan_.groups_in(piece.chunk); }
+
+  Blocked weights_of(const Piece& piece) const {
+    const int64_t outputs = p_.output.size[1];
+    const Blocked weights = blocked_weights(p_.weight.slice(0, piece.set * outputs, outputs),
+                                            p_.groups, plan_.source.size[kGroup]);
+    return plan_.chunk_of(weights, piece.chunk).slice(kChannel, piece.first_channel, piece.channels);
+  }
 
   // Calls finish(index, piece, sums) for each piece, on the workers.
   template <class F>
   void for_each_piece(F&& finish) const {
-    plan_.slides ? sum_shares<cpu::Line, cpu::Line>(finish)
-                        : sum_shares<cpu::Row, cpu::Term>(finish);
+    const auto finish_piece = [&](int64_t index, const Blocked& sums) {
+      if (plan_.winograd) Winograd::gather_weights(sums);
+      const Blocked taps =
+          sums.slice(kHeight, 0, p_.axis[1].kernel).slice(kWidth, 0, p_.axis[2].kernel);
+      finish(index, piece(index), taps);
+    };
+
+    if (plan_.winograd) {
+      const Winograd winograd(plan_, patch_, piece_channels_, sums_.layout());
+      sum_shares(finish_piece, [&](const Operands& o, cpu::Lookahead& ahead) {
+        winograd.write_weights(o.worker, o.patch, o.gradient, o.sums, o.accumulate, run_, ahead);
+      });
+    } else if (plan_.slides) {
+      sum_by_tables<cpu::Line, cpu::Line>(finish_piece);
+    } else {
+      sum_by_tables<cpu::Row, cpu::Term>(finish_piece);
+    }
+
     if (shares_ == 1) return;
     const int64_t workers = cpu::workers_for(pieces() * sums_.elements());
     cpu::parallel_for(workers, pieces(), [&](int64_t, int64_t index) {
@@ -62,7 +94,7 @@ class WeightGradient {
       for (int64_t share = 1; share < shares_; ++share) {
         add(sums_[index * shares_ + share], sums, sums_.elements());
       }
-      finish(index, piece(index), sums);
+      finish_piece(index, sums);
     });
   }
 
@@ -85,12 +117,13 @@ class WeightGradient {
     return greater(std::sqrt(terms()) / ceil_div(volume(boxes_.extent()), run_), 8);
   }
 
-  // Channels are innermost, and the rest is in the weight's order, which makes one transpose of it.
   Buffer make_sums(int64_t copies) const {
     Blocked shape = blocked_weights(p_.weight, p_.groups, plan_.source.size[kGroup]);
     shape.size[kBlock] = plan_.chunk_blocks;
     shape.size[kChannel] = piece_channels_;
-    if (is_channels_last(p_.weight)) {
+    if (plan_.winograd) shape.size[kHeight] = shape.size[kWidth] = Winograd::kSide;
+    // In the weight's order, but for the output channels, writing it takes a single transpose.
+    if (is_channels_last(p_.weight) || plan_.winograd) {
       return {shape, {kGroup, kChannel, kSourceChannel, kWidth, kHeight, kDepth, kBlock}, copies};
     }
     return {shape, {kGroup, kChannel, kWidth, kHeight, kDepth, kSourceChannel, kBlock}, copies};
@@ -102,13 +135,63 @@ class WeightGradient {
             lesser(piece_channels_, p_.group_outputs() - first)};
   }
 
+  Blocked part_of(const Blocked& features, const Piece& piece) const {
+    return plan_.chunk_of(features, piece.chunk)
+        .slice(kBatch, piece.set * p_.set_size(), p_.set_size());
+  }
+  Blocked input_of(const Piece& piece) const { return part_of(plan_.source, piece); }
+  Blocked gradient_of(const Piece& piece, const Box& box) const {
+    return slice_axes(part_of(plan_.target, piece), box.first, box.extent)
+        .slice(kChannel, piece.first_channel, piece.channels);
+  }
+
   template <class Row, class Term, class F>
-  void sum_shares(F&& finish) const {
+  void sum_by_tables(F&& finish) const {
     std::vector<Row> taps;
     for_each_tap<Row>(patch_, sums_.layout(), [&](const Index&, Row row) { taps.push_back(row); });
     PixelTable<Term> pixels(
         patch_, axis_strides(plan_.is_target_in_place() ? plan_.target : tiles_.layout()),
         plan_.workers);
+    sum_shares(finish, [&](const Operands& operands, cpu::Lookahead& ahead) {
+      cpu::multiply(product(operands, taps, pixels.of(operands.worker, operands.box.extent)), ahead);
+    });
+  }
+
+  cpu::Product product(const Operands& o, std::span<const cpu::Row> taps,
+                       std::span<const cpu::Term> pixels) const {
+    return {.dtype = plan_.dtype,
+            .a = o.patch.data,
+            .b = o.gradient.data,
+            .c = o.sums.data,
+            .rows = taps,
+            .terms = pixels,
+            .vectors = plan_.vectors(o.gradient.size[kChannel]),
+            .run = run_,
+            .lanewise = plan_.lanes == Lanes::kGroups,
+            .accumulate = o.accumulate};
+  }
+
+  cpu::Sliding product(const Operands& o, std::span<const cpu::Line> taps,
+                       std::span<const cpu::Line> pixels) const {
+    const auto [origin, size] = patch_.bounds(o.box);
+    return {.dtype = plan_.dtype,
+            .a = o.patch.data,
+            .b = o.gradient.data,
+            .c = o.sums.data,
+            .rows = taps,
+            .terms = pixels,
+            .a_step = patch_.line_stride(),
+            .b_step = plan_.stencil[3].step_spacing() * o.gradient.stride[kWidth],
+            .c_step = plan_.stencil[3].tap_spacing() * o.sums.stride[kWidth],
+            .run = run_,
+            .origin = origin,
+            .size = size,
+            .accumulate = o.accumulate};
+  }
+
+  // Sums each share of each piece, and finishes the pieces that have only one.
+  template <class F, class M>
+  void sum_shares(F&& finish, M&& multiply) const {
     const int64_t boxes = boxes_.count(), period = boxes_per_subtotal();
     const Forecast forecast(plan_, pieces() * boxes, patch_.reach(input_of(piece(0)), boxes_[0]),
                             gradient_of(piece(0), boxes_[0]));
@@ -127,70 +210,33 @@ class WeightGradient {
       for (int64_t first = begin; first < end; first += period) {
         const Blocked subtotal = first == begin ? sums : subtotals_[worker];
         for (int64_t k = first; k < lesser(first + period, end); ++k) {
-          const Box box = boxes_[k];
-          add_box(worker, piece(index), box, std::span<const Row>(taps),
-                  pixels.of(worker, box.extent), subtotal, k > first, look_to(index * boxes + k + 1));
+          cpu::Lookahead ahead = look_to(index * boxes + k + 1);
+          const Operands all = load(worker, piece(index), boxes_[k], subtotal, k > first);
+          for (int64_t block = 0; block < all.gradient.size[kBlock]; ++block) {
+            multiply({worker, all.box, all.patch.slice(kBlock, block, 1),
+                      all.gradient.slice(kBlock, block, 1), all.sums.slice(kBlock, block, 1),
+                      all.accumulate},
+                     ahead);
+          }
         }
         if (first > begin) add(subtotal, sums, sums_.elements());
       }
-      if (shares_ == 1) finish(index, piece(index), sums);
+      if (shares_ == 1) finish(index, sums);
     });
   }
 
-  Blocked part_of(const Blocked& features, const Piece& piece) const {
-    return plan_.chunk_of(features, piece.chunk)
-        .slice(kBatch, piece.set * p_.set_size(), p_.set_size());
-  }
-  Blocked input_of(const Piece& piece) const { return part_of(plan_.source, piece); }
-  Blocked gradient_of(const Piece& piece, const Box& box) const {
-    return slice_axes(part_of(plan_.target, piece), box.first, box.extent)
-        .slice(kChannel, piece.first_channel, piece.channels);
-  }
-
-  template <class Row, class Term>
-  void add_box(int64_t worker, const Piece& piece, const Box& box, std::span<const Row> taps,
-               std::span<const Term> pixels, const Blocked& sums, bool accumulate,
-               cpu::Lookahead ahead) const {
-    const int64_t groups = plan_.groups_in(piece.chunk);
-    const Blocked patch = patch_.load(worker, input_of(piece), groups, box);
+  Operands load(int64_t worker, const Piece& piece, const Box& box, const Blocked& sums,
+                bool accumulate) const {
+    const Blocked patch = patch_.load(worker, input_of(piece), groups_in(piece), box);
     Blocked gradient = gradient_of(piece, box);
     if (!plan_.is_target_in_place()) {
-      pack(gradient, tiles_[worker], groups);
-      gradient = tiles_[worker];
+      Blocked tile = tiles_[worker];
+      if (plan_.whole_tiles(box.extent) != box.extent) clear(tile);
+      pack(gradient, tile, groups_in(piece));
+      gradient.data = tile.data, gradient.dtype = tile.dtype;
+      std::ranges::copy(tile.stride, gradient.stride);
     }
-
-    for (int64_t block = 0; block < plan_.blocks_in(piece.chunk); ++block) {
-      const auto of_block = [&](const Blocked& view) {
-        return address(view, block * view.stride[kBlock]);
-      };
-      if constexpr (std::is_same_v<Row, cpu::Line>) {
-        const auto [origin, size] = patch_.bounds(box);
-        cpu::multiply(cpu::Sliding{.dtype = plan_.dtype,
-                                   .a = of_block(patch),
-                                   .b = of_block(gradient),
-                                   .c = of_block(sums),
-                                   .rows = taps,
-                                   .terms = pixels,
-                                   .a_step = patch_.line_stride(),
-                                   .b_step = plan_.stencil[3].step_spacing() * gradient.stride[kWidth],
-                                   .c_step = plan_.stencil[3].tap_spacing() * sums.stride[kWidth],
-                                   .run = run_,
-                                   .origin = origin,
-                                   .size = size,
-                                   .accumulate = accumulate}, ahead);
-      } else {
-        cpu::multiply(cpu::Product{.dtype = plan_.dtype,
-                                   .a = of_block(patch),
-                                   .b = of_block(gradient),
-                                   .c = of_block(sums),
-                                   .rows = taps,
-                                   .terms = pixels,
-                                   .vectors = plan_.vectors(piece.channels),
-                                   .run = run_,
-                                   .lanewise = plan_.lanes == Lanes::kGroups,
-                                   .accumulate = accumulate}, ahead);
-      }
-    }
+    return {worker, box, patch, gradient, sums, accumulate};
   }
 
   const Convolution& p_;
@@ -202,58 +248,13 @@ class WeightGradient {
   Buffer tiles_, sums_, subtotals_;
 };
 
-// Of `count` rows of `length` elements. In float64, where no float32's square leaves the range.
-template <class Acc>
-double sum_of_squares(const Acc* rows, int64_t count, int64_t stride, int64_t length) {
-  using V = cpu::Vec<double>;
-  double total = 0;
-  for (int64_t first = 0; first < count; first += 64) {
-    const int64_t last = lesser(first + 64, count);
-    cpu::for_each_vector<V>(length, [&](int64_t k, auto lanes) {
-      V sum{};
-      for (int64_t row = first; row < last; ++row) {
-        const V x = lanes.load(rows + row * stride + k);
-        sum += x * x;
-      }
-      total += cpu::lane_sum(sum);
-    });
-  }
-  return total;
-}
-
-double sum_of_squares(const Blocked& sums, int64_t groups, int64_t channels) {
-  const int64_t width = sums.size[kGroup], row = width * sums.size[kChannel];
-  const int64_t rows = sums.stride[kBlock] / row;
-  double total = 0;
-  dispatch(sums.dtype, [&]<class T>(T) {
-    for (int64_t block = 0; block * width < groups; ++block) {
-      const auto* const first = sums.at<Accumulator<T>>(block);
-      const int64_t used = lesser(width, groups - block * width);
-      if (used == width) {
-        total += sum_of_squares(first, rows, row, channels * width);
-      } else {
-        for (int64_t k = 0; k < channels; ++k) {
-          total += sum_of_squares(first + k * width, rows, row, used);
-        }
-      }
-    }
-  });
-  return total;
-}
-
 }  // namespace
 
 void write_weight(const Convolution& p) {
   if (planes::suits_weights(p)) return planes::write_weights(p, {});
   const WeightGradient gradient(p);
-  const Plan& plan = gradient.plan();
-  const int64_t outputs = p.output.size[1];
   gradient.for_each_piece([&](int64_t, const Piece& piece, const Blocked& sums) {
-    const Blocked weights = blocked_weights(p.weight.slice(0, piece.set * outputs, outputs),
-                                            p.groups, sums.size[kGroup]);
-    unpack(sums,
-           plan.chunk_of(weights, piece.chunk).slice(kChannel, piece.first_channel, piece.channels),
-           plan.groups_in(piece.chunk));
+    unpack(sums, gradient.weights_of(piece), gradient.groups_in(piece));
   });
 }
 
@@ -262,7 +263,7 @@ void write_weight_norms(const Convolution& p, const View<1>& norms) {
   const WeightGradient gradient(p);
   std::vector<double> squares(gradient.pieces());
   gradient.for_each_piece([&](int64_t index, const Piece& piece, const Blocked& sums) {
-    squares[index] = sum_of_squares(sums, gradient.plan().groups_in(piece.chunk), piece.channels);
+    squares[index] = sum_of_squares(sums.slice(kChannel, 0, piece.channels), gradient.groups_in(piece));
   });
   write_roots(squares, norms);
 }

@@ -51,6 +51,12 @@ void dispatch(DType dtype, F&& f) {
   dtype == DType::kFloat64 ? dispatch_within<double>(dtype, f) : dispatch_within<float>(dtype, f);
 }
 
+// Calls f(Acc{}) for the accumulator of `dtype`.
+template <class F>
+void dispatch_accumulator(DType dtype, F&& f) {
+  dtype == DType::kFloat64 ? f(double{}) : f(float{});
+}
+
 // Conversions in integer arithmetic, rounding to nearest even. F and U are float and uint32_t, or
 // vectors of them.
 namespace bits {

@@ -119,7 +119,7 @@ void multiply_as(const Product& p, Lookahead& ahead) {
 
 void multiply(const Product& product, Lookahead& ahead) {
   if (product.rows.empty()) return;
-  product.dtype == DType::kFloat64 ? multiply_as<double>(product, ahead) : multiply_as<float>(product, ahead);
+  dispatch_accumulator(product.dtype, [&]<class T>(T) { multiply_as<T>(product, ahead); });
 }
 
 }  // namespace gradops::cpu

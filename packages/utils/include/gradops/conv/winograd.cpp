@@ -1,0 +1,203 @@
+#include <gradops/conv/winograd.h>
+
+namespace gradops::conv {
+namespace {
+
+using cpu::unroll;
+
+// The maps, along one axis.
+template <class V, size_t N>
+using Values = std::array<V, N>;
+
+struct FromWindow {
+  static constexpr int kInputs = 4;
+  template <class V>
+  static Values<V, 4> apply(Values<V, 4> x) {
+    return {x[0] - x[2], x[1] + x[2], x[2] - x[1], x[3] - x[1]};
+  }
+};
+
+struct FromTaps {
+  static constexpr int kInputs = 3;
+  template <class V>
+  static Values<V, 4> apply(Values<V, 3> w) {
+    return {w[0], (w[0] + w[2] + w[1]) / 2, (w[0] + w[2] - w[1]) / 2, w[2]};
+  }
+};
+
+struct ToTaps {
+  static constexpr int kInputs = 4;
+  template <class V>
+  static Values<V, 3> apply(Values<V, 4> m) {
+    return {m[0] + (m[1] + m[2]) / 2, (m[1] - m[2]) / 2, (m[1] + m[2]) / 2 + m[3]};
+  }
+};
+
+struct FromTile {
+  static constexpr int kInputs = 2;
+  template <class V>
+  static Values<V, 4> apply(Values<V, 2> y) {
+    return {y[0], y[0] + y[1], y[0] - y[1], y[1]};
+  }
+};
+
+struct ToTile {
+  static constexpr int kInputs = 4;
+  template <class V>
+  static Values<V, 2> apply(Values<V, 4> m) {
+    return {m[0] + m[1] + m[2], m[1] - m[2] + m[3]};
+  }
+};
+
+// A small grid of rows of channels.
+template <class T>
+struct Grid {
+  T* corner;
+  int64_t down, across;
+};
+
+// Maps both axes of a grid, for `length` channels, and adds any bias.
+template <class Map, class T>
+GRADOPS_INLINE void transform(Grid<T> from, Grid<T> to, int64_t length, const T* bias = nullptr) {
+  using V = cpu::Vec<T>;
+  using Line = Values<V, Map::kInputs>;
+  using Mapped = decltype(Map::apply(Line{}));
+  constexpr int kOutputs = std::tuple_size_v<Mapped>;
+
+  for (int64_t k = 0; k < length; k += cpu::kLanes<V>) {
+    Line columns[kOutputs];
+    unroll<Map::kInputs>([&](auto i) GRADOPS_INLINE_LAMBDA {
+      Line row;
+      unroll<Map::kInputs>([&](auto j) GRADOPS_INLINE_LAMBDA {
+        row[j] = cpu::load<V>(from.corner + i * from.down + j * from.across + k);
+      });
+      const Mapped mapped = Map::apply(row);
+      unroll<kOutputs>([&](auto j) GRADOPS_INLINE_LAMBDA { columns[j][i] = mapped[j]; });
+    });
+    unroll<kOutputs>([&](auto j) GRADOPS_INLINE_LAMBDA {
+      const Mapped mapped = Map::apply(columns[j]);
+      unroll<kOutputs>([&](auto i) GRADOPS_INLINE_LAMBDA {
+        const V value = bias ? mapped[i] + cpu::load<V>(bias + k) : mapped[i];
+        cpu::store(to.corner + i * to.down + j * to.across + k, value);
+      });
+    });
+  }
+}
+
+template <class T>
+Grid<T> grid_at(const Blocked& view, int64_t offset) {
+  return {view.at<T>() + offset, view.stride[kHeight], view.stride[kWidth]};
+}
+
+template <class Map>
+void transform_weights(const Blocked& weights) {
+  dispatch_accumulator(weights.dtype, [&]<class T>(T) {
+    for (int64_t block = 0; block < weights.size[kBlock]; ++block) {
+      for (int64_t channel = 0; channel < weights.size[kSourceChannel]; ++channel) {
+        const Grid<T> grid = grid_at<T>(
+            weights, block * weights.stride[kBlock] + channel * weights.stride[kSourceChannel]);
+        transform<Map>(grid, grid, weights.size[kChannel]);
+      }
+    }
+  });
+}
+
+Index tiles_of(const Index& extent) {
+  return {extent[0], extent[1], ceil_div(extent[2], 2), ceil_div(extent[3], 2)};
+}
+
+// Calls f(grid of pixels, grid of points) for each tile of `extent`.
+template <class F>
+void for_each_tile(const Index& extent, const Blocked& pixels, const Blocked& points, F&& f) {
+  Index steps = axis_strides(pixels);
+  steps[2] *= 2, steps[3] *= 2;
+  dispatch_accumulator(points.dtype, [&]<class T>(T) {
+    int64_t tile = 0;
+    for_each_index(tiles_of(extent), [&](const Index& at) {
+      f(grid_at<T>(pixels, dot(at, steps)), grid_at<T>(points, tile++ * points.stride[kBatch]));
+    });
+  });
+}
+
+Buffer make_points(const Plan& plan, int64_t tiles, int64_t channels) {
+  const int64_t row = round_up(channels, cpu::lanes_of(plan.dtype)), side = Winograd::kSide;
+  const Blocked shape{nullptr, plan.dtype, {1, 1, row, tiles, 1, side, side}, {}};
+  return {shape, {kGroup, kChannel, kBatch, kWidth, kHeight, kDepth, kBlock}, plan.workers, {kBatch, kWidth}};
+}
+
+char* at_point(const Blocked& points, int point) {
+  return address(points, point / Winograd::kSide * points.stride[kHeight] +
+                             point % Winograd::kSide * points.stride[kWidth]);
+}
+
+}  // namespace
+
+Winograd::Winograd(const Plan& plan, const Patch& patch, int64_t channels, const Blocked& weights)
+    : plan_(plan),
+      sources_(make_points(plan, volume(tiles_of(patch.extent())), plan.source.size[kChannel])),
+      targets_(make_points(plan, volume(tiles_of(patch.extent())), channels)) {
+  for (int64_t tile = 0; tile < sources_.layout().size[kBatch]; ++tile) {
+    const int64_t source = tile * sources_.layout().stride[kBatch];
+    const int64_t target = tile * targets_.layout().stride[kBatch];
+    tile_rows_.push_back({source, target}), tile_terms_.push_back({source, target});
+  }
+  for (int64_t channel = 0; channel < plan.source.size[kChannel]; ++channel) {
+    const int64_t weight = channel * weights.stride[kSourceChannel];
+    channel_rows_.push_back({channel, weight}), channel_terms_.push_back({channel, weight});
+  }
+}
+
+void Winograd::spread_weights(const Blocked& weights) { transform_weights<FromTaps>(weights); }
+void Winograd::gather_weights(const Blocked& weights) { transform_weights<ToTaps>(weights); }
+
+Blocked Winograd::spread_source(int64_t worker, const Blocked& patch, const Index& extent) const {
+  const Blocked points = sources_[worker];
+  for_each_tile(extent, patch, points, [&](auto window, auto to) {
+    transform<FromWindow>(window, to, points.size[kChannel]);
+  });
+  return points;
+}
+
+void Winograd::write_target(int64_t worker, const Blocked& patch, const Blocked& weights,
+                            const void* bias, const Blocked& target, cpu::Lookahead& ahead) const {
+  const Index extent = extent_of(target);
+  const Blocked sources = spread_source(worker, patch, extent), targets = targets_[worker];
+  for (int point = 0; point < kSide * kSide; ++point) {
+    cpu::multiply(cpu::Product{.dtype = plan_.dtype,
+                               .a = at_point(sources, point),
+                               .b = at_point(weights, point),
+                               .c = at_point(targets, point),
+                               .rows = std::span(tile_rows_).first(volume(tiles_of(extent))),
+                               .terms = channel_terms_,
+                               .vectors = plan_.vectors(targets.size[kChannel]),
+                               .run = cpu::longest_run(plan_.terms),
+                               .panel_stride = weights.stride[kBlock]},
+                  ahead);
+  }
+  for_each_tile(extent, target, targets, [&]<class T>(Grid<T> tile, Grid<T> from) {
+    transform<ToTile>(from, tile, targets.size[kChannel], static_cast<const T*>(bias));
+  });
+}
+
+void Winograd::write_weights(int64_t worker, const Blocked& patch, const Blocked& target,
+                             const Blocked& points, bool accumulate, int64_t run,
+                             cpu::Lookahead& ahead) const {
+  const Index extent = extent_of(target);
+  const Blocked sources = spread_source(worker, patch, extent), targets = targets_[worker];
+  for_each_tile(extent, target, targets,
+                [&](auto tile, auto to) { transform<FromTile>(tile, to, target.size[kChannel]); });
+  for (int point = 0; point < kSide * kSide; ++point) {
+    cpu::multiply(cpu::Product{.dtype = plan_.dtype,
+                               .a = at_point(sources, point),
+                               .b = at_point(targets, point),
+                               .c = at_point(points, point),
+                               .rows = channel_rows_,
+                               .terms = std::span(tile_terms_).first(volume(tiles_of(extent))),
+                               .vectors = plan_.vectors(target.size[kChannel]),
+                               .run = run,
+                               .accumulate = accumulate},
+                  ahead);
+  }
+}
+
+}  // namespace gradops::conv

@@ -1,0 +1,43 @@
+// Winograd's F(2x2, 3x3), which takes 16 multiplications for a tile of 2x2 outputs, and not 36.
+//
+// The input's 4x4 window, the 3x3 weights and the tile each map to 4x4 points, at which the
+// convolution's trilinear form is a plain product. So each of its kernels maps two tensors to the
+// points, multiplies matrices there, and maps the result back by the transpose of the third map.
+#pragma once
+
+#include <gradops/conv/patch.h>
+#include <gradops/cpu/gemm.h>
+
+namespace gradops::conv {
+
+class Winograd {
+ public:
+  static constexpr int kSide = 4;
+
+  // For that many target channels, and weights at the points that are laid out like `weights`.
+  Winograd(const Plan& plan, const Patch& patch, int64_t channels, const Blocked& weights);
+
+  // From 3x3 weights to points, and from their gradient at the points back, in place. The channels
+  // must be innermost, and whole vectors.
+  static void spread_weights(const Blocked& weights);
+  static void gather_weights(const Blocked& weights);
+
+  // Writes one block of a box's target, in whole tiles. `weights` are at the points, in panels.
+  void write_target(int64_t worker, const Blocked& patch, const Blocked& weights, const void* bias,
+                    const Blocked& target, cpu::Lookahead& ahead) const;
+
+  // Writes one block of the weights' gradient at the points, or adds to it.
+  void write_weights(int64_t worker, const Blocked& patch, const Blocked& target,
+                     const Blocked& points, bool accumulate, int64_t run,
+                     cpu::Lookahead& ahead) const;
+
+ private:
+  Blocked spread_source(int64_t worker, const Blocked& patch, const Index& extent) const;
+
+  const Plan& plan_;
+  Buffer sources_, targets_;  // At each point, a row for each tile.
+  std::vector<cpu::Row> tile_rows_, channel_rows_;
+  std::vector<cpu::Term> tile_terms_, channel_terms_;
+};
+
+}  // namespace gradops::conv
