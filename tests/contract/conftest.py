@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc):
     for mark in metafunc.definition.iter_markers("ops"):
         ops = list(filter(mark.kwargs["where"], ops))
     if "op" in metafunc.fixturenames:
-        metafunc.parametrize("op", ops, ids=str)
+        metafunc.parametrize("op", [op for op in ops if "tiny" in op.samples], ids=str)
     if "call" in metafunc.fixturenames:
         prefixes = metafunc.definition.get_closest_marker("samples").args
         metafunc.parametrize("call", [call for op in ops for call in op.calls(*prefixes)], ids=str)

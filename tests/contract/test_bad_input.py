@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.accuracy import results
-from support.recorder import Recorder
+from support.recorder import Recorder, has_compiled_kernel
 
 pytestmark = pytest.mark.samples("typical")
 
@@ -71,14 +71,16 @@ def spoiled(argument, any_rank):
 
 
 @pytest.mark.kernels
-def test_registered_ops_check_for_themselves(call, device):
-    with Recorder(call.op.package) as recorder:
+@pytest.mark.parametrize("kernels", [False, True], ids=["outermost", "compiled"])
+def test_registered_ops_check_for_themselves(call, kernels, device):
+    with Recorder(call.op.package, kernels=kernels) as recorder:
         results(call, call.inputs(device), call.grad_output(device))
     assert recorder.calls
     for op, args, _ in recorder.calls:
+        errors = RuntimeError if has_compiled_kernel(op) else (RuntimeError, TypeError, ValueError)
         for index, argument in enumerate(args):
             for value in spoiled(argument, any_rank=index == 0 and call.op.takes_any_rank):
-                with pytest.raises(RuntimeError):
+                with pytest.raises(errors):
                     op(*args[:index], value, *args[index + 1 :])
 
 

@@ -23,7 +23,7 @@ def build_info(call):
 
 
 def recorded_calls(call):
-    with Recorder(call.op.package) as recorder:
+    with Recorder(call.op.package, kernels=True) as recorder:
         results(call, call.inputs(), call.grad_output())
     assert recorder.calls
     return recorder.calls

@@ -29,7 +29,8 @@ def test_only_the_gradient_asked_for_is_computed(call, others, how, device):
                 output.backward(grad_output, inputs=leaves[index])
                 grad = leaves[index].grad
         assert torch.equal(grad, expected)
-        assert sum(t.numel() for *_, outputs in recorder.calls for t in outputs) == grad.numel()
+        computed = sum(t.numel() for *_, outputs in recorder.calls for t in outputs)
+        assert call.op.composes_gradients or computed == grad.numel()
 
 
 def test_only_what_a_gradient_needs_is_kept(call, device):

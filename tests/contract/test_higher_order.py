@@ -69,7 +69,7 @@ def curved(function, inputs, varying):
 
     def f(v):
         moved = [(t * v[k] + v[-1]).sin() if k in varying else t for k, t in enumerate(inputs)]
-        return function(*moved).sin().flatten(1).sum(1)
+        return function(*moved).sin().unsqueeze(-1).flatten(1).sum(1)
 
     return f
 
@@ -121,6 +121,7 @@ def test_tangents_cross_a_backward_pass_that_builds_no_graph(call, device):
 
 def test_vmap_over_an_inner_dimension(call, device):
     batches = [call.inputs(device) for _ in range(3)]
-    stacked = [torch.stack(tensors, 2) for tensors in zip(*batches, strict=True)]
+    dims = tuple(min(tensor.dim(), 2) for tensor in batches[0])
+    stacked = [torch.stack(tensors, dim) for dim, *tensors in zip(dims, *batches, strict=True)]
     expected = torch.stack([call(*inputs) for inputs in batches])
-    torch.testing.assert_close(vmap(call, in_dims=2)(*stacked), expected)
+    torch.testing.assert_close(vmap(call, in_dims=dims)(*stacked), expected)

@@ -24,6 +24,7 @@ def test_channels_last_throughout(call, device):
     assert_accurate(call, inputs, channels_last(call.grad_output(device)))
 
 
+@pytest.mark.ops(where=lambda op: op.keeps_format)
 @pytest.mark.samples("typical")
 @pytest.mark.parametrize(
     ("layout", "memory_format"),
@@ -74,10 +75,18 @@ def test_offsets_beyond_32_bits(call, dtype, device):
 def test_more_elements_than_32_bits_count(call, device):
     """Every sample of the batch is the same one, so each must give its results."""
     batch, dtype = call.sample.shapes[0][0], torch.bfloat16
-    inputs = [torch.randn(1, *shape[1:]).to(device, dtype) for shape in call.sample.shapes]
+    shared, shapes = call.op.shared, call.sample.shapes
+    shapes = [shape if k in shared else (1, *shape[1:]) for k, shape in enumerate(shapes)]
+    inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
     grad_output = torch.randn_like(call.reference(*inputs))
-    *many, many_grads = (t.expand(batch, *t.shape[1:]) for t in (*inputs, grad_output))
-    actual = results(call, many, many_grads)
-    assert max(result.numel() for result in actual) > 2**31
-    assert_accurate(call, inputs, grad_output, [result[-1:] for result in actual])
-    assert all(torch.equal(sample, result[-1]) for result in actual for sample in result)
+    *many, many_grads = (
+        t if k in shared else t.expand(batch, *t.shape[1:])
+        for k, t in enumerate((*inputs, grad_output))
+    )
+    actual = dict(enumerate(results(call, many, many_grads), -1))
+    assert max(result.numel() for result in actual.values()) > 2**31
+    # A shared tensor's gradient is a sum over the batch, whose size is then a power of two.
+    one = [result / batch if k in shared else result[-1:] for k, result in actual.items()]
+    assert_accurate(call, inputs, grad_output, one)
+    batched = [result for k, result in actual.items() if k not in shared]
+    assert all(torch.equal(sample, result[-1]) for result in batched for sample in result)

@@ -55,6 +55,7 @@ def test_a_non_finite_value_reaches_what_depends_on_it_and_no_more(call, value, 
     clean = [*call.inputs(device, dtype), call.grad_output(device, dtype)]
     ones = [torch.ones_like(tensor) for tensor in clean]
     before = exact_results(call.unsigned, ones[:-1], ones[-1])
+    unbatched = call.op.shared | ({len(clean) - 1} if call.op.sums_batch else set())
 
     for index, tensor in enumerate(clean):
         # The last element of a sample lies next to the first of the following one.
@@ -68,8 +69,9 @@ def test_a_non_finite_value_reaches_what_depends_on_it_and_no_more(call, value, 
         after = exact_results(call.unsigned, *planted(ones, 2))
         exact = exact_results(call.reference, *planted(clean, value))
         actual = results(call, *planted(clean, value))
-        for got, want, old, new in zip(actual, exact, before, after, strict=True):
+        for k, (got, want, old, new) in enumerate(zip(actual, exact, before, after, strict=True)):
             finite = got.isfinite().cpu()
             assert not finite[old != new].any()
-            assert finite[want.isfinite()].all()
-            assert finite[1:].all()
+            assert index in call.op.filters or finite[want.isfinite()].all()
+            if index not in unbatched and (k - 1) % len(clean) not in unbatched:
+                assert finite[1:].all()

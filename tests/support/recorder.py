@@ -1,16 +1,27 @@
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Recorder(TorchDispatchMode):
-    """Collects (op, args, outputs) for each call that reaches a package's kernels."""
+    """Collects (op, args, outputs) for each call of an op in the namespace `package`.
 
-    def __init__(self, package):
+    With `kernels`, it looks inside the ops that are written in Python, and collects what they call.
+    """
+
+    def __init__(self, package, *, kernels=False):
         super().__init__()
-        self.package = package
+        self.package, self.kernels = package, kernels
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if self.kernels and op.namespace != "aten" and not has_compiled_kernel(op):
+            with self:
+                return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args)
         result = op(*args, **(kwargs or {}))
         if op.namespace == self.package:
             self.calls.append((op, args, result if isinstance(result, tuple) else (result,)))
         return result
+
+
+def has_compiled_kernel(op):
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)

@@ -1,6 +1,6 @@
 """How an op joins the contract suite: its package's tests/samples.py lists it in `OPS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -26,12 +26,25 @@ class Op:
     """Named for their use: `tiny` for Jacobians, `typical` (and `resized`, with other sizes but the
     same options), `threaded` with work for several threads, `huge` with a result of over 2**31
     elements, and any number of `empty-*`, `long-*` (a dimension over 65,535), `sums-*` (with
-    sums of many terms) and `case-*`."""
+    sums of many terms) and `case-*`. The tests of compilation need `tiny`."""
 
     module: type[torch.nn.Module] | None = None
     takes_any_rank: bool = False
     takes_any_dtype: bool = False
     """As a drop-in for a torch function does."""
+
+    shared: Set[int] = frozenset()
+    """The tensors that have no batch dimension, such as weights."""
+
+    filters: Set[int] = frozenset()
+    """The tensors, with the output's gradient last, whose taps may multiply zero padding."""
+
+    composes_gradients: bool = False
+    """Its backward pass is made of several ops, or of torch's."""
+
+    sums_batch: bool = False
+    keeps_format: bool = True
+    """Whether the output is a feature map, in the first tensor's memory format."""
 
     autocast_lowers: bool = True
     has_own_non_finite_rule: bool = False

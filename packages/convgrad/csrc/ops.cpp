@@ -100,8 +100,8 @@ std::pair<Convolution, Shape> describe(Sizes input, Sizes weight, const Geometry
 
 int64_t total_channels(int64_t each, int64_t count, const char* name) {
   int64_t total;
-  check(count >= 0 && !__builtin_mul_overflow(each, count, &total), name, " is out of range: ",
-        count);
+  check(count >= 0 && !__builtin_mul_overflow(each, count, &total), name,
+        " is out of range: ", count);
   return total;
 }
 
@@ -189,7 +189,8 @@ Tensor grad_weight_op(Tensor grad_output, Tensor input, Sizes kernel_size, int64
   const PadMode mode = parse_pad_mode(padding_mode, "padding_mode");
   auto [p, shape] = describe_gradient(grad_output, input, kernel_size, sets,
                                       {stride, padding, dilation, groups, mode});
-  Tensor result = empty(shape, input.scalar_type(), input, channels_last && shape.size() > 3), space;
+  Tensor result = empty(shape, input.scalar_type(), input, channels_last && shape.size() > 3),
+         space;
   if (!input.numel() || !grad_output.numel()) return torch::stable::zero_(result);
   p.weight = view_5d(result, "grad_weight");
   run(grad_weight, {p, {}, workspace_in(space, input)}, input);

@@ -20,7 +20,8 @@ void grad_input(const Convolution& p, Stream stream);
 
 struct GradWeightParams {
   Convolution convolution;
-  // If it has data, the weight has none, and each set's L2 norm goes here, in the accumulator's type.
+  // If it has data, the weight has none, and each set's L2 norm goes here, in the accumulator's
+  // type.
   View<1> norms;
   Workspace workspace;
 };

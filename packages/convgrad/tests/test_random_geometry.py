@@ -31,7 +31,9 @@ CHANNELS = [
 def draw(rng, device):
     dims, transposed = rng.randint(1, 3), rng.random() < 0.3
     groups, inputs, outputs = rng.choice(CHANNELS)
-    mode = "zeros" if transposed else rng.choice(["zeros"] * 3 + ["reflect", "replicate", "circular"])
+    mode = (
+        "zeros" if transposed else rng.choice(["zeros"] * 3 + ["reflect", "replicate", "circular"])
+    )
     same = not transposed and rng.random() < 0.15
     axes = []
     while len(axes) < dims:
@@ -39,7 +41,9 @@ def draw(rng, device):
         s, d = 1 if same else rng.choice([1, 1, 1, 2, 2, 3, 7]), rng.choice([1, 1, 1, 2, 3, 9])
         p = -(-(k - 1) * d // 2) if same else rng.choice([0, k // 2 * d, rng.randint(0, 2 * k + 3)])
         extra = rng.randrange(max(s, d))
-        out = (n - 1) * s - 2 * p + (k - 1) * d + extra if transposed else n + 2 * p - (k - 1) * d - 1
+        out = (
+            (n - 1) * s - 2 * p + (k - 1) * d + extra if transposed else n + 2 * p - (k - 1) * d - 1
+        )
         if 0 <= out <= 2 * [150, 21, 6][dims - 1] and not (mode == "reflect" and p >= n):
             axes.append((n, k, s, d, p, extra))
     size, kernel, stride, dilation, padding, extras = zip(*axes, strict=True)

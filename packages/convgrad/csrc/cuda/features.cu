@@ -20,7 +20,8 @@ struct Taps {
 };
 
 // An axis, walked from the input to the output or, if transposed, back. Then each of the input's
-// phases, its indices modulo the stride, is an ordinary convolution with some of the taps, reversed.
+// phases, its indices modulo the stride, is an ordinary convolution with some of the taps,
+// reversed.
 struct Walk {
   conv::Axis axis;
   bool transposed;
@@ -119,13 +120,15 @@ __global__ void __launch_bounds__(kThreads, 1) correlate(const __grid_constant__
             };
             const T* taps = job.kernel_plane<T>(first_channel + kernel_seat.lane, member,
                                                 deep.first + u * job.depth.tap_step);
-            if (taps) taps += down.first * job.weight.stride[3] + across.first * job.weight.stride[4];
+            if (taps)
+              taps += down.first * job.weight.stride[3] + across.first * job.weight.stride[4];
 
             __syncthreads();
-            job.patch.stage(patch, patch_seat,
-                            job.source_plane<T>(n, first_channel + patch_seat.lane, member, source_z),
-                            source_line(job.rows, down, top, i, job.source.stride[3]),
-                            source_line(job.columns, across, left, j, job.source.stride[4]));
+            job.patch.stage(
+                patch, patch_seat,
+                job.source_plane<T>(n, first_channel + patch_seat.lane, member, source_z),
+                source_line(job.rows, down, top, i, job.source.stride[3]),
+                source_line(job.columns, across, left, j, job.source.stride[4]));
             job.kernel.stage(kernel, kernel_seat, taps,
                              {i, down.count, job.rows.tap_step * job.weight.stride[3]},
                              {j, across.count, job.columns.tap_step * job.weight.stride[4]});
@@ -155,7 +158,8 @@ __global__ void __launch_bounds__(kThreads, 1) correlate(const __grid_constant__
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
       const int64_t y = (top + seat.row * Rows + r) * job.rows.period + row_phase;
-      if (y < job.rows.targets) *job.target.at<T>(n, channel, z, y, x) = narrow<T>(sums.total(r) + bias);
+      if (y < job.rows.targets)
+        *job.target.at<T>(n, channel, z, y, x) = narrow<T>(sums.total(r) + bias);
     }
   }
 }
@@ -168,21 +172,22 @@ int64_t choose_tile(Job& job, int column_height) {
   int tap_columns = even_part(job.columns.most_taps(), kMostTaps);
 
   for (int most_lanes = kThreads;;) {
-    const int threads = kThreads / (interleaved ? lesser(lesser(kSectorLanes, channels), most_lanes) : 1);
+    const int threads =
+        kThreads / (interleaved ? lesser(lesser(kSectorLanes, channels), most_lanes) : 1);
     const int columns =
         even_part(job.columns.steps(), lesser(threads, bands > 1 ? cuda::kWarpSize : kThreads));
     const int rows = even_part(bands, threads / columns);
     const int lanes = lesser(lesser(kThreads / (columns * rows), channels), most_lanes);
     job.crew = {lanes, columns, rows, interleaved};
-    job.patch = Patch::of(
-        Footprint::of(rows * column_height, job.rows.stride, tap_rows, job.rows.dilation),
-        Footprint::of(columns, job.columns.stride, tap_columns, job.columns.dilation), lanes,
-        interleaved);
+    job.patch =
+        Patch::of(Footprint::of(rows * column_height, job.rows.stride, tap_rows, job.rows.dilation),
+                  Footprint::of(columns, job.columns.stride, tap_columns, job.columns.dilation),
+                  lanes, interleaved);
     job.kernel =
         Patch::of(Footprint::plain(tap_rows), Footprint::plain(tap_columns), lanes, interleaved);
 
-    const int64_t bytes = (job.patch.elements() + job.kernel.elements()) *
-                          size_of(accumulator_of(job.source.dtype));
+    const int64_t bytes =
+        (job.patch.elements() + job.kernel.elements()) * size_of(accumulator_of(job.source.dtype));
     if (bytes <= cuda::kSharedBytes) return bytes;
     if (lanes > 1) {
       most_lanes = lanes / 2;

@@ -75,8 +75,9 @@ void grad_bias(const GradBiasParams& p, Stream stream) {
   job.lane_parts = ceil_div(dy.size[1], job.crew.lanes);
   job.stretches = ceil_div(dy.size[4], kStretch * job.crew.columns);
   job.items = rows * job.stretches;
-  job.shares = Shares::of(p.grad_bias.data, dy.dtype, p.grad_bias.size[0], p.sets() * job.lane_parts,
-                          ceil_div(job.items, job.crew.rows), p.workspace);
+  job.shares =
+      Shares::of(p.grad_bias.data, dy.dtype, p.grad_bias.size[0], p.sets() * job.lane_parts,
+                 ceil_div(job.items, job.crew.rows), p.workspace);
   job.blocks = p.sets() * job.shares.count * job.lane_parts;
 
   dispatch(dy.dtype, [&]<class T>(T) {

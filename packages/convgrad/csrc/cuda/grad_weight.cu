@@ -1,5 +1,6 @@
 // The weight gradient, per set, or its norm. A block keeps the sums of a few filters while tiles of
-// the output's gradient pass. A thread has a short column of taps, and a slice of each tile's columns.
+// the output's gradient pass. A thread has a short column of taps, and a slice of each tile's
+// columns.
 #include <gradops/core/sum.h>
 
 #include "patch.cuh"
@@ -12,8 +13,8 @@ constexpr int kTallColumn = 4;
 
 struct Job {
   Convolution p;
-  // Its lanes are filters, each for an output channel and an input channel of its group. Its columns
-  // are columns of taps, and its rows are `slices` for each band of them.
+  // Its lanes are filters, each for an output channel and an input channel of its group. Its
+  // columns are columns of taps, and its rows are `slices` for each band of them.
   Crew crew;
   int bands, slices;
   Patch patch, tile;
@@ -60,7 +61,8 @@ __global__ void __launch_bounds__(kThreads, 1) correlate(const __grid_constant__
     const int64_t share = cuda::peel(rest, job.shares.count), set = rest;
 
     const int64_t filter = first_filter + seat.lane;
-    const bool active = slice < job.slices && filter < job.filters && j + seat.column < columns.kernel;
+    const bool active =
+        slice < job.slices && filter < job.filters && j + seat.column < columns.kernel;
     const int64_t patch_filter = first_filter + patch_seat.lane;
     const int64_t input_channel =
         patch_filter / members / p.group_outputs() * members + patch_filter % members;
@@ -163,10 +165,9 @@ int64_t choose_tile(Job& job, int column_height) {
     job.slices = even_part(width, most_slices);
     const int lanes = lesser(kThreads / (per_filter * job.slices), most_lanes);
     job.crew = {lanes, tap_columns, job.bands * job.slices, interleaved};
-    job.patch =
-        Patch::of(Footprint::of(height, rows.stride, job.bands * column_height, rows.dilation),
-                  Footprint::of(width, columns.stride, tap_columns, columns.dilation), lanes,
-                  interleaved);
+    job.patch = Patch::of(
+        Footprint::of(height, rows.stride, job.bands * column_height, rows.dilation),
+        Footprint::of(width, columns.stride, tap_columns, columns.dilation), lanes, interleaved);
     job.tile = Patch::of(Footprint::plain(height), Footprint::plain(width), lanes, interleaved);
 
     const int64_t elements = job.patch.elements() + job.tile.elements();

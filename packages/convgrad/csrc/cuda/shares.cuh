@@ -1,4 +1,5 @@
-// A sum with too few results to occupy a GPU is cut into shares. A second kernel adds them in order.
+// A sum with too few results to occupy a GPU is cut into shares. A second kernel adds them in
+// order.
 #pragma once
 
 #include "../params.h"

@@ -46,7 +46,7 @@ def output(
         input, geometry = pad(input, geometry), geometry.without_padding()
     options = _options(geometry)
     if _sums_narrowly(input, weight, options):
-        input, weight, bias = input.float(), weight.float(), _as_float(bias)
+        input, weight, bias = input.float(), weight.float(), None if bias is None else bias.float()
     result = torch.convolution(input, _laid_out(weight, channels_last), bias, *options)
     return _laid_out(result, channels_last, dtype)
 
@@ -63,24 +63,25 @@ def grad_input(
     dtype, arguments = weight.dtype, (grad_output, weight, bias, size, geometry, channels_last)
     if not _can_pad(geometry):
         return grad_input_through_padding(grad_input, *arguments)
-    shape, options = (len(grad_output), weight.shape[1] * geometry.groups, *size), _options(geometry)
-    if _sums_narrowly(empty(shape, weight, channels_last), weight, options):
-        grad_output, weight, bias = grad_output.float(), weight.float(), _as_float(bias)
-    weight = _laid_out(weight, channels_last)
-
+    options = _options(geometry)
     if bias is None:
-        # Only its shape and layout are read, but ATen would fill a copy of an expanded one.
-        input, needs = empty(shape, weight, channels_last), (True, False, False)
-        result, _, _ = _convolution_backward(grad_output, input, weight, None, *options, needs)
-        return _laid_out(result, channels_last, dtype)
-    # Only as a transposed convolution does it add a bias before it rounds.
+        shape = len(grad_output), weight.shape[1] * geometry.groups, *size
+        input = _stand_in(shape, grad_output, channels_last)
+        if _sums_narrowly(input, weight, options):
+            return grad_input(grad_output.float(), weight.float(), *arguments[2:]).to(dtype)
+        operands = grad_output, input, _laid_out(weight, channels_last), None
+        result, _, _ = _convolution_backward(*operands, *options, (True, False, False))
+        return _laid_out(result, channels_last)
+
+    # Only as a transposed convolution does ATen add a bias before it rounds.
     stride, padding, dilation, _, _, groups = options
     axes = zip(size, padding, weight.shape[2:], dilation, stride, strict=True)
     unread = [(n + 2 * p - (k - 1) * d - 1) % s for n, p, k, d, s in axes]
     options = stride, padding, dilation, True, unread, groups
     if _sums_narrowly(grad_output, weight, options):
         grad_output, weight, bias = grad_output.float(), weight.float(), bias.float()
-    return _laid_out(torch.convolution(grad_output, weight, bias, *options), channels_last, dtype)
+    result = torch.convolution(grad_output, _laid_out(weight, channels_last), bias, *options)
+    return _laid_out(result, channels_last, dtype)
 
 
 @_without_autocast
@@ -119,7 +120,9 @@ def grad_weight_norm(
 @_without_autocast
 def grad_bias(grad_output: Tensor, sets: int) -> Tensor:
     wide = torch.promote_types(grad_output.dtype, torch.float32)
-    sums = grad_output.unflatten(0, (sets, -1)).sum([1, *range(3, grad_output.dim() + 1)], dtype=wide)
+    sums = grad_output.unflatten(0, (sets, -1)).sum(
+        [1, *range(3, grad_output.dim() + 1)], dtype=wide
+    )
     return sums.flatten().to(grad_output.dtype)
 
 
@@ -132,7 +135,9 @@ def _summed_grad_weight(
     weight, options = empty(shape, input, is_channels_last(input)), _options(geometry)
     if _sums_narrowly(input, weight, options):
         grad_output, input, weight = grad_output.float(), input.float(), weight.float()
-    return _convolution_backward(grad_output, input, weight, None, *options, (False, True, False))[1]
+    return _convolution_backward(grad_output, input, weight, None, *options, (False, True, False))[
+        1
+    ]
 
 
 def _set_gradients(
@@ -157,7 +162,9 @@ def _set_gradients(
 
 def _can_pad(geometry: Geometry) -> bool:
     dims, padding = len(geometry.stride), geometry.padding
-    return padding[:dims] == padding[dims:] and (geometry.padding_mode == "zeros" or not any(padding))
+    return padding[:dims] == padding[dims:] and (
+        geometry.padding_mode == "zeros" or not any(padding)
+    )
 
 
 def _options(geometry: Geometry) -> tuple[Any, ...]:
@@ -168,11 +175,18 @@ def _options(geometry: Geometry) -> tuple[Any, ...]:
 
 def _sums_narrowly(input: Tensor, weight: Tensor, options: tuple[Any, ...]) -> bool:
     """Whether torch would round its partial sums to 16 bits, as its own CPU kernels do."""
-    return input.is_cpu and input.itemsize == 2 and not runs_on_onednn(input, weight, None, *options)
+    return (
+        input.is_cpu and input.itemsize == 2 and not runs_on_onednn(input, weight, None, *options)
+    )
 
 
-def _as_float(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.float()
+def _stand_in(shape: Shape, lender: Tensor, channels_last: bool) -> Tensor:
+    """For ATen to read a shape and a layout from. It would fill a copy of an expanded tensor."""
+    if lender.untyped_storage().nbytes() < math.prod(shape) * lender.itemsize:
+        return empty(shape, lender, channels_last)
+    if not channels_last:
+        return lender.as_strided((math.prod(shape),), (1,), 0).view(shape)
+    return _stand_in((shape[0], *shape[2:], shape[1]), lender, False).movedim(-1, 1)
 
 
 def _laid_out(tensor: Tensor, channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils.arguments import check_same_device, check_tensor
+from gradops_utils.arguments import check_same_device, check_tensor, is_channels_last
 
 from ._geometry import Geometry, Shape, check_op_arguments, output_shape
-from ._routing import Job, choose
+from ._routing import Job, Result, choose
 from ._tensors import check_bias, empty
 
 
 def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *tail: Any) -> Tensor:
     geometry, engine, channels_last = _parse(tail)
     _check_alike(input, weight, bias)
-    shapes = input.shape, weight.shape
-    chosen, shape = _plan("output", *shapes, geometry, engine, input.dtype, input.device)
+    problem = input.shape, weight.shape, geometry, engine, channels_last
+    chosen, shape = _plan("output", *problem, input.dtype, input.device)
     check_bias(bias, shape[1])
     if input.numel() and weight.numel():
         return chosen.output(input, weight, bias, geometry, channels_last)
@@ -31,7 +31,8 @@ def grad_input(
     geometry, engine, channels_last = _parse(tail)
     _check_alike(grad_output, weight, bias)
     shape = len(grad_output), weight.shape[1] * geometry.groups, *size
-    chosen = _plan_gradient("grad_input", grad_output, shape, weight.shape, geometry, engine)
+    problem = shape, weight.shape, geometry, engine, channels_last
+    chosen = _plan_gradient("grad_input", grad_output, *problem)
     check_bias(bias, shape[1])
     if grad_output.numel() and all(shape):
         return chosen.grad_input(grad_output, weight, bias, size, geometry, channels_last)
@@ -43,8 +44,8 @@ def grad_weight(
 ) -> Tensor:
     geometry, engine, channels_last = _parse(tail)
     shape = _weight_shape(grad_output, input, kernel_size, geometry)
-    result = "grad_weight" if sets == 1 else "per_sample"
-    chosen = _plan_gradient(result, grad_output, input.shape, shape, geometry, engine)
+    problem = input.shape, shape, geometry, engine, is_channels_last(input)
+    chosen = _plan_gradient("grad_weight" if sets == 1 else "per_sample", grad_output, *problem)
     _check_sets(sets, len(input))
     if grad_output.numel() and input.numel():
         return chosen.grad_weight(grad_output, input, kernel_size, sets, geometry, channels_last)
@@ -54,7 +55,7 @@ def grad_weight(
 def grad_weight_norm(grad_output: Tensor, input: Tensor, kernel_size: Shape, *tail: Any) -> Tensor:
     geometry, engine, _ = _parse((*tail, False))
     shape = _weight_shape(grad_output, input, kernel_size, geometry)
-    chosen = _plan_gradient("per_sample", grad_output, input.shape, shape, geometry, engine)
+    chosen = _plan_gradient("norm", grad_output, input.shape, shape, geometry, engine, False)
     if grad_output.numel() and input.numel():
         return chosen.grad_weight_norm(grad_output, input, kernel_size, geometry)
     return input.new_zeros(len(input), dtype=torch.promote_types(input.dtype, torch.float32))
@@ -63,7 +64,7 @@ def grad_weight_norm(grad_output: Tensor, input: Tensor, kernel_size: Shape, *ta
 def grad_bias(grad_output: Tensor, sets: int, engine: str) -> Tensor:
     _check_alike(grad_output)
     _check_sets(sets, len(grad_output))
-    chosen = choose(engine, Job("grad_bias", grad_output.dtype), grad_output.device)
+    chosen = choose(engine, grad_output.device)
     if grad_output.numel():
         return chosen.grad_bias(grad_output, sets)
     return grad_output.new_zeros(sets * grad_output.shape[1])
@@ -82,22 +83,23 @@ def _parse(tail: tuple[Any, ...]) -> tuple[Geometry, str, bool]:
 
 @lru_cache(maxsize=4096)
 def _plan(
-    result: Any,
+    result: Result,
     input_size: Shape,
     weight_size: Shape,
     geometry: Geometry,
     engine: str,
+    channels_last: bool,
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[ModuleType, Shape]:
     """The engine, and the output's shape."""
     check_op_arguments(input_size, weight_size, geometry)
-    shape, groups = output_shape(input_size, weight_size, geometry), geometry.groups
-    job = Job(result, dtype, groups, weight_size[1], weight_size[0] // groups)
-    return choose(engine, job, device), shape
+    shape = output_shape(input_size, weight_size, geometry)
+    job = Job(result, input_size, weight_size, shape, geometry, dtype, channels_last)
+    return choose(engine, device, job), shape
 
 
-def _plan_gradient(result: str, grad_output: Tensor, *problem: Any) -> ModuleType:
+def _plan_gradient(result: Result, grad_output: Tensor, *problem: Any) -> ModuleType:
     chosen, shape = _plan(result, *problem, grad_output.dtype, grad_output.device)
     if grad_output.shape != shape:
         raise ValueError(f"grad_output must have shape {shape}, but has {tuple(grad_output.shape)}")

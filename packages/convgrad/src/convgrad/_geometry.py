@@ -168,4 +168,6 @@ def _wrong_channels(
 
 
 def _shown(geometry: Geometry) -> tuple[Any, ...]:
-    return tuple(before if before == after else (before, after) for before, after in geometry.pads())
+    return tuple(
+        before if before == after else (before, after) for before, after in geometry.pads()
+    )

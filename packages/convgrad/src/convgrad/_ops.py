@@ -167,7 +167,9 @@ class GradWeightNorm(_Routed):
 
     @staticmethod
     def fake(grad_output: Tensor, input: Tensor, *_: Any) -> Tensor:
-        return input.new_empty(input.shape[0], dtype=torch.promote_types(input.dtype, torch.float32))
+        return input.new_empty(
+            input.shape[0], dtype=torch.promote_types(input.dtype, torch.float32)
+        )
 
     @staticmethod
     def save(ctx: Context, needs: Needs, grad_output: Tensor, input: Tensor) -> None:
@@ -177,7 +179,9 @@ class GradWeightNorm(_Routed):
     def backward(ctx: Context, needs: Needs, saved: Saved, grad: Tensor) -> Gradients:
         wide = [tensor.to(grad.dtype) for tensor in saved]
         weights = _unit_gradients(wide, ctx.options) * grad.view(-1, *[1] * wide[0].dim())
-        grads = _apply_each_set(ctx, needs, wide, weights.flatten(0, 1), grad.shape[0], ctx.options[1:])
+        batch, outputs, *rest = weights.shape
+        weights = weights.reshape(batch * outputs, *rest)
+        grads = _apply_each_set(ctx, needs, wide, weights, batch, ctx.options[1:])
         return [None if grad is None else grad.to(saved[0].dtype) for grad in grads]
 
     @staticmethod
@@ -188,7 +192,7 @@ class GradWeightNorm(_Routed):
         primals = [tensor.to(dtype) for tensor in primals]
         tangents = [None if tensor is None else tensor.to(dtype) for tensor in tangents]
         moved = Operator.jvp(per_sample_grad_weight, primals, tangents, options)
-        return (_unit_gradients(primals, options) * moved).flatten(1).sum(1)
+        return (_unit_gradients(primals, options) * moved).sum([*range(1, moved.dim())])
 
 
 class GradBias(_Routed):
@@ -220,14 +224,15 @@ def per_sample_grad_weight(
     grad_output: Tensor, input: Tensor, kernel_size: Sequence[int], *setup: Any
 ) -> Tensor:
     grads = grad_weight(grad_output, input, kernel_size, input.shape[0], *setup, False)
-    return grads.unflatten(0, grad_output.shape[:2])
+    return grads.reshape(*grad_output.shape[:2], *grads.shape[1:])
 
 
 def _unit_gradients(tensors: Sequence[Tensor], options: Sequence[Any]) -> Tensor:
     """Each sample's gradient over its norm. A zero gradient stays zero, as under torch's norm."""
     grads = per_sample_grad_weight(tensors[0], tensors[1], *options)
     norms = grad_weight_norm(*tensors, *options).view(-1, *[1] * (grads.dim() - 1))
-    return grads / norms.masked_fill(norms == 0, 1)
+    # An infinite norm would hide in the zeros that it gives.
+    return grads / norms.masked_fill(norms == 0, 1).masked_fill(norms.isinf(), torch.nan)
 
 
 def _apply_each_set(
@@ -246,7 +251,9 @@ def _apply_each_set(
 
     return (
         apply(convolution, input, channels_last=ctx.layouts[0]) if needs[0] else None,
-        apply(grad_input, grad_output, ctx.shapes[1][2:], channels_last=ctx.layouts[1]) if needs[1] else None,
+        apply(grad_input, grad_output, ctx.shapes[1][2:], channels_last=ctx.layouts[1])
+        if needs[1]
+        else None,
     )
 
 

@@ -1,47 +1,105 @@
-"""Which engine does a job. The benchmark's "routing" group has a shape on each side of each line."""
+"""Which engine does a job. On the CPU these lines are measured; on CUDA they are reasoned."""
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 
 from gradops_utils._torch_internals import onednn_takes_bfloat16
 
-from . import _aten, _native
+from . import _aten, _gram, _native
+from ._geometry import Geometry, Shape
 
 Engine = Literal["auto", "native", "torch"]
 ENGINES = ("auto", "native", "torch")
 
+Result = Literal["output", "grad_input", "grad_weight", "per_sample", "norm"]
 
-class Job(NamedTuple):
-    result: Literal["output", "grad_input", "grad_weight", "per_sample", "grad_bias"]
+
+@dataclass(frozen=True)
+class Job:
+    result: Result
+    input: Shape
+    weight: Shape
+    output: Shape
+    geometry: Geometry
     dtype: torch.dtype
-    groups: int = 1
-    inputs: int = 1
-    """Channels in each group, like the next."""
+    channels_last: bool
 
-    outputs: int = 1
+    @property
+    def inputs(self) -> int:
+        """Channels in each group, like the next."""
+        return self.weight[1]
 
+    @property
+    def outputs(self) -> int:
+        return self.weight[0] // self.geometry.groups
 
-def _is_native_faster_on_cpu(job: Job) -> bool:
-    if job.result in ("per_sample", "grad_bias"):
-        return True
-    # For these torch unfolds the input.
-    if job.dtype in (torch.float64, torch.float16):
-        return True
-    if job.dtype == torch.bfloat16 and not onednn_takes_bfloat16():
-        return True
-    # oneDNN fills a vector with one group's channels.
-    if job.groups > 1 and max(job.inputs, job.outputs) <= 8:
-        return True
-    return job.result == "grad_input" and job.inputs <= 4
+    @property
+    def is_plain_3x3(self) -> bool:
+        return tuple(self.weight[2:]) == (3, 3) and max(self.geometry.dilation) == 1
 
-
-def _is_native_faster_on_cuda(job: Job) -> bool:
-    return job.result == "grad_bias" or (job.groups > 1 and job.inputs == 1)
+    @property
+    def is_strided(self) -> bool:
+        return max(self.geometry.stride) > 1
 
 
-_RULES = {"cpu": _is_native_faster_on_cpu, "cuda": _is_native_faster_on_cuda}
+def _on_cpu(job: Job) -> ModuleType:
+    if job.result == "norm" and job.dtype != torch.float64 and _has_small_grams(job):
+        return _gram
+    if job.result in ("per_sample", "norm"):
+        return _native
+    # For these, torch unfolds the whole input.
+    if job.dtype != torch.float32 and (job.dtype != torch.bfloat16 or not onednn_takes_bfloat16()):
+        return _native
+
+    is_bfloat16, groups = job.dtype == torch.bfloat16, job.geometry.groups
+    if groups > 1 and job.inputs == job.outputs == 1:
+        # oneDNN's best case, where ours would have to pack.
+        if job.channels_last and job.is_plain_3x3 and (is_bfloat16 or groups % 16):
+            wins = job.result == "grad_input" and (job.is_strided or not is_bfloat16)
+            return _native if wins else _aten
+        return _native
+    # oneDNN fills a vector with the channels of one group. In bfloat16 it multiplies twice as fast.
+    most = 4 if is_bfloat16 and job.result != "grad_weight" else 16
+    if groups > 1 and max(job.inputs, job.outputs) <= most:
+        return _native
+    if (job.outputs if job.result == "output" else job.inputs) <= 4:
+        return _native
+    if is_bfloat16:
+        return _aten
+    return _native if _suits_winograd(job) or job.geometry.padding_mode != "zeros" else _aten
+
+
+def _suits_winograd(job: Job) -> bool:
+    """It needs enough tiles to pay for transforming the weights, which must also stay cached."""
+    return (
+        job.is_plain_3x3
+        and not job.is_strided
+        and min(job.inputs, job.outputs) >= 16
+        and min(job.output[2:]) >= 6
+        and job.output[0] * math.prod(job.output[2:]) >= 256
+        and (job.result == "grad_weight" or job.inputs * job.outputs <= 256 * 256)
+    )
+
+
+def _has_small_grams(job: Job) -> bool:
+    """Compares float32 multiplications, with what `_gram` does besides counted as channels."""
+    pixels, taps = math.prod(job.output[2:]), math.prod(job.weight[2:])
+    padded = math.prod(job.geometry.padded_size(job.input[2:]))
+    grams = 4 * (padded**2 * (job.inputs + 64) + pixels**2 * (job.outputs + 64))
+    overhead = 3e7 / max(job.output[0] * job.geometry.groups, 1)
+    return grams + overhead < (pixels + 16) * taps * job.inputs * job.outputs
+
+
+def _on_cuda(job: Job) -> ModuleType:
+    return _native if job.geometry.groups > 1 and job.inputs == 1 else _aten
+
+
+_TABLES: dict[str, Callable[[Job], ModuleType]] = {"cpu": _on_cpu, "cuda": _on_cuda}
 
 
 def check_engine(engine: str) -> None:
@@ -49,11 +107,14 @@ def check_engine(engine: str) -> None:
         raise ValueError(f"engine must be one of {ENGINES}, but is {engine!r}")
 
 
-def choose(engine: str, job: Job, device: torch.device) -> ModuleType:
+def choose(engine: str, device: torch.device, job: Job | None = None) -> ModuleType:
+    """Without a job, for a bias gradient, which is native wherever it can be."""
     check_engine(engine)
-    backend = _native.extension.backend(device)
-    if engine == "auto":
-        return _native if backend and _RULES[backend](job) else _aten
-    if engine == "native" and device.type not in _RULES:
+    if engine == "native" and device.type not in _TABLES:
         raise ValueError(f"engine='native' needs a CPU or CUDA tensor, but the device is {device}")
-    return _native if engine == "native" else _aten
+    if engine != "auto":
+        return _native if engine == "native" else _aten
+    backend = _native.extension.backend(device)
+    if backend is None:
+        return _aten
+    return _native if job is None else _TABLES[backend](job)

@@ -5,7 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils.arguments import autocast_dtype, check_same_device, is_channels_last, memory_format
+from gradops_utils.arguments import (
+    autocast_dtype,
+    check_same_device,
+    is_channels_last,
+    memory_format,
+)
 
 from ._geometry import Shape
 

@@ -55,7 +55,9 @@ def _swap_class(module: Any, stock: type) -> None:
         module.cls_to_become = _converted(module.cls_to_become, stock)
     elif parametrize.is_parametrized(module):
         # Its class was made for it, holds its properties, and gives way to its base on removal.
-        module.__class__ = type(kind.__name__, (_converted(kind.__base__, stock),), dict(vars(kind)))
+        module.__class__ = type(
+            kind.__name__, (_converted(kind.__base__, stock),), dict(vars(kind))
+        )
     else:
         module.__class__ = _converted(kind, stock)
 

@@ -171,7 +171,10 @@ def conv_transpose(
 ) -> Tensor:
     batch, weight, bias = _operands(dims, input, weight, bias, engine)
     geometry = make_geometry(weight.shape, stride, padding, dilation, groups, transposed=True)
-    extras, most = per_axis(output_padding, "output_padding", dims, 0), most_output_padding(geometry)
+    extras, most = (
+        per_axis(output_padding, "output_padding", dims, 0),
+        most_output_padding(geometry),
+    )
     least = least_transposed_size(batch.shape, weight.shape, geometry)
     size = [n + extra for n, extra in zip(least, extras, strict=True)]
     for dim in range(dims):

@@ -19,7 +19,9 @@ class _Convolution:
     engine: Engine = "auto"
 
     # `device` is spelled out because torch.nn.utils.skip_init looks for it.
-    def __init__(self, *args: Any, device: Any = None, engine: Engine = "auto", **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, device: Any = None, engine: Engine = "auto", **kwargs: Any
+    ) -> None:
         check_engine(engine)
         super().__init__(*args, **kwargs, **({} if device is None else {"device": device}))
         self.engine = engine

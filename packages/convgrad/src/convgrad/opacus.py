@@ -21,7 +21,9 @@ def register() -> None:
     try:
         from opacus.grad_sample import register_grad_sampler, register_norm_sampler
     except ImportError as error:
-        raise ImportError("convgrad.opacus needs Opacus 1.6 or later: pip install opacus") from error
+        raise ImportError(
+            "convgrad.opacus needs Opacus 1.6 or later: pip install opacus"
+        ) from error
 
     # Opacus looks a layer up by its exact type.
     layers = [*COUNTERPARTS, *COUNTERPARTS.values()]
@@ -68,7 +70,9 @@ def _bias_gradients(layer: Any, backprops: Tensor) -> Tensor:
 
 def _check_batched(layer: Any, backprops: Tensor) -> None:
     if backprops.dim() != layer.weight.dim():
-        raise ValueError(f"per-sample gradients need a batch dimension, which {layer} was not given")
+        raise ValueError(
+            f"per-sample gradients need a batch dimension, which {layer} was not given"
+        )
 
 
 def _engine(layer: Any) -> str:

@@ -80,6 +80,8 @@ def grad_bias(grad_output: Tensor) -> Tensor:
 def per_sample_grad_weight(
     input: Tensor, weight_size: Shape, grad_output: Tensor, **geometry: Any
 ) -> Tensor:
+    if len(input) == 0:
+        return (input.sum() * grad_output.sum()).expand(0, *weight_size)
     samples = zip(input[:, None], grad_output[:, None], strict=True)
     return torch.stack([grad_weight(x, weight_size, dy, **geometry) for x, dy in samples])
 
@@ -88,7 +90,7 @@ def per_sample_grad_norm(
     input: Tensor, weight_size: Shape, grad_output: Tensor, **geometry: Any
 ) -> Tensor:
     grads = per_sample_grad_weight(input, weight_size, grad_output, **geometry)
-    return torch.linalg.vector_norm(grads.flatten(1), dim=1)
+    return grads.square().flatten(1).sum(1).sqrt()
 
 
 def _form(

@@ -132,7 +132,8 @@ Blocked slice_axes(Blocked features, const Index& first, const Index& extent, co
   return features;
 }
 
-Buffer::Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers, std::initializer_list<Dim> spread)
+Buffer::Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers,
+               std::initializer_list<Dim> spread)
     : layout_(shape),
       elements_(lay_out(order, spread)),
       // A row of vectors may end past the last element.
@@ -161,18 +162,26 @@ void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups) {
 
 double sum_of_squares(const Blocked& buffer, int64_t groups) {
   using V = cpu::Vec<double>;
-  Sums<V> sums;
+  constexpr int kSums = 4;  // To hide their latency.
+  Sums<V, kSums> sums;
   for_each_tile(buffer, buffer, groups, [&](const View<3>& view, auto tile) {
+    Sums<V, kSums> local = sums;
     for (int64_t plane = 0; plane < view.size[0]; ++plane) {
       for (int64_t row = 0; row < view.size[1]; ++row) {
-        cpu::for_each_vector_split<V>(view.size[2], [&](int64_t k, auto lanes) {
-          const V x = lanes.load(tile.at(plane, row, k));
-          sums.add(x * x);
-        });
+        for (int64_t first = 0; first < view.size[2]; first += kSums * cpu::kLanes<V>) {
+          cpu::unroll<kSums>([&](auto k) GRADOPS_INLINE_LAMBDA {
+            const int64_t column = first + k * cpu::kLanes<V>;
+            if (column >= view.size[2]) return;
+            const V x = cpu::Prefix<V>(view.size[2] - column).load(tile.at(plane, row, column));
+            local.run[k] += x * x;
+          });
+          local.next();
+        }
       }
     }
+    sums = local;
   });
-  return cpu::lane_sum(sums.total());
+  return cpu::lane_sum((sums.total(0) + sums.total(1)) + (sums.total(2) + sums.total(3)));
 }
 
 std::vector<int64_t> cache_lines(const Blocked& tensor) {

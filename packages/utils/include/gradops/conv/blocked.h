@@ -43,7 +43,8 @@ class Buffer {
  public:
   // With the sizes of `shape`, and its dimensions in that order, from the innermost. Those in
   // `spread` are walked a cache line at a time: their strides are kept from crowding into few sets.
-  Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers, std::initializer_list<Dim> spread = {});
+  Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers,
+         std::initializer_list<Dim> spread = {});
 
   const Blocked& layout() const { return layout_; }
   int64_t elements() const { return elements_; }

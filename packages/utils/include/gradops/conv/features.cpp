@@ -67,7 +67,9 @@ class Correlation {
   template <class F>
   void for_each_task(F&& f) const {
     const int64_t chunks = plan_.chunks(), tasks = boxes_.count() * chunks;
-    const auto source_of = [&](int64_t task) { return plan_.chunk_of(plan_.source, task % chunks); };
+    const auto source_of = [&](int64_t task) {
+      return plan_.chunk_of(plan_.source, task % chunks);
+    };
     const auto reach_of = [&](int64_t task) {
       return patch_.reach(source_of(task), boxes_[task / chunks]);
     };
@@ -81,8 +83,12 @@ class Correlation {
     cpu::parallel_for(plan_.workers, tasks, [&](int64_t worker, int64_t index) {
       const int64_t chunk = index % chunks;
       const Box box = boxes_[index / chunks];
-      Task task{worker, chunk, box, patch_.load(worker, source_of(index), plan_.groups_in(chunk), box),
-                target_of(index), {}};
+      Task task{worker,
+                chunk,
+                box,
+                patch_.load(worker, source_of(index), plan_.groups_in(chunk), box),
+                target_of(index),
+                {}};
       if (index + 1 < tasks) task.ahead = forecast(reach_of(index + 1), target_of(index + lead));
       f(task);
     });
@@ -121,8 +127,10 @@ class Correlation {
         if (sums.numel() == 0) continue;
         const std::span<const Row> rows = pixels.of(worker, extent_of(sums));
         for (int64_t block = 0; block < target.size[kBlock]; ++block) {
-          cpu::multiply(product(rows, phase.terms, box, address(patch, block * patch.stride[kBlock]),
-                   chunk * plan_.chunk_blocks + block, sums.slice(kBlock, block, 1)), task.ahead);
+          cpu::multiply(
+              product(rows, phase.terms, box, address(patch, block * patch.stride[kBlock]),
+                      chunk * plan_.chunk_blocks + block, sums.slice(kBlock, block, 1)),
+              task.ahead);
         }
       }
       if (!in_place) unpack(tile, target, plan_.groups_in(chunk));
@@ -130,36 +138,37 @@ class Correlation {
   }
 
   cpu::Product product(std::span<const cpu::Row> rows, std::span<const cpu::Term> terms, const Box&,
-                const void* patch, int64_t block, const Blocked& sums) const {
+                       const void* patch, int64_t block, const Blocked& sums) const {
     return {.dtype = plan_.dtype,
-                               .a = patch,
-                               .b = weights_.weights_of(block).data,
-                               .c = sums.data,
-                               .rows = rows,
-                               .terms = terms,
-                               .vectors = plan_.vectors(channels_),
-                               .run = run_,
-                               .lanewise = plan_.lanes == Lanes::kGroups,
-                               .panel_stride = weights_.layout().stride[kBlock],
-                               .bias = weights_.bias_of(block).data};
+            .a = patch,
+            .b = weights_.weights_of(block).data,
+            .c = sums.data,
+            .rows = rows,
+            .terms = terms,
+            .vectors = plan_.vectors(channels_),
+            .run = run_,
+            .lanewise = plan_.lanes == Lanes::kGroups,
+            .panel_stride = weights_.layout().stride[kBlock],
+            .bias = weights_.bias_of(block).data};
   }
 
-  cpu::Sliding product(std::span<const cpu::Line> rows, std::span<const cpu::Line> terms, const Box& box,
-                const void* patch, int64_t block, const Blocked& sums) const {
+  cpu::Sliding product(std::span<const cpu::Line> rows, std::span<const cpu::Line> terms,
+                       const Box& box, const void* patch, int64_t block,
+                       const Blocked& sums) const {
     const auto [origin, size] = patch_.bounds(box);
     return {.dtype = plan_.dtype,
-                               .a = patch,
-                               .b = weights_.weights_of(block).data,
-                               .c = sums.data,
-                               .rows = rows,
-                               .terms = terms,
-                               .a_step = patch_.line_stride(),
-                               .b_step = plan_.stencil[3].tap_spacing() * weights_.layout().stride[kWidth],
-                               .c_step = plan_.stencil[3].step_spacing() * sums.stride[kWidth],
-                               .run = run_,
-                               .origin = origin,
-                               .size = size,
-                               .bias = weights_.bias_of(block).data};
+            .a = patch,
+            .b = weights_.weights_of(block).data,
+            .c = sums.data,
+            .rows = rows,
+            .terms = terms,
+            .a_step = patch_.line_stride(),
+            .b_step = plan_.stencil[3].tap_spacing() * weights_.layout().stride[kWidth],
+            .c_step = plan_.stencil[3].step_spacing() * sums.stride[kWidth],
+            .run = run_,
+            .origin = origin,
+            .size = size,
+            .bias = weights_.bias_of(block).data};
   }
 
   void by_winograd() const {
@@ -204,16 +213,17 @@ class Correlation {
           const Index plane{at[1], at[2], 0, 0};
           const Blocked bias = weights_.bias_of(block);
           if (bias.data) pack(bias.slice(kWidth, 0, vectors * width, 0), tile, 1);
-          cpu::multiply(cpu::Product{
-              .dtype = plan_.dtype,
-              .a = weights_.weights_of(block).data,
-              .b = address(patch, at[0] * patch.stride[kBlock] + dot(plane, patch_.step_strides())),
-              .c = tile.data,
-              .rows = rows,
-              .terms = phase.terms,
-              .vectors = vectors,
-              .run = run_,
-              .accumulate = bias.data != nullptr}, task.ahead);
+          cpu::multiply(cpu::Product{.dtype = plan_.dtype,
+                                     .a = weights_.weights_of(block).data,
+                                     .b = address(patch, at[0] * patch.stride[kBlock] +
+                                                             dot(plane, patch_.step_strides())),
+                                     .c = tile.data,
+                                     .rows = rows,
+                                     .terms = phase.terms,
+                                     .vectors = vectors,
+                                     .run = run_,
+                                     .accumulate = bias.data != nullptr},
+                        task.ahead);
           const Blocked part = target.slice(kBlock, at[0], 1);
           unpack(tile, slice_axes(part, plane, {1, 1, extent[2], extent[3]}), 1);
         });

@@ -34,7 +34,8 @@ Buffer make_buffer(const Plan& plan, const Index& extent) {
   }
   const int64_t workers = plan.source_in_place ? 0 : plan.workers;
   if (plan.planar) {
-    return {shape, {kGroup, kWidth, kHeight, kDepth, kChannel, kBlock, kBatch}, workers, {kChannel}};
+    return {
+        shape, {kGroup, kWidth, kHeight, kDepth, kChannel, kBlock, kBatch}, workers, {kChannel}};
   }
   return {shape, {kGroup, kChannel, kBlock, kWidth, kHeight, kDepth, kBatch}, workers, {kWidth}};
 }

@@ -11,8 +11,8 @@ constexpr int64_t kChunkBytes = 1024;
 
 double filled(int64_t used, int64_t lanes) { return double(used) / round_up(used, lanes); }
 
-// The share of the lanes that would hold real pixels. Vectors run over the patch's rows, padding and
-// all, so each step must be the next slot.
+// The share of the lanes that would hold real pixels. Vectors run over the patch's rows, padding
+// and all, so each step must be the next slot.
 double filled_by_pixels(const Stencil& stencil, int64_t lanes) {
   const Walk &rows = stencil[2], &columns = stencil[3];
   for (const Walk& walk : {rows, columns}) {
@@ -72,16 +72,17 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   source_in_place = is_depthwise && across.has_lines() && has_whole_vectors(source) &&
                     across.steps > 2 * across.step_spacing() && source.stride[kWidth] > 0 &&
                     std::ranges::all_of(stencil, is_padded_with_zeros);
-  // A weight gradient has a sum for each tap of a line, and with few it would wait on their latency.
-  slides = source_in_place ||
-           (is_depthwise && across.step_spacing() == 1 && across.steps >= 4 &&
-            across.longest_line() >= (for_weights ? 4 : 2));
+  // A weight gradient has a sum for each tap of a line, and with few it would wait on their
+  // latency.
+  slides = source_in_place || (is_depthwise && across.step_spacing() == 1 && across.steps >= 4 &&
+                               across.longest_line() >= (for_weights ? 4 : 2));
 
   const int64_t block_bytes = block_groups * source.size[kChannel] * size_of(dtype);
   // A chunk is as wide as leaves room for boxes that are taller than their halo.
-  const double least_slots = 3.0 * (stencil[1].halo + 1) * (stencil[2].halo + 1) *
-                             across.slots(lesser(across.steps, 64));
-  const int64_t chunk_bytes = interleaved && !winograd ? lesser(kBoxBytes / least_slots, kChunkBytes) : 0;
+  const double least_slots =
+      3.0 * (stencil[1].halo + 1) * (stencil[2].halo + 1) * across.slots(lesser(across.steps, 64));
+  const int64_t chunk_bytes =
+      interleaved && !winograd ? lesser(kBoxBytes / least_slots, kChunkBytes) : 0;
   chunk_blocks = even_part(source.size[kBlock], greater(chunk_bytes / block_bytes, 1));
 }
 
@@ -115,12 +116,17 @@ Buffer Plan::target_buffer(const Index& pixels, int64_t channels) const {
 Boxes Plan::boxes(int64_t channels, int64_t repeats) const {
   // Winograd's points take room too.
   const int64_t bytes = chunk_blocks * source.size[kGroup] * size_of(dtype) * (winograd ? 2 : 1);
-  return {stencil, bytes * source.size[kChannel], bytes * round_up(channels, vector_channels()),
-          whole_tiles({1, 1, 1, 1}), repeats, workers};
+  return {stencil,
+          bytes * source.size[kChannel],
+          bytes * round_up(channels, vector_channels()),
+          whole_tiles({1, 1, 1, 1}),
+          repeats,
+          workers};
 }
 
 Forecast::Forecast(const Plan& plan, int64_t tasks, const Blocked& source, const Blocked& target)
-    : work_(target.numel() * plan.terms * (plan.winograd ? 16.0 / 36 : 1) / cpu::lanes_of(plan.dtype)) {
+    : work_(target.numel() * plan.terms * (plan.winograd ? 16.0 / 36 : 1) /
+            cpu::lanes_of(plan.dtype)) {
   if (tasks <= plan.workers) return;
   source_lines_ = cache_lines(source);
   target_lines_ = cache_lines(target);

@@ -49,7 +49,8 @@ struct Source {
 
   // What row y of the target reads, from `left` on, for `count` lanes.
   template <class V>
-  GRADOPS_INLINE Column<V> column(const Lane<V>* plane, int64_t y, int64_t left, int64_t count) const {
+  GRADOPS_INLINE Column<V> column(const Lane<V>* plane, int64_t y, int64_t left,
+                                  int64_t count) const {
     const uint64_t pitch = view.stride[3];
     return {plane + left, (y + origin[1]) * pitch, dilation[1] * pitch, view.size[3] * pitch,
             LaneRange<V>(-left, lesser(view.size[4] - left, count))};
@@ -118,7 +119,8 @@ void write_rows(const Features& p, const Plane<T>& plane, int64_t y, int64_t ran
         if (uint64_t(plane.z + taps.deep) >= uint64_t(source.view.size[2])) continue;
         const T* weight = plane.weights + taps.weight;
         slide(sums, source.kernel[1],
-              source.column<V>(plane.source + taps.deep * source.view.stride[2], y, x + taps.across, kLanes<V>),
+              source.column<V>(plane.source + taps.deep * source.view.stride[2], y, x + taps.across,
+                               kLanes<V>),
               [&, down = p.weight_step]() GRADOPS_INLINE_LAMBDA {
                 return *std::exchange(weight, opaque(weight + down)) - V{};
               });
@@ -127,7 +129,8 @@ void write_rows(const Features& p, const Plane<T>& plane, int64_t y, int64_t ran
       prefetch_from(plane.target, p.target.stride[3]);
       const V bias = plane.bias - V{};
       unroll<Height>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += bias; });
-      Prefix<V>(width - x).store_rows(plane.target + y * p.target.stride[3] + x, step, sums, plane.accumulate);
+      Prefix<V>(width - x).store_rows(plane.target + y * p.target.stride[3] + x, step, sums,
+                                      plane.accumulate);
     }
   }
 }
@@ -178,8 +181,8 @@ int64_t workers_of(const Convolution& p) {
   return workers_for(double(p.output.numel()) * (p.taps() + 8) / lanes_of(p.input.dtype));
 }
 
-// Compares the cycles for a vector of the output: here, where its `products` take that many, and with
-// channels in the lanes.
+// Compares the cycles for a vector of the output: here, where its `products` take that many, and
+// with channels in the lanes.
 bool is_faster(const Convolution& p, double products, int64_t tasks) {
   const auto is_plain = [](const Axis& axis) {
     return axis.stride == 1 && axis.mode == PadMode::kZeros;
@@ -202,14 +205,16 @@ bool is_faster(const Convolution& p, double products, int64_t tasks) {
 }  // namespace
 
 bool suits_features(const Convolution& p) {
-  return is_faster(p, p.taps(), p.input.size[0] * p.groups * ceil_div(p.axis[1].output, kLongestLine));
+  return is_faster(p, p.taps(),
+                   p.input.size[0] * p.groups * ceil_div(p.axis[1].output, kLongestLine));
 }
 
 bool suits_weights(const Convolution& p) {
   // A column of taps takes at least the latency of a sum, and starts anew with each strip.
   constexpr double kLatency = 4, kStart = 30;
   const Axis& rows = p.axis[1];
-  const double column = std::max<double>(rows.kernel, kLatency) + kStart / ceil_div(rows.output, rows.dilation);
+  const double column =
+      std::max<double>(rows.kernel, kLatency) + kStart / ceil_div(rows.output, rows.dilation);
   return is_faster(p, p.taps() / rows.kernel * column, p.sets * p.groups);
 }
 
@@ -219,9 +224,11 @@ void write_features(const Convolution& p, bool transposed) {
     weight = weight.slice(dim, weight.size[dim] - 1, weight.size[dim], -1);
   }
   const Source source(p, transposed);
-  const int64_t dilation = source.dilation[1], rows = (kWidestWindow + source.kernel[1] / 2) * dilation;
+  const int64_t dilation = source.dilation[1],
+                rows = (kWidestWindow + source.kernel[1] / 2) * dilation;
   const Features job{source, transposed ? p.input : p.output, weight.stride[3],
-                     lesser(rows, source.view.size[3]) * source.view.stride[3] + kAheadBytes / size_of(weight.dtype)};
+                     lesser(rows, source.view.size[3]) * source.view.stride[3] +
+                         kAheadBytes / size_of(weight.dtype)};
   const std::vector<Strip> strips = make_strips(job.target.size[3], dilation);
   std::vector<Taps> columns;
   for_each_index({1, source.kernel[0], 1, source.kernel[2]}, [&](const Index& tap) {
@@ -248,7 +255,8 @@ void write_features(const Convolution& p, bool transposed) {
                                p.bias.data && !done ? *p.bias.at<const T>(channel) : 0,
                                done > 0};
           for_each_window_run(strip.count, [&](int height, int first, int windows) {
-            kWriteRows<T>[height - 1](job, plane, strip.y + first * dilation, strip.rank + first, windows);
+            kWriteRows<T>[height - 1](job, plane, strip.y + first* dilation, strip.rank + first,
+                                      windows);
           });
         }
       }
@@ -294,8 +302,8 @@ void write_weights(const Convolution& p, const View<1>& norms) {
           const T* const plane = p.input.at<const T>(n, channel, deep);
           for_each_window_run(p.axis[1].kernel, [&](int height, int row, int windows) {
             for (; windows > 0; --windows, row += height) {
-              kAddStrip<T>[height - 1](job, plane, p.output.at<const T>(n, channel, z), strips[at[3]],
-                                       row, sums + u * plane_taps * lanes);
+              kAddStrip<T>[height - 1](job, plane, p.output.at<const T>(n, channel, z),
+                                       strips[at[3]], row, sums + u* plane_taps* lanes);
             }
           });
         }

@@ -8,8 +8,6 @@
 #include <gradops/core/padding.h>
 #include <gradops/core/view.h>
 
-#include <cstdlib>
-#define KNOB(n, d) (getenv(n) ? atoi(getenv(n)) : d)
 namespace gradops::conv {
 
 // Tap t of output o reads position o * stride + t * dilation - padding of the input.

@@ -28,9 +28,10 @@ Stencil make_stencil(const Convolution& p, int64_t batch, bool transposed) {
           Walk(p.axis[1], transposed), Walk(p.axis[2], transposed)};
 }
 
-Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, const Index& tile, int64_t repeats,
-             int64_t workers)
-    : steps_(per_axis([&](int axis) { return stencil[axis].steps; })), extent_(per_axis([&](int axis) { return round_up(steps_[axis], tile[axis]); })) {
+Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, const Index& tile,
+             int64_t repeats, int64_t workers)
+    : steps_(per_axis([&](int axis) { return stencil[axis].steps; })),
+      extent_(per_axis([&](int axis) { return round_up(steps_[axis], tile[axis]); })) {
   const auto bytes = [&] {
     double patch = source_bytes, target = target_bytes;
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -64,7 +65,8 @@ Index Boxes::grid() const {
 Box Boxes::operator[](int64_t index) const {
   const Index place = index_at(index, grid());
   const Index first = per_axis([&](int axis) { return place[axis] * extent_[axis]; });
-  return {first, per_axis([&](int axis) { return lesser(extent_[axis], steps_[axis] - first[axis]); })};
+  return {first,
+          per_axis([&](int axis) { return lesser(extent_[axis], steps_[axis] - first[axis]); })};
 }
 
 }  // namespace gradops::conv

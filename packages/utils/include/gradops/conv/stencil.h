@@ -129,9 +129,10 @@ inline constexpr int64_t kBoxBytes = 320 << 10;
 class Boxes {
  public:
   // Boxes whose patch and target, at so many bytes a pixel, fit the cache, and whose extent is
-  // a multiple of `tile`. If it can, it makes `repeats` times their number easy to share among the workers.
-  Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, const Index& tile, int64_t repeats,
-        int64_t workers);
+  // a multiple of `tile`. If it can, it makes `repeats` times their number easy to share among the
+  // workers.
+  Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, const Index& tile,
+        int64_t repeats, int64_t workers);
 
   const Index& extent() const { return extent_; }  // Of all but those at the far edges.
   int64_t count() const { return volume(grid()); }

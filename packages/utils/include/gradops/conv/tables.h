@@ -55,8 +55,8 @@ class PixelTable {
   std::vector<Held> held_;
 };
 
-// Calls f(tap, entry) for each tap of each source channel, in the patch's order, with its offsets in
-// the patch and in `weights`. For lines, only the taps that start one.
+// Calls f(tap, entry) for each tap of each source channel, in the patch's order, with its offsets
+// in the patch and in `weights`. For lines, only the taps that start one.
 template <class Entry, class F>
 void for_each_tap(const Patch& patch, const Blocked& weights, F&& f) {
   const Stencil& stencil = patch.stencil();

@@ -13,7 +13,7 @@ namespace gradops::conv {
 namespace {
 
 // A piece's sums stay in the L2 cache while boxes pass, unless one panel of them is larger.
-#define kSumBytes (KNOB("SUM", 320) << 10)
+constexpr int64_t kSumBytes = 320 << 10;
 
 // A run's panel of the gradient is read again for each block of taps, so it should stay near.
 constexpr int64_t kRunBytes = 64 << 10;
@@ -63,7 +63,8 @@ class WeightGradient {
     const int64_t outputs = p_.output.size[1];
     const Blocked weights = blocked_weights(p_.weight.slice(0, piece.set * outputs, outputs),
                                             p_.groups, plan_.source.size[kGroup]);
-    return plan_.chunk_of(weights, piece.chunk).slice(kChannel, piece.first_channel, piece.channels);
+    return plan_.chunk_of(weights, piece.chunk)
+        .slice(kChannel, piece.first_channel, piece.channels);
   }
 
   // Calls finish(index, piece, sums) for each piece, on the workers.
@@ -108,7 +109,8 @@ class WeightGradient {
   int64_t choose_piece_channels() const {
     const int64_t vectors = plan_.vectors(p_.group_outputs()), panel = cpu::panel_vectors(vectors);
     const int64_t bytes = plan_.chunk_blocks * p_.group_inputs() * p_.taps() * cpu::kVectorBytes;
-    const int64_t panels = even_part(ceil_div(vectors, panel), greater(kSumBytes / bytes / panel, 1));
+    const int64_t panels =
+        even_part(ceil_div(vectors, panel), greater(kSumBytes / bytes / panel, 1));
     return lesser(panels * panel, vectors) * plan_.vector_channels();
   }
 
@@ -153,7 +155,8 @@ class WeightGradient {
         patch_, axis_strides(plan_.is_target_in_place() ? plan_.target : tiles_.layout()),
         plan_.workers);
     sum_shares(finish, [&](const Operands& operands, cpu::Lookahead& ahead) {
-      cpu::multiply(product(operands, taps, pixels.of(operands.worker, operands.box.extent)), ahead);
+      cpu::multiply(product(operands, taps, pixels.of(operands.worker, operands.box.extent)),
+                    ahead);
     });
   }
 
@@ -263,7 +266,8 @@ void write_weight_norms(const Convolution& p, const View<1>& norms) {
   const WeightGradient gradient(p);
   std::vector<double> squares(gradient.pieces());
   gradient.for_each_piece([&](int64_t index, const Piece& piece, const Blocked& sums) {
-    squares[index] = sum_of_squares(sums.slice(kChannel, 0, piece.channels), gradient.groups_in(piece));
+    squares[index] =
+        sum_of_squares(sums.slice(kChannel, 0, piece.channels), gradient.groups_in(piece));
   });
   write_roots(squares, norms);
 }

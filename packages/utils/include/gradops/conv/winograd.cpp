@@ -122,7 +122,10 @@ void for_each_tile(const Index& extent, const Blocked& pixels, const Blocked& po
 Buffer make_points(const Plan& plan, int64_t tiles, int64_t channels) {
   const int64_t row = round_up(channels, cpu::lanes_of(plan.dtype)), side = Winograd::kSide;
   const Blocked shape{nullptr, plan.dtype, {1, 1, row, tiles, 1, side, side}, {}};
-  return {shape, {kGroup, kChannel, kBatch, kWidth, kHeight, kDepth, kBlock}, plan.workers, {kBatch, kWidth}};
+  return {shape,
+          {kGroup, kChannel, kBatch, kWidth, kHeight, kDepth, kBlock},
+          plan.workers,
+          {kBatch, kWidth}};
 }
 
 char* at_point(const Blocked& points, int point) {

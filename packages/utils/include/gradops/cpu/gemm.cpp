@@ -107,7 +107,7 @@ void multiply_as(const Product& p, Lookahead& ahead) {
                          p.bias ? static_cast<const T*>(p.bias) + column * kWidth : nullptr,
                          p.terms.subspan(first, lesser(run, terms - first)),
                          p.accumulate || first > 0,
- ahead};
+                         ahead};
       if (taller) by_height[height](pass, p.rows.data(), taller);
       by_height[height - 1](pass, p.rows.data() + taller * (height + 1), blocks - taller);
     }

@@ -28,7 +28,8 @@ class Lookahead {
     for (Stream& stream : streams_) {
       stream.due += work * stream.rate;
       const int64_t end = lesser(stream.due >> kFractionBits, stream.count);
-      for (int64_t line = stream.done; line < end; ++line) prefetch(stream.base, stream.lines[line]);
+      for (int64_t line = stream.done; line < end; ++line)
+        prefetch(stream.base, stream.lines[line]);
       stream.done = end;
     }
   }

@@ -357,7 +357,8 @@ template <class V>
 class LaneRange {
  public:
   GRADOPS_INLINE LaneRange(int64_t begin, int64_t end) {
-    const int first = lesser(greater(begin, 0), kLanes<V>), last = lesser(greater(end, 0), kLanes<V>);
+    const int first = lesser(greater(begin, 0), kLanes<V>),
+              last = lesser(greater(end, 0), kLanes<V>);
 #if defined(__AVX512F__)
     mask_ = ~(~0u << last) & ~0u << first;
 #elif defined(__AVX2__)

@@ -127,8 +127,8 @@ void for_each_row(View<3> view, Tile<Acc> tile, int64_t planes, F&& f) {
   });
 }
 
-// Whether each column of the view is one contiguous run of planes and rows, while the tile's rows lie
-// apart. So it is when planar maps are packed with padding, and with their channels innermost.
+// Whether each column of the view is one contiguous run of planes and rows, while the tile's rows
+// lie apart. So it is when planar maps are packed with padding, and with their channels innermost.
 template <class Acc>
 bool are_columns_contiguous(const View<3>& view) {
   return view.stride[0] == 1 && view.stride[1] == view.size[0] && view.stride[2] != 1 &&

@@ -22,7 +22,8 @@ GRADOPS_INLINE void slide(V (&sums)[Width], int64_t count, A&& next_a, B&& next_
   const auto turn = [&]<int J>(Int<J>) GRADOPS_INLINE_LAMBDA {
     window[(J + Width - 1) % Width] = next_a();
     const V factor = next_b();
-    unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += window[(J + i) % Width] * factor; });
+    unroll<Width>([&](auto i)
+                      GRADOPS_INLINE_LAMBDA { sums[i] += window[(J + i) % Width] * factor; });
     return --count > 0;
   };
   // After Width turns the window is back in the registers where it began, so none is ever moved.

@@ -99,7 +99,7 @@ Tensor allocate(Sizes sizes, ScalarType type, const Tensor& like, F&& make) {
 // An uninitialised tensor on the device of `like`.
 inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool channels_last = false) {
   using torch::headeronly::MemoryFormat;
-  const auto format = !channels_last     ? MemoryFormat::Contiguous
+  const auto format = !channels_last      ? MemoryFormat::Contiguous
                       : sizes.size() == 5 ? MemoryFormat::ChannelsLast3d
                                           : MemoryFormat::ChannelsLast;
   return allocate(sizes, type, like,

@@ -1,0 +1,192 @@
+"""The functions against torch's own, and where they send their work."""
+
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import convgrad
+from convgrad import _aten, _chunks, _native, _routing
+from convgrad._geometry import make_geometry, output_shape
+from support.layouts import channels_last
+
+pytestmark = pytest.mark.once
+
+NAMES = [f"{kind}{dims}d" for kind in ("conv", "conv_transpose") for dims in (1, 2, 3)]
+
+
+def tensors_for(name, device="cpu", dtype=torch.float64):
+    dims = int(name[-2])
+    shapes = (2, 4, *[6] * dims), (4, 2, *[3] * dims), (4,)
+    return [
+        (4 * torch.randn(shape, dtype=torch.complex128 if dtype.is_complex else None)).to(
+            device, dtype
+        )
+        for shape in shapes
+    ]
+
+
+def with_gradients(function, tensors):
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    output = function(*leaves)
+    return output, *torch.autograd.grad(output, leaves, output.detach().sin())
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_positional_arguments_are_torchs(name, batched, dtype, device):
+    x, w, b = tensors_for(name, device, dtype)
+    tensors = x / 20 if batched else x[0] / 20, w / 20, b / 20
+    geometry = (2, [1], (1,), 2, 3) if "transpose" in name else (2, [3], (2,), 2)
+    torch.testing.assert_close(
+        *(
+            with_gradients(lambda *t, f=getattr(library, name): f(*t, *geometry), tensors)
+            for library in (convgrad, F)
+        )
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_integers_go_through_torch(name):
+    x, w, b = tensors_for(name, dtype=torch.int64)
+    expected = getattr(F, name)(x.double(), w.double(), b.double(), groups=2)
+    assert torch.equal(getattr(convgrad, name)(x, w, b, groups=2), expected.long())
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_named_padding_with_an_even_kernel(padding, engine, device):
+    tensors = (
+        torch.randn(2, 3, 9, 8).to(device).double(),
+        torch.randn(5, 3, 4, 2).to(device).double(),
+    )
+    options = {"padding": padding, "dilation": (1, 3)}
+    torch.testing.assert_close(
+        with_gradients(lambda *t: convgrad.conv2d(*t, **options, engine=engine), tensors),
+        with_gradients(lambda *t: F.conv2d(*t, **options), tensors),
+    )
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+@pytest.mark.parametrize(("stride", "dilation"), [(3, 1), (1, 3), (2, 4)])
+def test_the_largest_output_padding(stride, dilation, engine, device):
+    tensors = tensors_for("conv_transpose2d", device)
+    geometry = stride, 1, max(stride, dilation) - 1, 2, dilation
+    torch.testing.assert_close(
+        with_gradients(lambda *t: convgrad.conv_transpose2d(*t, *geometry, engine=engine), tensors),
+        with_gradients(lambda *t: F.conv_transpose2d(*t, *geometry), tensors),
+    )
+
+
+def test_gradients_take_the_arguments_of_torch_nn_grad(device):
+    x, w, _ = tensors_for("conv2d", device)
+    geometry = 2, 3, 2, 2
+    dy = F.conv2d(x, w, None, *geometry)
+    torch.testing.assert_close(
+        convgrad.grad_input(x.shape, w, dy, *geometry),
+        torch.nn.grad.conv2d_input(x.shape, w, dy, *geometry),
+    )
+    torch.testing.assert_close(
+        convgrad.grad_weight(x, w.shape, dy, *geometry),
+        torch.nn.grad.conv2d_weight(x, w.shape, dy, *geometry),
+    )
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_conv_backward_compiles_and_differentiates(transposed, device):
+    x, w, _ = (tensor.requires_grad_() for tensor in tensors_for("conv1d", device))
+    dy = torch.randn(2, 4, 12 if transposed else 3).to(x).requires_grad_()
+
+    def backward(dy, x, w):
+        return convgrad.conv_backward(dy, x, w, 2, 1, 1, 2, transposed=transposed)
+
+    assert torch.autograd.gradcheck(backward, (dy, x, w), check_forward_ad=True)
+    torch.compiler.reset()
+    compiled = torch.compile(backward, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(dy, x, w), backward(dy, x, w))
+
+
+def test_every_function_takes_a_keyword_only_engine():
+    for name in set(convgrad.__all__) - {"build_info", "opacus", "reference"}:
+        engine = inspect.signature(getattr(convgrad, name)).parameters["engine"]
+        assert engine.kind is engine.KEYWORD_ONLY, name
+
+
+def test_a_weights_gradient_has_its_format(device):
+    x, w = torch.randn(2, 4, 5, 5, device=device), torch.randn(6, 4, 3, 3, device=device)
+    for input, weight in [(x, channels_last(w)), (channels_last(x), w)]:
+        output, dx, dw = with_gradients(convgrad.conv2d, (input, weight))
+        assert (dx.stride(), dw.stride()) == (input.stride(), weight.stride())
+        assert output.is_contiguous() == input.is_contiguous()
+
+
+def test_one_channel_takes_the_weights_format(device):
+    layer = convgrad.Conv2d(1, 4, 3, device=device)
+    x = torch.randn(2, 1, 5, 5, device=device)
+    assert layer(x).is_contiguous()
+    assert layer.to(memory_format=torch.channels_last)(x).is_contiguous(
+        memory_format=torch.channels_last
+    )
+
+
+@pytest.mark.parametrize("engine", ["auto", "native", "torch"])
+def test_sums_of_no_terms(engine, device):
+    bias = torch.randn(3, device=device)
+    for x, w, padding in [((2, 0, 5), (3, 0, 3), 0), ((2, 2, 0), (3, 2, 2), 2)]:
+        tensors = torch.randn(x, device=device), torch.randn(w, device=device), bias
+        y, dx, dw, _ = with_gradients(
+            lambda *t, p=padding: convgrad.conv1d(*t, padding=p, engine=engine), tensors
+        )
+        assert torch.equal(y, bias[:, None].expand(2, 3, 3))
+        assert (dx.shape, dw.shape, dw.any().item()) == (x, w, False)
+
+
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_chunks_of_the_batch_join_up(engine, monkeypatch):
+    x, w, dy = (torch.randn(shape).double() for shape in [(7, 4, 6), (4, 2, 3), (7, 4, 8)])
+    options = {"padding": 2, "groups": 2, "padding_mode": "reflect", "engine": engine}
+
+    def everything():
+        per_sample = convgrad.per_sample_grad_weight, convgrad.per_sample_grad_norm
+        grads = [function(x, w.shape, dy, **options) for function in per_sample]
+        return convgrad.grad_input(x.shape, w, dy, **options), *grads
+
+    expected = everything()
+    monkeypatch.setattr(_chunks, "_CPU_BYTES", 1400)
+    torch.testing.assert_close(everything(), expected)
+
+
+def test_the_torch_engine_ignores_autocast_in_the_backward_pass():
+    x, w = torch.randn(2, 4, 5, 5, requires_grad=True), torch.randn(4, 4, 3, 3)
+    y = convgrad.conv_transpose2d(x, w, engine="torch")
+    (expected,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("result", "weight", "groups", "dtype", "on_cpu", "on_cuda"),
+    [
+        ("output", (64, 1, 31, 31), 64, torch.float32, _native, _native),
+        ("grad_weight", (128, 1, 3, 3), 64, torch.float32, _native, _native),
+        ("grad_weight", (64, 4, 3, 3), 16, torch.float32, _native, _aten),
+        ("grad_input", (64, 3, 7, 7), 1, torch.float32, _native, _aten),
+        ("output", (64, 3, 7, 7), 1, torch.float32, _aten, _aten),
+        ("grad_input", (64, 64, 3, 3), 1, torch.float32, _native, _aten),
+        ("grad_input", (64, 64, 1, 1), 1, torch.float32, _aten, _aten),
+        ("grad_input", (64, 64, 1, 1), 1, torch.float64, _native, _aten),
+        ("grad_weight", (64, 64, 1, 1), 1, torch.float16, _native, _aten),
+        ("per_sample", (64, 64, 1, 1), 1, torch.float32, _native, _aten),
+        ("norm", (64, 1, 3, 3), 64, torch.float32, _native, _native),
+    ],
+)
+def test_routing(result, weight, groups, dtype, on_cpu, on_cuda):
+    input, geometry = (8, weight[1] * groups, 56, 56), make_geometry(weight, 1, 0, 1, groups)
+    job = _routing.Job(
+        result, input, weight, output_shape(input, weight, geometry), geometry, dtype, False
+    )
+    chosen = [_routing.choose("auto", torch.device(kind), job) for kind in ("cpu", "cuda", "mps")]
+    assert chosen == [on_cpu, on_cuda, _aten]

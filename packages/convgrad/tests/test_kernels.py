@@ -1,0 +1,177 @@
+"""Shapes that reach each of the native kernels' arrangements, at sizes that need several tasks."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import convgrad
+from convgrad import _gram, _routing, reference
+from convgrad._geometry import make_geometry
+from support.accuracy import C, assert_sum_accurate, assert_within_bound
+from support.layouts import channels_last, contiguous, cropped, cropped_channels_last
+
+LAYOUTS = [contiguous, channels_last, cropped, cropped_channels_last]
+
+# input, outputs, kernel, geometry
+DEPTHWISE = {
+    "3x3": ((2, 32, 61, 70), 32, (3, 3), {"padding": 1}),
+    "5x5-unpadded": ((2, 48, 19, 37), 48, (5, 5), {}),
+    "stride-2": ((2, 16, 45, 131), 16, (5, 3), {"stride": 2, "padding": (2, 1)}),
+    "dilated": ((1, 16, 33, 47), 16, (3, 4), {"dilation": (6, 3), "padding": (6, 2)}),
+    "tall": ((1, 3, 150, 35), 3, (17, 7), {"padding": (8, 3)}),
+    "wide": ((1, 16, 3, 300), 16, (2, 61), {"padding": (0, 30)}),
+    "overpadded": ((2, 16, 5, 15), 16, (3, 3), {"padding": (4, 19)}),
+    "reflected": ((1, 16, 90, 71), 16, (5, 5), {"padding": 2, "padding_mode": "reflect"}),
+    "volume": ((1, 16, 7, 13, 30), 16, (3, 3, 3), {"padding": (2, 1, 1), "dilation": (2, 1, 1)}),
+}
+WINOGRAD = {
+    "even": ((2, 32, 16, 20), 48, (3, 3), {"padding": 1}),
+    "odd": ((1, 17, 17, 23), 83, (3, 3), {"padding": (0, 2)}),
+    "groups": (
+        (3, 32, 19, 15),
+        32,
+        (3, 3),
+        {"padding": 1, "groups": 2, "padding_mode": "circular"},
+    ),
+}
+
+
+def operands(input, outputs, kernel, geometry, layout, device, dtype):
+    weight = outputs, input[1] // geometry["groups"], *kernel
+    x, w, b = (torch.randn(shape).to(device, dtype) for shape in (input, weight, (outputs,)))
+    dy = torch.randn_like(reference.conv(x, w, **geometry))
+    return layout(x), w, b, layout(dy)
+
+
+def kernels(x, w, b, dy, geometry):
+    """For each: our result, the reference as a function, and that function's arguments."""
+    forward = getattr(convgrad, f"conv{x.dim() - 2}d")
+    dx, dw, _ = convgrad.conv_backward(dy, x, w, **geometry, engine="native")
+    yield (
+        forward(x, w, b, **geometry, engine="native"),
+        lambda *t: reference.conv(*t, **geometry),
+        (x, w, b),
+    )
+    yield dx, lambda w, dy: reference.grad_input(x.shape, w, dy, **geometry), (w, dy)
+    yield dw, lambda x, dy: reference.grad_weight(x, w.shape, dy, **geometry), (x, dy)
+    for name in ("per_sample_grad_weight", "per_sample_grad_norm"):
+        actual = getattr(convgrad, name)(x, w.shape, dy, **geometry, engine="native")
+        yield (
+            actual,
+            lambda x, dy, f=getattr(reference, name): f(x, w.shape, dy, **geometry),
+            (x, dy),
+        )
+
+
+@pytest.mark.parametrize("name", DEPTHWISE)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_accuracy_of_depthwise_kernels(name, layout, device):
+    input, outputs, kernel, geometry = DEPTHWISE[name]
+    geometry = geometry | {"groups": outputs}
+    dtype = torch.float32 if layout in LAYOUTS[:2] else torch.float64
+    tensors = operands(input, outputs, kernel, geometry, layout, device, dtype)
+    for index, result in enumerate(kernels(*tensors, geometry)):
+        assert_sum_accurate(*result, f"result {index}")
+
+
+def spread_over_decades(tensor):
+    return tensor.mul_(10 ** (3 * torch.randn_like(tensor)).clamp(-6, 6))
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+@pytest.mark.parametrize("layout", [contiguous, channels_last])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_accuracy_of_winograd(name, layout, dtype, device):
+    """The manual's bound, on values so uneven that it is needed."""
+    input, outputs, kernel, geometry = WINOGRAD[name]
+    geometry = {"groups": 1} | geometry
+    tensors = operands(input, outputs, kernel, geometry, layout, device, dtype)
+    x, w, b, dy = map(spread_over_decades, tensors)
+
+    for actual, function, arguments in kernels(x, w, b, dy, geometry):
+        exact = [tensor.cpu().double() for tensor in arguments]
+        sizes = [tensor.abs() for tensor in exact]
+        for k in (k for k, tensor in enumerate(arguments) if tensor is w):
+            sizes[k] = sizes[k].amax((2, 3), keepdim=True).expand(w.shape)
+        magnitude = function(*sizes)
+        if not any(tensor is w for tensor in arguments) and actual.dim() > 1:
+            magnitude = magnitude.amax((-2, -1), keepdim=True)
+        terms = function(*map(torch.ones_like, exact))
+        assert_within_bound(actual, function(*exact), magnitude, C * terms.sqrt(), name)
+
+
+def test_winograd_keeps_integers_exact_and_non_finite_values_where_they_belong(device):
+    x, w = (
+        torch.randint(-9, 9, (2, 16, 17, 18)).float(),
+        torch.randint(-9, 9, (16, 16, 3, 3)).float(),
+    )
+    x[1, 3, 8, 9], x[1, 0, 16, 0] = math.inf, math.nan
+    actual = convgrad.conv2d(x.to(device), w.to(device), padding=1, engine="native").cpu()
+    expected = F.conv2d(x.double(), w.double(), padding=1).float()
+    assert torch.equal(actual.isfinite(), expected.isfinite())
+    assert torch.equal(actual[expected.isfinite()], expected[expected.isfinite()])
+
+
+@pytest.mark.revalued
+@pytest.mark.parametrize("layout", [contiguous, channels_last])
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (16, 16), (16, 1)])
+def test_accuracy_of_a_million_equal_terms(channels, groups, layout, device):
+    """They all round the same way, so the sum needs each of its levels."""
+    value = torch.rand(()).item()
+    x = layout(torch.full((40, channels, 162, 162), value, device=device))
+    dy = torch.ones(1, device=device).expand(40, channels, 160, 160)
+    actual = convgrad.grad_weight(
+        x, (channels, channels // groups, 3, 3), layout(dy), groups=groups, engine="native"
+    )
+    exact = torch.full(actual.shape, dy[:, 0].numel() * x.max().item(), dtype=torch.float64)
+    assert_within_bound(actual, exact, exact, C * math.sqrt(dy[:, 0].numel()), "grad_weight")
+
+
+@pytest.mark.parametrize("engine", ["auto", "native", "torch"])
+@pytest.mark.parametrize("scale", [1e-15, 1e15])
+def test_norms_whose_squares_leave_float32(scale, engine, device):
+    x, dy = torch.randn(3, 4, 6, 6, device=device), torch.randn(3, 4, 4, 4, device=device)
+    actual = convgrad.per_sample_grad_norm(
+        x * scale, (4, 1, 3, 3), dy * scale, groups=4, engine=engine
+    )
+    expected = reference.per_sample_grad_norm(x, (4, 1, 3, 3), dy, groups=4) * scale**2
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("input", "kernel", "options"),
+    [
+        ((3, 8, 9), (4,), {"stride": 2, "padding": 3, "dilation": 2, "padding_mode": "circular"}),
+        ((3, 8, 5, 6), (3, 2), {"stride": (1, 2), "padding": 1, "groups": 2}),
+        ((2, 4, 3, 4, 3), (2, 2, 3), {"padding": "same", "padding_mode": "reflect"}),
+    ],
+)
+def test_norms_from_gram_matrices(input, kernel, options, dtype):
+    options = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1} | options
+    x, w, _, dy = operands(input, 6, kernel, options, channels_last, "cpu", dtype)
+    actual = _gram.grad_weight_norm(dy, x, kernel, make_geometry(w.shape, **options))
+    assert_sum_accurate(
+        actual,
+        lambda x, dy: reference.per_sample_grad_norm(x, w.shape, dy, **options),
+        (x, dy),
+        "norm",
+    )
+
+
+@pytest.mark.once
+def test_gram_matrices_serve_deep_layers_even_where_a_gradient_cancels():
+    x = torch.randn(8, 256, 1, 1).expand(-1, -1, 6, 6) + 1e-4 * torch.randn(8, 256, 6, 6)
+    dy = torch.randn(8, 256, 4, 4)
+    dy -= dy.mean((2, 3), keepdim=True)
+    weight = 256, 256, 3, 3
+    job = _routing.Job(
+        "norm", x.shape, weight, dy.shape, make_geometry(weight, 1, 0, 1, 1), x.dtype, False
+    )
+    assert _routing.choose("auto", x.device, job) is _gram
+    expected = reference.per_sample_grad_norm(x.double(), weight, dy.double())
+    actual = convgrad.per_sample_grad_norm(x, weight, dy)
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-6, atol=0)

@@ -1,0 +1,170 @@
+"""The modules, and `convert`."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import weight_norm
+
+import convgrad
+from convgrad.modules import COUNTERPARTS
+from support.recorder import Recorder
+
+pytestmark = pytest.mark.once
+
+each_kind = pytest.mark.parametrize("stock", COUNTERPARTS, ids=lambda kind: kind.__name__)
+
+
+class Labelled(nn.Conv2d):
+    def __init__(self, label):
+        super().__init__(2, 2, 3)
+        self.label = label
+
+
+class Doubled(nn.Conv2d):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+class Standardised(nn.Conv2d):
+    def _conv_forward(self, input, weight, bias):
+        return super()._conv_forward(input, weight / weight.std(), bias)
+
+
+def step(module, x, **options):
+    x = x.detach().requires_grad_()
+    y = module(x, **options)
+    return y, *torch.autograd.grad(y.sin().sum(), [x, *module.parameters()])
+
+
+def runs_on_convgrad(module, x):
+    with Recorder("convgrad") as recorder:
+        module(x)
+    return bool(recorder.calls)
+
+
+def copies(module):
+    return copy.deepcopy(module), pickle.loads(pickle.dumps(module))
+
+
+@each_kind
+def test_a_module_is_torchs_with_an_engine(stock, device):
+    options = {"stride": 2, "padding": 1, "dilation": 2, "groups": 2, "dtype": torch.float64}
+    options |= (
+        {"output_padding": 1} if "Transpose" in stock.__name__ else {"padding_mode": "reflect"}
+    )
+    theirs = stock(4, 6, 3, **options).to(device)
+    torch.manual_seed(0)
+    ours = COUNTERPARTS[stock](4, 6, 3, **options, engine="native").to(device)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert repr(ours) == f"{repr(theirs)[:-1]}, engine='native')"
+
+    blank = nn.utils.skip_init(COUNTERPARTS[stock], 4, 6, 3, **options, device=device)
+    blank.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 4, *[5] * len(ours.kernel_size)).to(device).double()
+    for module in (ours, blank, *copies(ours)):
+        torch.testing.assert_close(step(module, x), step(theirs, x))
+        assert runs_on_convgrad(module, x)
+    assert [module.engine for module in copies(ours)] == ["native"] * 2
+
+
+def test_a_transposed_module_takes_an_output_size():
+    theirs, x = nn.ConvTranspose2d(2, 3, 3, stride=3).double(), torch.randn(2, 2, 4, 4).double()
+    ours = convgrad.convert(copy.deepcopy(theirs))
+    torch.testing.assert_close(
+        *(step(module, x, output_size=(13, 14)) for module in (ours, theirs))
+    )
+
+
+def test_a_stored_model_still_opens():
+    """It holds a module of ours, and a converted subclass of torch's."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            return Labelled if name == "Labelled" else super().find_class(module, name)
+
+    with (Path(__file__).parent / "model-0.1.pickle").open("rb") as file:
+        model = Unpickler(file).load()
+    assert (model[0].engine, model[1].engine, model[1].label) == ("native", "auto", "old")
+    assert model(torch.ones(1, 1, 3, 3)).flatten().tolist() == [37, 37]
+    assert runs_on_convgrad(model[1], torch.ones(1, 2, 3, 3))
+
+
+def test_convert_keeps_everything_but_the_class():
+    shared = nn.Conv2d(4, 4, 3, padding=1)
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3, padding="same", padding_mode="circular"),
+        nn.Sequential(shared, nn.Tanh(), shared),
+        weight_norm(nn.ConvTranspose2d(4, 2, 2, stride=2)),
+    ).double()
+    calls = []
+    shared.register_forward_hook(lambda *_: calls.append("forward"))
+    shared.register_full_backward_hook(lambda *_: calls.append("backward"))
+    x = torch.randn(2, 2, 5, 5).double()
+    expected, hooked = step(model, x), calls[:]
+    modules, parameters, keys = [*model.modules()], [*model.parameters()], [*model.state_dict()]
+
+    assert convgrad.convert(model) is model
+    calls.clear()
+    torch.testing.assert_close(step(model, x), expected)
+    assert calls == hooked
+    assert [*model.modules()] == modules
+    assert [*map(id, model.parameters())] == [*map(id, parameters)]
+    assert [*model.state_dict()] == keys
+    assert type(model[0]) is type(shared) is convgrad.Conv2d
+    assert runs_on_convgrad(model[2], torch.zeros(1, 4, 2, 2).double())
+
+
+def test_a_parametrization_outlives_convert_and_can_be_removed():
+    layer, x = weight_norm(nn.Conv1d(2, 2, 3)), torch.randn(1, 2, 5)
+    twin = copy.deepcopy(layer)
+    convgrad.convert(layer)
+    assert not runs_on_convgrad(twin, x)
+    assert runs_on_convgrad(copy.deepcopy(layer), x)
+    parametrize.remove_parametrizations(layer, "weight")
+    assert type(layer) is convgrad.Conv1d
+    torch.testing.assert_close(layer(x), twin(x))
+
+
+def test_convert_leaves_another_forward_alone():
+    patched = nn.Conv2d(2, 2, 3)
+    patched.forward = lambda input: input
+    layers = [Doubled(2, 2, 3), Standardised(2, 2, 3), weight_norm(Doubled(2, 2, 3)), patched]
+    kinds = [*map(type, layers)]
+    convgrad.convert(nn.ModuleList(layers), engine="native")
+    assert [*map(type, layers)] == kinds
+    assert not any(hasattr(layer, "engine") for layer in layers)
+
+
+def test_a_plain_subclass_is_converted_and_stays_itself():
+    layer, x = convgrad.convert(Labelled("stem"), engine="native"), torch.randn(1, 2, 4, 4)
+    for module in (layer, *copies(layer)):
+        assert isinstance(module, Labelled)
+        assert (module.label, module.engine) == ("stem", "native")
+        assert runs_on_convgrad(module, x)
+        assert torch.equal(module(x), layer(x))
+
+
+def test_a_lazy_module_becomes_ours():
+    layer, x = convgrad.convert(nn.LazyConv2d(4, 3), engine="torch"), torch.randn(1, 2, 4, 4)
+    assert runs_on_convgrad(layer, x)
+    assert (type(layer), layer.engine) == (convgrad.Conv2d, "torch")
+    assert nn.LazyConv2d.cls_to_become is nn.Conv2d
+
+
+def test_converting_again_changes_only_an_engine_that_is_named():
+    layer = convgrad.Conv1d(2, 2, 3, engine="torch")
+    assert convgrad.convert(layer).engine == "torch"
+    assert convgrad.convert(layer, engine="native").engine == "native"
+
+
+def test_a_converted_model_compiles_whole():
+    model = convgrad.convert(nn.Sequential(Labelled("a"), weight_norm(nn.ConvTranspose2d(2, 2, 3))))
+    x = torch.randn(2, 2, 6, 6)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(step(compiled, x), step(model, x))
