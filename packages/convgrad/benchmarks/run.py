@@ -1,4 +1,4 @@
-"""Layers from well-known networks, and others that show the kernels are not tuned to those alone."""
+"""Layers from well-known networks, and others to show that nothing is tuned to those alone."""
 
 from dataclasses import replace
 

@@ -1,7 +1,7 @@
 """DP-SGD on handwritten digits through Opacus, with and without convgrad.
 
 The digits are the UCI Optical Recognition of Handwritten Digits set (Alpaydin and Kaynak), which
-ships with scikit-learn. Every run starts from the same weights, and draws the same batches and noise.
+ships with scikit-learn. Every run has the same initial weights, batches and noise.
 """
 
 import argparse

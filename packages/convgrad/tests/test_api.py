@@ -40,11 +40,10 @@ def test_positional_arguments_are_torchs(name, batched, dtype, device):
     x, w, b = tensors_for(name, device, dtype)
     tensors = x / 20 if batched else x[0] / 20, w / 20, b / 20
     geometry = (2, [1], (1,), 2, 3) if "transpose" in name else (2, [3], (2,), 2)
+    ours, theirs = getattr(convgrad, name), getattr(F, name)
     torch.testing.assert_close(
-        *(
-            with_gradients(lambda *t, f=getattr(library, name): f(*t, *geometry), tensors)
-            for library in (convgrad, F)
-        )
+        with_gradients(lambda *t: ours(*t, *geometry), tensors),
+        with_gradients(lambda *t: theirs(*t, *geometry), tensors),
     )
 
 

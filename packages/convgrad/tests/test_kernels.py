@@ -58,11 +58,8 @@ def kernels(x, w, b, dy, geometry):
     yield dw, lambda x, dy: reference.grad_weight(x, w.shape, dy, **geometry), (x, dy)
     for name in ("per_sample_grad_weight", "per_sample_grad_norm"):
         actual = getattr(convgrad, name)(x, w.shape, dy, **geometry, engine="native")
-        yield (
-            actual,
-            lambda x, dy, f=getattr(reference, name): f(x, w.shape, dy, **geometry),
-            (x, dy),
-        )
+        exact = getattr(reference, name)
+        yield actual, lambda x, dy, exact=exact: exact(x, w.shape, dy, **geometry), (x, dy)
 
 
 @pytest.mark.parametrize("name", DEPTHWISE)

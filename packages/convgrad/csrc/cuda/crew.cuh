@@ -7,6 +7,10 @@ namespace gradops::convgrad {
 
 inline constexpr int kThreads = 256;
 
+// While one block waits for its patch, another can multiply. float64 needs the registers of both.
+template <class T>
+inline constexpr int kResidentBlocks = sizeof(T) == 8 ? 1 : 2;
+
 // About four for each multiprocessor of a large GPU. It is a constant so that the order of a sum,
 // and so its bits, do not depend on the card.
 inline constexpr int64_t kEnoughBlocks = 512;

@@ -1,4 +1,4 @@
-"""What runs when an op reaches a device: it checks, deals with empty tensors, and picks an engine."""
+"""What an op does on a device: it checks, deals with empty tensors, and picks an engine."""
 
 from functools import lru_cache
 from types import ModuleType

@@ -21,7 +21,7 @@ LARGEST = 2**30
 class Geometry(NamedTuple):
     stride: Sequence[int]
     padding: Sequence[int]
-    """Before each axis, then after each. The latter is negative where the input's end goes unread."""
+    """Before each axis, then after each. The latter is negative to crop the input's end."""
 
     dilation: Sequence[int]
     groups: int

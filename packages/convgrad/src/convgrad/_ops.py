@@ -3,9 +3,9 @@
 A convolution and its two gradients are the three faces of one trilinear form, so they give
 derivatives of every order. With a bias, the input gradient is a transposed convolution.
 
-`size` is the input's, without batch and channels. A gradient with `sets` is summed over each of that
-many equal runs of the batch, and the results are joined along their first dimension: 1 gives the
-ordinary gradient, and N one for each sample. `channels_last` is the layout of an op's result.
+`size` is the input's, without batch and channels. A gradient with `sets` is summed over each of
+that many equal runs of the batch, and the results are joined along their first dimension: 1 gives
+the ordinary gradient, and N one for each sample. `channels_last` is the layout of an op's result.
 """
 
 from collections.abc import Callable, Sequence

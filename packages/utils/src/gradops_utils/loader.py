@@ -29,7 +29,7 @@ def cpu_isa() -> str:
 
 
 def load_cpu(folder: Path, isa: str) -> str:
-    """Returns the kind of kernels that now serve CPU tensors. Only tests make it anything but "cpu".
+    """Returns the kind of kernels that now serve CPU tensors, which only tests change from "cpu".
 
     It never tries a lesser instruction set: that would hide a broken install.
     """
