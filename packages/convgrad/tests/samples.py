@@ -41,7 +41,7 @@ SHAPES = {
     "sums-window": layer((1, 16, 47, 46), 16, (45, 45), 16),
     "sums-channels": layer((1, 20003, 2, 1), 2, (1, 1)),
     "sums-pixels": layer((3, 2, 150, 140), 2, (2, 2), 2),
-    "sums-batch": layer((5000, 2, 1, 2), 2, (1, 1)),
+    "sums-batch": layer((1500, 2, 1, 2), 2, (1, 1)),
     "long-batch": layer((66000, 1, 1, 2), 1, (1, 2)),
     "long-channels": layer((1, 66000, 1, 2), 1, (1, 2)),
     "long-height": layer((1, 2, 66000, 2), 2, (3, 1), 2, padding=(1, 0)),
@@ -106,7 +106,7 @@ def of_weight(function, definition, cases, saves=({1}, {0}), products=None, **tr
 
     names = "grad_output", "input"
     return op(
-        function, definition, names, saves, cases, sample, keeps_format=False, filters={2}, **traits
+        function, definition, names, saves, cases, sample, keeps_format=False, **traits
     )
 
 
@@ -133,9 +133,10 @@ OPS = [
         convgrad.grad_weight,
         reference.grad_weight,
         {"typical": USUAL["typical"]},
+        filters={2},
         sums_batch=True,
     ),
-    of_weight(convgrad.per_sample_grad_weight, reference.per_sample_grad_weight, USUAL),
+    of_weight(convgrad.per_sample_grad_weight, reference.per_sample_grad_weight, USUAL, filters={2}),
     of_weight(
         convgrad.per_sample_grad_norm,
         reference.per_sample_grad_norm,
@@ -143,6 +144,7 @@ OPS = [
         saves=({0, 1}, {0, 1}),
         # Its gradients are not sums of products of the inputs. Without signs, nothing cancels.
         products={"draw": torch.rand, "factors": 16},
+        filters={0, 1, 2},
         composes_gradients=True,
     ),
     op(

@@ -82,6 +82,7 @@ def test_circular_padding_wraps_more_than_once(engine, device):
     )
 
 
+@pytest.mark.revalued
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(

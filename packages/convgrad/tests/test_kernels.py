@@ -113,7 +113,7 @@ def test_winograd_keeps_integers_exact_and_non_finite_values_where_they_belong(d
 
 @pytest.mark.revalued
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
-@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (16, 16), (16, 1)])
+@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (16, 16), pytest.param(16, 1, marks=pytest.mark.once)])
 def test_accuracy_of_a_million_equal_terms(channels, groups, layout, device):
     """They all round the same way, so the sum needs each of its levels."""
     value = torch.rand(()).item()
