@@ -14,8 +14,8 @@ namespace {
 
 using Shape = std::vector<int64_t>;
 
-// With these limits no position overflows.
-constexpr int64_t kMaxNumber = 1 << 30, kMaxSide = int64_t{1} << 60;
+// With these limits no position or count overflows.
+constexpr int64_t kMaxNumber = 1 << 30, kMaxSide = int64_t{1} << 60, kMaxWeights = int64_t{1} << 40;
 
 void check_list(Sizes list, const char* name, size_t count, int64_t least, int64_t most) {
   const auto in_range = [&](int64_t value) { return least <= value && value <= most; };
@@ -81,6 +81,11 @@ std::pair<Convolution, Shape> describe(Sizes input, Sizes weight, const Geometry
             input[1] / g.groups == weight[1],
         "an input of shape ", input, " and a weight of shape ", weight, " do not make ", g.groups,
         " groups");
+
+  // A norm's gradients are never allocated, so nothing else would refuse these.
+  double elements = 1;
+  for (const int64_t size : weight) elements *= greater(size, 1);
+  check(elements <= kMaxWeights, "a weight of shape ", weight, " is too large");
 
   Convolution p{};
   p.groups = g.groups, p.sets = 1;

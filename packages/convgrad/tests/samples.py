@@ -105,9 +105,7 @@ def of_weight(function, definition, cases, saves=({1}, {0}), products=None, **tr
         return Sample((output, input), {"weight_size": weight, **options}, **(products or {}))
 
     names = "grad_output", "input"
-    return op(
-        function, definition, names, saves, cases, sample, keeps_format=False, **traits
-    )
+    return op(function, definition, names, saves, cases, sample, keeps_format=False, **traits)
 
 
 OPS = [
@@ -136,7 +134,9 @@ OPS = [
         filters={2},
         sums_batch=True,
     ),
-    of_weight(convgrad.per_sample_grad_weight, reference.per_sample_grad_weight, USUAL, filters={2}),
+    of_weight(
+        convgrad.per_sample_grad_weight, reference.per_sample_grad_weight, USUAL, filters={2}
+    ),
     of_weight(
         convgrad.per_sample_grad_norm,
         reference.per_sample_grad_norm,

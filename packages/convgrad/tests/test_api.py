@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import convgrad
 from convgrad import _aten, _chunks, _native, _routing
@@ -189,3 +190,62 @@ def test_routing(result, weight, groups, dtype, on_cpu, on_cuda):
     )
     chosen = [_routing.choose("auto", torch.device(kind), job) for kind in ("cpu", "cuda", "mps")]
     assert chosen == [on_cpu, on_cuda, _aten]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("engine", ["native", "torch"])
+def test_every_result_can_be_changed_in_place(name, engine, device):
+    tensors = [tensor.requires_grad_() for tensor in tensors_for(name, device)]
+
+    def twice_in_place(function, **options):
+        output = function(*tensors, groups=2, **options).relu_()
+        grads = torch.autograd.grad(output.square().sum(), tensors, create_graph=True)
+        return torch.autograd.grad(sum(grad.relu_().sum() for grad in grads), tensors)
+
+    torch.testing.assert_close(
+        twice_in_place(getattr(convgrad, name), engine=engine), twice_in_place(getattr(F, name))
+    )
+
+
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_a_dimension_of_size_one_may_have_any_stride(name, engine, device):
+    """Given this weight, torch 2.13's own convolution is wrong."""
+    w = torch.randn(96, 3, 32, device=device).transpose(1, 2).unsqueeze(-1)
+    x, function = channels_last(torch.randn(2, 96, 6, 6, device=device)), getattr(convgrad, name)
+    actual = with_gradients(lambda *t: function(*t, groups=3, engine=engine), (x, w / 10))
+    exact = [tensor.double().contiguous() for tensor in (x, w / 10)]
+    expected = with_gradients(lambda *t: getattr(F, name)(*t, groups=3), exact)
+    torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+class Modulated(torch.nn.Module):
+    """A weight for each sample, by making the batch into groups."""
+
+    def forward(self, x, w):
+        batch, _, height, width = x.shape
+        flat = x.reshape(1, -1, height, width)
+        return convgrad.conv2d(flat, w.flatten(0, 1), padding=height // 2, groups=batch)
+
+
+def test_groups_and_padding_stay_symbolic():
+    def inputs(batch, side):
+        return torch.randn(batch, 4, side, side), torch.randn(batch, 6, 4, 3, 3)
+
+    dynamic = torch.export.Dim.DYNAMIC
+    shapes = {0: dynamic, 2: dynamic, 3: dynamic}, {0: dynamic}
+    exported = torch.export.export(Modulated(), inputs(2, 8), dynamic_shapes=shapes).module()
+    other = inputs(5, 11)
+    torch.testing.assert_close(exported(*other), Modulated()(*other))
+
+
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_flops_are_counted_as_torchs_are(name):
+    counts = []
+    for library in (convgrad, F):
+        with FlopCounterMode(display=False) as counter:
+            with_gradients(
+                getattr(library, name), (torch.randn(2, 4, 6, 7), torch.randn(4, 4, 3, 2))
+            )
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0

@@ -12,12 +12,13 @@ GEOMETRY_ERRORS = [
     ({"stride": 0}, ValueError, "stride must be from 1"),
     ({"stride": (1, 1, 1)}, ValueError, "stride must be an int or a sequence of 2"),
     ({"stride": 1.5}, TypeError, "stride must be an int"),
-    ({"padding": -1}, ValueError, "padding must be from 0"),
+    ({"padding": -1}, ValueError, "padding must be at least 0"),
+    ({"padding": 2**31}, ValueError, "padding must be from 0|grad_output must have shape"),
     ({"padding": "full"}, ValueError, "padding must be 'same', 'valid' or integers"),
     ({"padding": "same", "stride": 2}, ValueError, "stride must be 1 with padding='same'"),
     ({"dilation": 0}, ValueError, "dilation must be from 1"),
     ({"dilation": 3}, ValueError, r"input of size \(5, 6\) .* too small for a kernel"),
-    ({"groups": 0}, ValueError, "groups must be from 1"),
+    ({"groups": 0}, ValueError, "groups must be at least 1"),
     ({"groups": 3}, ValueError, "groups must divide the weight's first dimension"),
     ({"groups": 1}, ValueError, "input must have 2 channels"),
     ({"padding_mode": "wrap"}, ValueError, "padding_mode must be one of"),
@@ -103,6 +104,13 @@ def test_bad_geometry(name):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=f"^{message}"):
         call()
+
+
+@pytest.mark.parametrize("engine", ["auto", "native"])
+def test_a_weight_whose_size_overflows(engine):
+    one, dy = torch.ones(1, 1, 1, 1), torch.ones(1, 1, 2, 2)
+    with pytest.raises(RuntimeError, match="too large"):
+        convgrad.per_sample_grad_norm(one, (1, 1, 2**29, 2**29), dy, padding=2**28, engine=engine)
 
 
 def test_the_internal_ops_refuse_to_differentiate():

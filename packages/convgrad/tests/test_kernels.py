@@ -113,7 +113,9 @@ def test_winograd_keeps_integers_exact_and_non_finite_values_where_they_belong(d
 
 @pytest.mark.revalued
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
-@pytest.mark.parametrize(("channels", "groups"), [(1, 1), (16, 16), pytest.param(16, 1, marks=pytest.mark.once)])
+@pytest.mark.parametrize(
+    ("channels", "groups"), [(1, 1), (16, 16), pytest.param(16, 1, marks=pytest.mark.once)]
+)
 def test_accuracy_of_a_million_equal_terms(channels, groups, layout, device):
     """They all round the same way, so the sum needs each of its levels."""
     value = torch.rand(()).item()
@@ -172,3 +174,32 @@ def test_gram_matrices_serve_deep_layers_even_where_a_gradient_cancels():
     expected = reference.per_sample_grad_norm(x.double(), weight, dy.double())
     actual = convgrad.per_sample_grad_norm(x, weight, dy)
     torch.testing.assert_close(actual, expected.float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.revalued
+def test_accuracy_of_equal_terms_in_very_wide_rows(device):
+    x, dy = torch.full((1, 1, 2, 10**6), 1.01), torch.ones(1, 1, 2, 10**6)
+    actual = convgrad.grad_weight(x.to(device), (1, 1, 3, 3), dy.to(device), 1, 1, engine="native")
+    assert_sum_accurate(
+        actual, lambda x, dy: reference.grad_weight(x, (1, 1, 3, 3), dy, padding=1), (x, dy), "dW"
+    )
+
+
+@pytest.mark.once
+def test_accuracy_of_equal_terms_when_most_taps_fall_on_padding():
+    x, w = torch.full((1, 1, 1280), 0.9), torch.ones(1, 1, 65536)
+    actual = convgrad.conv1d(x, w, padding=32768, engine="native")
+    exact = torch.full(actual.shape, 1280 * x.max().item(), dtype=torch.float64)
+    assert_within_bound(actual, exact, exact, C * math.sqrt(1280), "output")
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8])
+@pytest.mark.parametrize("batch", [2, 5, 9])
+def test_accuracy_when_workers_share_a_samples_gradient(batch, threads, set_threads, device):
+    geometry = {"padding": 1, "groups": 1}
+    tensors = operands((batch, 5, 70, 33), 19, (2, 3), geometry, contiguous, device, torch.float32)
+    set_threads(threads)
+    results = list(kernels(*tensors, geometry))
+    set_threads(1)
+    for index, result in enumerate(results):
+        assert_sum_accurate(*result, f"result {index}")

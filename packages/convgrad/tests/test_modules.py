@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.nn.utils.parametrizations import weight_norm
 
 import convgrad
@@ -151,6 +152,7 @@ def test_a_plain_subclass_is_converted_and_stays_itself():
 
 def test_a_lazy_module_becomes_ours():
     layer, x = convgrad.convert(nn.LazyConv2d(4, 3), engine="torch"), torch.randn(1, 2, 4, 4)
+    convgrad.convert(nn.Sequential(layer))
     assert runs_on_convgrad(layer, x)
     assert (type(layer), layer.engine) == (convgrad.Conv2d, "torch")
     assert nn.LazyConv2d.cls_to_become is nn.Conv2d
@@ -168,3 +170,27 @@ def test_a_converted_model_compiles_whole():
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(step(compiled, x), step(model, x))
+
+
+def test_padding_that_was_edited_to_wrap_one_axis():
+    theirs = nn.Conv2d(2, 2, 3, padding=1, padding_mode="circular").double()
+    theirs._reversed_padding_repeated_twice = (2, 1, 0, 0)
+    ours, x = convgrad.convert(copy.deepcopy(theirs)), torch.randn(2, 2, 6, 6).double()
+    torch.testing.assert_close(step(ours, x), step(theirs, x))
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), theirs(x))
+
+
+def test_convert_leaves_another_engine_alone():
+    layer = nn.Conv1d(2, 2, 3)
+    layer.engine = "diesel"
+    assert type(convgrad.convert(layer, engine="native")) is nn.Conv1d
+    assert layer.engine == "diesel"
+
+
+def test_expanded_weights_still_give_per_sample_gradients():
+    layer, x = convgrad.Conv2d(2, 3, 3), torch.randn(4, 2, 5, 5)
+    call_for_per_sample_grads(layer)(x).sum().backward()
+    expected = convgrad.per_sample_grad_weight(x, layer.weight.shape, torch.ones(4, 3, 3, 3))
+    torch.testing.assert_close(layer.weight.grad_sample, expected)

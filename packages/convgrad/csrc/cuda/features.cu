@@ -77,7 +77,8 @@ struct Job {
 };
 
 template <class T, int Rows>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) correlate(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    correlate(const __grid_constant__ Job job) {
   using Acc = Accumulator<T>;
   Acc* const patch = cuda::shared_memory<Acc>();
   Acc* const kernel = patch + job.patch.elements();

@@ -38,7 +38,8 @@ __device__ __forceinline__ double block_total(double value) {
 }
 
 template <class T, int Rows>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) correlate(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    correlate(const __grid_constant__ Job job) {
   using Acc = Accumulator<T>;
   Acc* const patch = cuda::shared_memory<Acc>();
   Acc* const tile = patch + job.patch.elements();

@@ -5,7 +5,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import wraps
+from contextlib import nullcontext
+from functools import lru_cache, wraps
 from typing import Any
 
 import torch
@@ -23,21 +24,22 @@ from ._tensors import empty
 _convolution_backward = torch.ops.aten.convolution_backward.default
 
 
-def _without_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Dtypes are settled by now, and a float32 tensor may be one that was widened on purpose."""
+def _kernel(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Makes a function of torch's ops behave like one compiled kernel."""
 
     @wraps(function)
     def wrapper(first: Tensor, *rest: Any) -> Tensor:
         device = first.device.type
-        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-            return function(first, *rest)
-        with torch.autocast(device, enabled=False):
-            return function(first, *rest)
+        # Dtypes are settled by now, and a float32 tensor may be one that was widened on purpose.
+        casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if casts else nullcontext():
+            # Autograd would forbid changing a view in place, and ATen's 1-D results are views.
+            return function(first, *rest).detach()
 
     return wrapper
 
 
-@_without_autocast
+@_kernel
 def output(
     input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, channels_last: bool
 ) -> Tensor:
@@ -47,11 +49,12 @@ def output(
     options = _options(geometry)
     if _sums_narrowly(input, weight, options):
         input, weight, bias = input.float(), weight.float(), None if bias is None else bias.float()
-    result = torch.convolution(input, _laid_out(weight, channels_last), bias, *options)
+    input, weight = _laid_out(input, channels_last), _laid_out(weight, channels_last)
+    result = torch.convolution(input, weight, bias, *options)
     return _laid_out(result, channels_last, dtype)
 
 
-@_without_autocast
+@_kernel
 def grad_input(
     grad_output: Tensor,
     weight: Tensor,
@@ -63,14 +66,15 @@ def grad_input(
     dtype, arguments = weight.dtype, (grad_output, weight, bias, size, geometry, channels_last)
     if not _can_pad(geometry):
         return grad_input_through_padding(grad_input, *arguments)
+    grad_output, weight = _laid_out(grad_output, channels_last), _laid_out(weight, channels_last)
     options = _options(geometry)
     if bias is None:
         shape = len(grad_output), weight.shape[1] * geometry.groups, *size
         input = _stand_in(shape, grad_output, channels_last)
         if _sums_narrowly(input, weight, options):
             return grad_input(grad_output.float(), weight.float(), *arguments[2:]).to(dtype)
-        operands = grad_output, input, _laid_out(weight, channels_last), None
-        result, _, _ = _convolution_backward(*operands, *options, (True, False, False))
+        needs = True, False, False
+        result, _, _ = _convolution_backward(grad_output, input, weight, None, *options, needs)
         return _laid_out(result, channels_last)
 
     # Only as a transposed convolution does ATen add a bias before it rounds.
@@ -80,11 +84,11 @@ def grad_input(
     options = stride, padding, dilation, True, unread, groups
     if _sums_narrowly(grad_output, weight, options):
         grad_output, weight, bias = grad_output.float(), weight.float(), bias.float()
-    result = torch.convolution(grad_output, _laid_out(weight, channels_last), bias, *options)
+    result = torch.convolution(grad_output, weight, bias, *options)
     return _laid_out(result, channels_last, dtype)
 
 
-@_without_autocast
+@_kernel
 def grad_weight(
     grad_output: Tensor,
     input: Tensor,
@@ -104,7 +108,7 @@ def grad_weight(
     return result
 
 
-@_without_autocast
+@_kernel
 def grad_weight_norm(
     grad_output: Tensor, input: Tensor, kernel_size: Shape, geometry: Geometry
 ) -> Tensor:
@@ -117,7 +121,7 @@ def grad_weight_norm(
     return torch.cat(norms).to(wide)
 
 
-@_without_autocast
+@_kernel
 def grad_bias(grad_output: Tensor, sets: int) -> Tensor:
     wide = torch.promote_types(grad_output.dtype, torch.float32)
     sums = grad_output.unflatten(0, (sets, -1)).sum(
@@ -132,12 +136,13 @@ def _summed_grad_weight(
     if not _can_pad(geometry):
         input, geometry = pad(input, geometry), geometry.without_padding()
     shape = grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
-    weight, options = empty(shape, input, is_channels_last(input)), _options(geometry)
+    channels_last = is_channels_last(input)
+    grad_output, input = _laid_out(grad_output, channels_last), _laid_out(input, channels_last)
+    weight, options = empty(shape, input, channels_last), _options(geometry)
     if _sums_narrowly(input, weight, options):
         grad_output, input, weight = grad_output.float(), input.float(), weight.float()
-    return _convolution_backward(grad_output, input, weight, None, *options, (False, True, False))[
-        1
-    ]
+    needs = False, True, False
+    return _convolution_backward(grad_output, input, weight, None, *options, needs)[1]
 
 
 def _set_gradients(
@@ -184,11 +189,20 @@ def _stand_in(shape: Shape, lender: Tensor, channels_last: bool) -> Tensor:
     """For ATen to read a shape and a layout from. It would fill a copy of an expanded tensor."""
     if lender.untyped_storage().nbytes() < math.prod(shape) * lender.itemsize:
         return empty(shape, lender, channels_last)
-    if not channels_last:
-        return lender.as_strided((math.prod(shape),), (1,), 0).view(shape)
-    return _stand_in((shape[0], *shape[2:], shape[1]), lender, False).movedim(-1, 1)
+    return lender.as_strided(shape, _strides(shape, channels_last), 0)
 
 
 def _laid_out(tensor: Tensor, channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
+    """With the format's exact strides, even where a size is 1: oneDNN can misread any others."""
     tensor = tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)
-    return tensor.contiguous(memory_format=memory_format(channels_last, tensor.dim()))
+    strides = _strides(tensor.shape, channels_last)
+    if tensor.stride() == strides:
+        return tensor
+    tensor = tensor.contiguous(memory_format=memory_format(channels_last, tensor.dim()))
+    return tensor.as_strided(tensor.shape, strides)
+
+
+@lru_cache(maxsize=4096)
+def _strides(shape: Shape, channels_last: bool) -> tuple[int, ...]:
+    layout = memory_format(channels_last, len(shape))
+    return torch.empty(shape, device="meta", memory_format=layout).stride()

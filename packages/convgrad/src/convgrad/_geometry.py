@@ -18,6 +18,12 @@ PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 LARGEST = 2**30
 
 
+class Sides(NamedTuple):
+    """Padding that may be uneven: before each axis, then after each."""
+
+    each: Any
+
+
 class Geometry(NamedTuple):
     stride: Sequence[int]
     padding: Sequence[int]
@@ -45,10 +51,12 @@ class Geometry(NamedTuple):
         return Geometry(self.stride, [0] * len(self.padding), self.dilation, self.groups, "zeros")
 
 
-def per_axis(value: Any, name: str, dims: int, least: int) -> tuple[int, ...]:
+def per_axis(
+    value: Any, name: str, dims: int, least: int, most: int | None = LARGEST
+) -> tuple[int, ...]:
     # Like torch, this takes a sequence of one for all the axes.
     value = value[0] if isinstance(value, (tuple, list)) and len(value) == 1 else value
-    return ints(value, name, dims, least, LARGEST, f"a sequence of {dims}")
+    return ints(value, name, dims, least, most, f"a sequence of {dims}")
 
 
 def make_geometry(
@@ -65,14 +73,16 @@ def make_geometry(
     dilations = per_axis(dilation, "dilation", dims, 1)
     if isinstance(groups, (tuple, list)):
         raise TypeError(f"groups must be an int, but is {groups!r}")
-    (groups,) = ints(groups, "groups", 1, 1, 2**62, "another kind of integer")
+    (groups,) = ints(groups, "groups", 1, 1, None, "another kind of integer")
     if padding_mode not in PADDING_MODES:
         raise ValueError(f"padding_mode must be one of {PADDING_MODES}, but is {padding_mode!r}")
     if transposed and padding_mode != "zeros":
         raise ValueError(f"padding_mode must be 'zeros' if transposed, but is {padding_mode!r}")
 
-    if not isinstance(padding, str):
-        pads = per_axis(padding, "padding", dims, 0) * 2
+    if isinstance(padding, Sides):
+        pads = ints(padding.each, "padding", 2 * dims, 0, None, "one for each side")
+    elif not isinstance(padding, str):
+        pads = per_axis(padding, "padding", dims, 0, None) * 2
     elif padding == "valid":
         pads = (0,) * (2 * dims)
     elif padding != "same":
@@ -143,7 +153,8 @@ def check_op_arguments(input_size: Shape, weight_size: Shape, geometry: Geometry
         raise ValueError(f"{input_size} and {weight_size} are not the shapes of a convolution")
     if (len(weight_size) - 2, len(stride), len(dilation), len(padding) / 2) != (dims,) * 4:
         raise ValueError(f"{geometry} and a weight of {weight_size} are not {dims}-dimensional")
-    make_geometry(weight_size, stride, padding[:dims], dilation, groups, padding_mode)
+    make_geometry(weight_size, stride, 0, dilation, groups, padding_mode)
+    per_axis(padding[:dims], "padding", dims, 0)
     per_axis(padding[dims:], "padding", dims, -LARGEST if padding_mode == "zeros" else 0)
 
 

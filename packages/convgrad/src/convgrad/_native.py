@@ -59,16 +59,16 @@ def grad_bias(grad_output: Tensor, sets: int) -> Tensor:
     return _grad_bias(grad_output, sets)
 
 
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("convgrad's _native ops are internal: differentiate its functions")
+
+
 class _Kernel(Operator):
+    backward = jvp = vmap = staticmethod(_refuse)
+
     @staticmethod
     def save(*_: Any) -> None:
         pass
-
-    @staticmethod
-    def backward(*_: Any) -> NoReturn:
-        raise RuntimeError("convgrad's _native ops are internal: differentiate its functions")
-
-    jvp = vmap = backward
 
 
 class _Output(_Kernel):

@@ -17,7 +17,7 @@ from torch import Tensor
 from gradops_utils import BuildInfo, Context, Operator
 from gradops_utils.arguments import is_channels_last
 
-from . import _dispatch
+from . import _dispatch, _flops
 from ._geometry import Geometry
 from ._groups import groups_to_sets, sets_to_groups
 from ._native import extension as _extension
@@ -71,6 +71,8 @@ class _Features(_Routed):
         shape, features = features.shape[:2], features.flatten(0, 1)
         if weight.dim() == features.dim():
             return op(features, weight, bias, *options).unflatten(0, shape)
+        if size == 0:
+            raise ValueError("vmap needs at least one weight, but the batch of them is empty")
         *head, groups, padding_mode, engine, channels_last = options
         result = op(
             sets_to_groups(features, size),
@@ -262,3 +264,4 @@ grad_input = _extension.define(GradInput)
 grad_weight = _extension.define(GradWeight)
 grad_weight_norm = _extension.define(GradWeightNorm)
 grad_bias = _extension.define(GradBias)
+_flops.register()

@@ -19,8 +19,8 @@ def pad(input: Tensor, geometry: Geometry) -> Tensor:
     pads, mode = geometry.pads(), geometry.padding_mode
     flat = [max(n, 0) for pair in reversed(pads) for n in pair]
     if mode == "zeros":
-        kept = map(slice, geometry.padded_size(input.shape[2:]))
-        return F.pad(input, flat)[(..., *kept)]
+        kept = *input.shape[:2], *geometry.padded_size(input.shape[2:])
+        return F.pad(input, flat)[tuple(map(slice, kept))]
     if mode != "circular":
         return F.pad(input, flat, mode)
     # Torch's own wraps only once, and forgets the memory format.

@@ -97,7 +97,7 @@ def check_rank(shape: Shape, name: str) -> None:
 def as_shape(value: Any, name: str) -> Shape:
     """Symbolic sizes stay symbolic."""
     try:
-        shape = [n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in value]
+        shape: Any = [n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in value]
     except TypeError:
         raise TypeError(f"{name} must be a sequence of ints, but is {value!r}") from None
     for n in shape:

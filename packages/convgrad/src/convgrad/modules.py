@@ -7,10 +7,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradops_utils._torch_internals import is_expanded_weight
+
+from ._geometry import Padding, Sides
 from ._routing import Engine, check_engine
 from .functional import conv, conv_transpose
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
+
+
+def padding_of(layer: Any) -> Padding:
+    """In a non-zero mode torch reads another attribute, which people edit to wrap just one axis."""
+    if layer.padding_mode == "zeros":
+        return layer.padding
+    reverse = layer._reversed_padding_repeated_twice
+    return Sides((*reverse[-2::-2], *reverse[::-2]))
 
 
 class _Convolution:
@@ -33,7 +44,10 @@ class _Convolution:
 
 class _Ordinary(_Convolution):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        geometry = self.stride, self.padding, self.dilation, self.groups, self.padding_mode
+        # Under `call_for_per_sample_grads`, the weight knows no function but torch's.
+        if is_expanded_weight(weight) or is_expanded_weight(bias):
+            return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
+        geometry = self.stride, padding_of(self), self.dilation, self.groups, self.padding_mode
         return conv(len(self.kernel_size), input, weight, bias, *geometry, self.engine)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _ops
 from ._problem import Problem
 from .gradients import weight_problem
-from .modules import COUNTERPARTS
+from .modules import COUNTERPARTS, padding_of
 
 __all__ = ["register"]
 
@@ -55,7 +55,7 @@ def _norms(layer: Any, activations: list[Tensor], backprops: Tensor) -> dict[Ten
 
 def _problem(layer: Any, activations: list[Tensor], backprops: Tensor) -> tuple[Problem, Tensor]:
     _check_batched(layer, backprops)
-    geometry = layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
+    geometry = layer.stride, padding_of(layer), layer.dilation, layer.groups, layer.padding_mode
     # Under autocast, the activations were recorded before the cast.
     input = activations[0].to(backprops.dtype)
     with torch.autocast(backprops.device.type, enabled=False):
@@ -76,4 +76,4 @@ def _check_batched(layer: Any, backprops: Tensor) -> None:
 
 
 def _engine(layer: Any) -> str:
-    return layer.engine if isinstance(layer, tuple(COUNTERPARTS.values())) else "auto"
+    return getattr(layer, "engine", "auto")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.nn.utils._expanded_weights.expanded_weights_impl import ExpandedWeight
 
 OpOverload = torch._ops.OpOverload
 KeySet = torch._C.DispatchKeySet
@@ -82,9 +83,13 @@ def onednn_takes_bfloat16() -> bool:
 
 def runs_on_onednn(*convolution_args: Any) -> bool:
     """Whether torch would hand `aten.convolution` of these arguments to oneDNN."""
-    chosen = torch._C._select_conv_backend(*convolution_args)
+    chosen: Any = torch._C._select_conv_backend(*convolution_args)
     # The next value is its transposed kind, which has no name in Python.
-    return int(chosen) - int(torch._C._ConvBackend.Mkldnn) in (0, 1)
+    return int(chosen) - int(type(chosen).Mkldnn) in (0, 1)
+
+
+def is_expanded_weight(tensor: Any) -> bool:
+    return isinstance(tensor, ExpandedWeight)
 
 
 def is_wanted(node: Any) -> bool:

@@ -27,18 +27,25 @@ IntOrPair = int | Sequence[int]
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
-def ints(value: Any, name: str, count: int, least: int, most: int, form: str) -> tuple[int, ...]:
-    """An int, or `count` of them, as a tuple. `form` describes the latter in errors."""
+def ints(
+    value: Any, name: str, count: int, least: int, most: int | None, form: str
+) -> tuple[int, ...]:
+    """An int, or `count` of them, as a tuple. `form` describes the latter in errors.
+
+    With no `most`, a symbolic int stays symbolic, and is free of any upper bound.
+    """
     items = value if isinstance(value, (tuple, list)) else (value,) * count
     if len(items) != count:
         raise ValueError(f"{name} must be an int or {form}, but is {value!r}")
+    kept = (int, torch.SymInt) if most is None else ()
     try:
-        numbers = tuple([operator.index(item) for item in items])
+        numbers: Any = tuple([n if isinstance(n, kept) else operator.index(n) for n in items])
     except TypeError:
         raise TypeError(f"{name} must be an int or {form}, but is {value!r}") from None
     for number in numbers:
-        if not least <= number <= most:
-            raise ValueError(f"{name} must be from {least} to {most}, but is {value!r}")
+        if number < least or (most is not None and number > most):
+            limits = f"at least {least}" if most is None else f"from {least} to {most}"
+            raise ValueError(f"{name} must be {limits}, but is {value!r}")
     return numbers
 
 

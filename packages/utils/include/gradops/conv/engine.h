@@ -1,7 +1,8 @@
 // Convolution on the CPU, for any geometry, dtype and strides, as implicit matrix products.
 //
 // A task packs a padded patch of its source, small enough for the L2 cache, and hands cpu/gemm.h
-// two tables of offsets into it: where each pixel's window starts, and where each tap lies.
+// two tables of offsets into it: where each pixel's window starts, and where each tap lies. plan.h
+// decides what the vector lanes hold, and when a cheaper form of that product applies.
 #pragma once
 
 #include <gradops/conv/problem.h>

@@ -45,8 +45,7 @@ class Correlation {
         boxes_(plan.boxes(channels_, plan.chunks())),
         patch_(plan, boxes_.extent()),
         weights_(plan, weights, bias),
-        run_(cpu::longest_run(double(weights.size[kSourceChannel]) * weights.size[kDepth] *
-                              weights.size[kHeight] * weights.size[kWidth] / volume(periods_))) {}
+        run_(cpu::longest_run(weights.size[kSourceChannel] * unpadded_taps(plan.stencil))) {}
 
   void run() const {
     if (plan_.lanes == Lanes::kPixels) return along_pixels();

@@ -1,3 +1,4 @@
+// The last step of per-set norms.
 #pragma once
 
 #include <gradops/core/view.h>

@@ -40,7 +40,7 @@ struct Source {
   Source(const Convolution& p, bool transposed) : view(transposed ? p.output : p.input) {
     for (int dim = 0; dim < 3; ++dim) {
       const Axis& axis = p.axis[dim];
-      origin[dim] = Walk(axis, transposed).least_shift;
+      origin[dim] = Walk{axis, transposed}.least_shift;
       dilation[dim] = axis.dilation, kernel[dim] = axis.kernel;
     }
   }
@@ -210,6 +210,11 @@ bool suits_features(const Convolution& p) {
 }
 
 bool suits_weights(const Convolution& p) {
+  // A lane adds up its share of a strip's width in a row, which the accuracy bound must allow.
+  const int64_t width = p.axis[2].output;
+  if (width / lanes_of(p.input.dtype) > longest_run(double(width) * p.axis[1].output) / 2)
+    return false;
+
   // A column of taps takes at least the latency of a sum, and starts anew with each strip.
   constexpr double kLatency = 4, kStart = 30;
   const Axis& rows = p.axis[1];
@@ -235,7 +240,7 @@ void write_features(const Convolution& p, bool transposed) {
     columns.push_back({source.shift(0, tap[1]), source.shift(2, tap[3]),
                        tap[1] * weight.stride[2] + tap[3] * weight.stride[4]});
   });
-  const size_t run = longest_run(p.taps()) / source.kernel[1];
+  const size_t run = longest_run(unpadded_taps(make_stencil(p, 1, transposed))) / source.kernel[1];
 
   const Index extent{job.target.size[0], p.groups, job.target.size[2], int64_t(strips.size())};
   const int64_t workers = workers_of(p), tasks = volume(extent);

@@ -7,6 +7,8 @@ namespace {
 
 // With fewer, the weights would be read for too little work.
 constexpr int64_t kFewestSteps = 64;
+// Unless even those take more than this, as with a huge stride.
+constexpr int64_t kMostBytes = 8 << 20;
 
 // Starting a row of a patch costs as much as copying this many pixels.
 constexpr double kRowCost = 24;
@@ -24,8 +26,8 @@ double packing_cost(const Stencil& stencil, const Index& extent) {
 }  // namespace
 
 Stencil make_stencil(const Convolution& p, int64_t batch, bool transposed) {
-  return {Walk({batch, batch}, transposed), Walk(p.axis[0], transposed),
-          Walk(p.axis[1], transposed), Walk(p.axis[2], transposed)};
+  return {Walk{{batch, batch}, transposed}, Walk{p.axis[0], transposed},
+          Walk{p.axis[1], transposed}, Walk{p.axis[2], transposed}};
 }
 
 Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, const Index& tile,
@@ -41,7 +43,10 @@ Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes,
     return patch + target;
   };
 
-  while (volume(extent_) > kFewestSteps * tile[3] &&
+  const auto fewest_steps = [&] {
+    return bytes() > kMostBytes ? volume(tile) : kFewestSteps * tile[3];
+  };
+  while (volume(extent_) > fewest_steps() &&
          (bytes() > kBoxBytes || !shares_evenly(count() * repeats, workers))) {
     Index best;
     double least = std::numeric_limits<double>::infinity();

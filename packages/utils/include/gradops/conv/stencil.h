@@ -12,24 +12,24 @@ namespace gradops::conv {
 //   source[j * stride + shift(t)]  to  target[j * period + phase(t)].
 //
 // So the input gradient of a strided convolution is an ordinary convolution for each phase.
-class Walk {
- public:
-  Walk(const Axis& axis, bool transposed)
-      : sources(transposed ? axis.output : axis.input),
-        targets(transposed ? axis.input : axis.output),
-        taps(axis.kernel),
-        stride(transposed ? 1 : axis.stride),
-        period(transposed ? axis.stride : 1),
-        steps(ceil_div(targets, period)),
-        mode(axis.mode),
-        axis_(axis),
-        transposed_(transposed),
-        least_shift(lesser(shift(0), shift(taps - 1))),
-        halo(greater(shift(0), shift(taps - 1)) - least_shift) {}
+struct Walk {
+  Axis axis;
+  bool transposed;
 
+  int64_t sources = transposed ? axis.output : axis.input;
+  int64_t targets = transposed ? axis.input : axis.output;
+  int64_t taps = axis.kernel;
+  int64_t stride = transposed ? 1 : axis.stride;
+  int64_t period = transposed ? axis.stride : 1;
+  int64_t steps = ceil_div(targets, period);
+  int64_t least_shift = lesser(shift(0), shift(taps - 1));
+  int64_t halo = greater(shift(0), shift(taps - 1)) - least_shift;
+  PadMode mode = axis.mode;
+
+  int64_t offset(int64_t tap) const { return tap * axis.dilation - axis.padding; }
   int64_t phase(int64_t tap) const { return period > 1 ? floor_mod(offset(tap), period) : 0; }
   int64_t shift(int64_t tap) const {
-    return transposed_ ? -floor_div(offset(tap), period) : offset(tap);
+    return transposed ? -floor_div(offset(tap), period) : offset(tap);
   }
 
   // A patch for `count` steps holds the span of positions that they read. If most of that would go
@@ -40,27 +40,15 @@ class Walk {
 
   // Taps `tap_spacing` apart read what steps `step_spacing` apart do, so each kind makes lines that
   // a window can slide along. With both a stride and a dilation, lines would be too short.
-  bool has_lines() const { return axis_.stride == 1 || axis_.dilation == 1; }
-  int64_t tap_spacing() const { return transposed_ ? -axis_.stride : axis_.stride; }
-  int64_t step_spacing() const { return axis_.dilation; }
-  int64_t longest_line() const { return ceil_div(taps, axis_.stride); }
+  bool has_lines() const { return axis.stride == 1 || axis.dilation == 1; }
+  int64_t tap_spacing() const { return transposed ? -axis.stride : axis.stride; }
+  int64_t step_spacing() const { return axis.dilation; }
+  int64_t longest_line() const { return ceil_div(taps, axis.stride); }
   // The length of the line that starts at `tap`, if lines are cut at `limit`. 0 if none does.
   int64_t line_from(int64_t tap, int64_t limit) const {
-    const int64_t behind = transposed_ ? taps - 1 - tap : tap;
-    return behind / axis_.stride % limit ? 0 : lesser(ceil_div(taps - behind, axis_.stride), limit);
+    const int64_t behind = transposed ? taps - 1 - tap : tap;
+    return behind / axis.stride % limit ? 0 : lesser(ceil_div(taps - behind, axis.stride), limit);
   }
-
-  int64_t sources, targets, taps, stride, period, steps;
-  PadMode mode;
-
- private:
-  int64_t offset(int64_t tap) const { return tap * axis_.dilation - axis_.padding; }
-
-  Axis axis_;
-  bool transposed_;
-
- public:
-  int64_t least_shift, halo;
 };
 
 // The batch is an axis too, with one tap.
@@ -69,6 +57,16 @@ using Stencil = std::array<Walk, kAxes>;
 using Index = std::array<int64_t, kAxes>;
 
 Stencil make_stencil(const Convolution& p, int64_t batch, bool transposed);
+
+// About the most that a target sums, beside those that fall on zeros.
+inline double unpadded_taps(const Stencil& stencil) {
+  double taps = 1;
+  for (const Walk& walk : stencil) {
+    const int64_t all = ceil_div(walk.taps, walk.period);
+    taps *= walk.mode == PadMode::kZeros ? lesser(all, walk.sources) : all;
+  }
+  return taps;
+}
 
 inline int64_t volume(const Index& extent) { return extent[0] * extent[1] * extent[2] * extent[3]; }
 

@@ -2,12 +2,12 @@
 #include <gradops/conv/engine.h>
 #include <gradops/conv/norms.h>
 #include <gradops/conv/planes.h>
+#include <gradops/conv/split_sums.h>
 #include <gradops/conv/tables.h>
 #include <gradops/conv/winograd.h>
 #include <gradops/cpu/gemm.h>
 
 #include <algorithm>
-#include <numeric>
 
 namespace gradops::conv {
 namespace {
@@ -31,14 +31,6 @@ struct Operands {
   bool accumulate;
 };
 
-void add(const Blocked& from, const Blocked& to, int64_t count) {
-  dispatch_accumulator(to.dtype, [&]<class T>(T) {
-    const T* const terms = from.at<T>();
-    T* const sums = to.at<T>();
-    for (int64_t k = 0; k < count; ++k) sums[k] += terms[k];
-  });
-}
-
 class WeightGradient {
  public:
   explicit WeightGradient(const Convolution& p)
@@ -46,15 +38,11 @@ class WeightGradient {
         plan_(make_stencil(p, p.set_size(), false), p.input, p.output, p.groups, true),
         piece_channels_(choose_piece_channels()),
         boxes_(plan_.boxes(piece_channels_, pieces())),
-        // With too few pieces for the workers, each piece's boxes are shared out too.
-        shares_(shares_evenly(pieces(), plan_.workers)
-                    ? 1
-                    : lesser(plan_.workers / std::gcd(pieces(), plan_.workers), boxes_.count())),
         run_(lesser(cpu::longest_run(terms()), kRunBytes / panel_bytes())),
         patch_(plan_, boxes_.extent()),
         tiles_(plan_.target_buffer(boxes_.extent(), piece_channels_)),
-        sums_(make_sums(shares_ > 1 ? pieces() * shares_ : plan_.workers)),
-        subtotals_(make_sums(boxes_per_subtotal() < boxes_.count() ? plan_.workers : 0)) {}
+        sums_(pieces(), boxes_.count(), boxes_per_subtotal(), plan_.workers,
+              [this](int64_t copies) { return make_sums(copies); }) {}
 
   int64_t pieces() const { return p_.sets * plan_.chunks() * channel_parts(); }
   int64_t groups_in(const Piece& piece) const { return plan_.groups_in(piece.chunk); }
@@ -79,7 +67,7 @@ class WeightGradient {
 
     if (plan_.winograd) {
       const Winograd winograd(plan_, patch_, piece_channels_, sums_.layout());
-      sum_shares(finish_piece, [&](const Operands& o, cpu::Lookahead& ahead) {
+      sum_boxes(finish_piece, [&](const Operands& o, cpu::Lookahead& ahead) {
         winograd.write_weights(o.worker, o.patch, o.gradient, o.sums, o.accumulate, run_, ahead);
       });
     } else if (plan_.slides) {
@@ -87,16 +75,6 @@ class WeightGradient {
     } else {
       sum_by_tables<cpu::Row, cpu::Term>(finish_piece);
     }
-
-    if (shares_ == 1) return;
-    const int64_t workers = cpu::workers_for(pieces() * sums_.elements());
-    cpu::parallel_for(workers, pieces(), [&](int64_t, int64_t index) {
-      const Blocked sums = sums_[index * shares_];
-      for (int64_t share = 1; share < shares_; ++share) {
-        add(sums_[index * shares_ + share], sums, sums_.elements());
-      }
-      finish_piece(index, sums);
-    });
   }
 
  private:
@@ -154,7 +132,7 @@ class WeightGradient {
     PixelTable<Term> pixels(
         patch_, axis_strides(plan_.is_target_in_place() ? plan_.target : tiles_.layout()),
         plan_.workers);
-    sum_shares(finish, [&](const Operands& operands, cpu::Lookahead& ahead) {
+    sum_boxes(finish, [&](const Operands& operands, cpu::Lookahead& ahead) {
       cpu::multiply(product(operands, taps, pixels.of(operands.worker, operands.box.extent)),
                     ahead);
     });
@@ -192,13 +170,11 @@ class WeightGradient {
             .accumulate = o.accumulate};
   }
 
-  // Sums each share of each piece, and finishes the pieces that have only one.
   template <class F, class M>
-  void sum_shares(F&& finish, M&& multiply) const {
-    const int64_t boxes = boxes_.count(), period = boxes_per_subtotal();
+  void sum_boxes(F&& finish, M&& multiply) const {
+    const int64_t boxes = boxes_.count();
     const Forecast forecast(plan_, pieces() * boxes, patch_.reach(input_of(piece(0)), boxes_[0]),
                             gradient_of(piece(0), boxes_[0]));
-    // Boxes are counted through all the pieces.
     const auto look_to = [&](int64_t count) {
       if (count == pieces() * boxes) return cpu::Lookahead();
       const Piece next = piece(count / boxes);
@@ -206,26 +182,17 @@ class WeightGradient {
       return forecast(patch_.reach(input_of(next), box), gradient_of(next, box));
     };
 
-    cpu::parallel_for(plan_.workers, pieces() * shares_, [&](int64_t worker, int64_t task) {
-      const int64_t index = task / shares_, share = task % shares_;
-      const int64_t begin = boxes * share / shares_, end = boxes * (share + 1) / shares_;
-      const Blocked sums = sums_[shares_ > 1 ? task : worker];
-      for (int64_t first = begin; first < end; first += period) {
-        const Blocked subtotal = first == begin ? sums : subtotals_[worker];
-        for (int64_t k = first; k < lesser(first + period, end); ++k) {
-          cpu::Lookahead ahead = look_to(index * boxes + k + 1);
-          const Operands all = load(worker, piece(index), boxes_[k], subtotal, k > first);
-          for (int64_t block = 0; block < all.gradient.size[kBlock]; ++block) {
-            multiply({worker, all.box, all.patch.slice(kBlock, block, 1),
-                      all.gradient.slice(kBlock, block, 1), all.sums.slice(kBlock, block, 1),
-                      all.accumulate},
-                     ahead);
-          }
-        }
-        if (first > begin) add(subtotal, sums, sums_.elements());
+    const auto add_box = [&](int64_t worker, int64_t count, const Blocked& sums, bool accumulate) {
+      cpu::Lookahead ahead = look_to(count + 1);
+      const Operands all =
+          load(worker, piece(count / boxes), boxes_[count % boxes], sums, accumulate);
+      for (int64_t block = 0; block < all.gradient.size[kBlock]; ++block) {
+        multiply({worker, all.box, all.patch.slice(kBlock, block, 1),
+                  all.gradient.slice(kBlock, block, 1), sums.slice(kBlock, block, 1), accumulate},
+                 ahead);
       }
-      if (shares_ == 1) finish(index, sums);
-    });
+    };
+    sums_.run(add_box, finish);
   }
 
   Operands load(int64_t worker, const Piece& piece, const Box& box, const Blocked& sums,
@@ -246,9 +213,10 @@ class WeightGradient {
   Plan plan_;
   int64_t piece_channels_;
   Boxes boxes_;
-  int64_t shares_, run_;
+  int64_t run_;
   Patch patch_;
-  Buffer tiles_, sums_, subtotals_;
+  Buffer tiles_;
+  SplitSums sums_;
 };
 
 }  // namespace
