@@ -64,6 +64,7 @@ GROUPS = [
     Group("per-sample norms", [per_sample(each, norms=True) for each in PER_SAMPLE], target=2),
     Group("forward", [*map(forward, GROUPED[:6])]),
     Group("other gradients", [*map(gradients, OTHER)]),
+    Group("call overhead", [kind(Layer((2, 16, 8, 8), 16, 3)) for kind in (forward, gradients)]),
 ]
 
 if __name__ == "__main__":

@@ -69,6 +69,9 @@ def _on_cpu(job: Job) -> ModuleType:
         return _native
     if (job.outputs if job.result == "output" else job.inputs) <= 4:
         return _native
+    # Setting oneDNN up would take longer than the work.
+    if math.prod(job.output) * math.prod(job.weight[1:]) <= 2**23:
+        return _native
     if is_bfloat16:
         return _aten
     return _native if _suits_winograd(job) or job.geometry.padding_mode != "zeros" else _aten
@@ -90,7 +93,7 @@ def _has_small_grams(job: Job) -> bool:
     """Compares float32 multiplications, with what `_gram` does besides counted as channels."""
     pixels, taps = math.prod(job.output[2:]), math.prod(job.weight[2:])
     padded = math.prod(job.geometry.padded_size(job.input[2:]))
-    grams = 4 * (padded**2 * (job.inputs + 64) + pixels**2 * (job.outputs + 64))
+    grams = 5 * (padded**2 * (job.inputs + 64) + pixels**2 * (job.outputs + 64))
     overhead = 3e7 / max(job.output[0] * job.geometry.groups, 1)
     return grams + overhead < (pixels + 16) * taps * job.inputs * job.outputs
 
