@@ -74,7 +74,12 @@ def _on_cpu(job: Job) -> ModuleType:
         return _native
     if is_bfloat16:
         return _aten
-    return _native if _suits_winograd(job) or job.geometry.padding_mode != "zeros" else _aten
+    if _suits_winograd(job) or job.geometry.padding_mode != "zeros":
+        return _native
+    # Both now multiply at about the processor's peak, while our weights stay in the L2 cache. But
+    # oneDNN first reorders contiguous tensors whole, and is slower at weight gradients.
+    is_small = len(job.weight) < 5 and job.outputs * math.prod(job.weight[1:]) <= 2**18
+    return _native if is_small and (job.result == "grad_weight" or not job.channels_last) else _aten
 
 
 def _suits_winograd(job: Job) -> bool:
