@@ -1,0 +1,130 @@
+// A window is a column of outputs, and slides over the taps.
+#include <gradops/conv/planes.h>
+#include <gradops/conv/planes_shared.h>
+
+namespace gradops::conv::planes {
+namespace {
+
+// How far to prefetch beyond the rows that a window reads.
+constexpr int64_t kAheadBytes = 4096;
+
+// A column of taps: how deep and how far across it reads, and where its weights start.
+struct Taps {
+  int64_t deep, across, weight;
+};
+
+struct Features {
+  Source source;
+  View<5> target;
+  int64_t weight_step;  // Down a column.
+  int64_t ahead;        // In elements.
+};
+
+// A target plane, and one run of the columns that it sums.
+template <class T>
+struct Plane {
+  const T* source;  // At the same depth.
+  const T* weights;
+  T* target;
+  int64_t z;
+  std::span<const Taps> columns;
+  T bias;
+  bool accumulate;
+};
+
+// Takes `windows` windows of Height rows each, from row y on. `rank` rows have been done before.
+template <class T, int Height>
+void write_rows(const Features& p, const Plane<T>& plane, int64_t y, int64_t rank, int windows) {
+  using V = Vec<T>;
+  const Source& source = p.source;
+  const int64_t width = p.target.size[4], step = source.dilation[1] * p.target.stride[3];
+
+  for (; windows > 0; --windows, y += Height * source.dilation[1], rank += Height) {
+    for (int64_t x = 0; x < width; x += kLanes<V>) {
+      // In memory order, though the windows are not.
+      const auto prefetch_from = [&](const T* corner, int64_t pitch) GRADOPS_INLINE_LAMBDA {
+        const int64_t first = rank * pitch + x * Height + p.ahead;
+        unroll<ceil_div(Height * kVectorBytes, kCacheLine)>([&](auto line) GRADOPS_INLINE_LAMBDA {
+          prefetch(corner, first + line * kCacheLine / sizeof(T));
+        });
+      };
+      prefetch_from(plane.source, source.view.stride[3]);
+
+      V sums[Height] = {};
+      for (const Taps& taps : plane.columns) {
+        if (uint64_t(plane.z + taps.deep) >= uint64_t(source.view.size[2])) continue;
+        const T* weight = plane.weights + taps.weight;
+        slide(sums, source.kernel[1],
+              source.column<V>(plane.source + taps.deep * source.view.stride[2], y, x + taps.across,
+                               kLanes<V>),
+              [&, down = p.weight_step]() GRADOPS_INLINE_LAMBDA {
+                return *std::exchange(weight, opaque(weight + down)) - V{};
+              });
+      }
+
+      prefetch_from(plane.target, p.target.stride[3]);
+      const V bias = plane.bias - V{};
+      unroll<Height>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += bias; });
+      Prefix<V>(width - x).store_rows(plane.target + y * p.target.stride[3] + x, step, sums,
+                                      plane.accumulate);
+    }
+  }
+}
+
+template <class T>
+constexpr auto kWriteRows = for_each_width([]<int H>(Int<H>) { return &write_rows<T, H>; });
+
+}  // namespace
+
+bool suits_features(const Convolution& p) {
+  return is_faster(p, p.taps(),
+                   p.input.size[0] * p.groups * ceil_div(p.axis[1].output, kLongestLine));
+}
+
+void write_features(const Convolution& p, bool transposed) {
+  View<5> weight = p.weight;
+  for (int dim = 2; transposed && dim < 5; ++dim) {
+    weight = weight.slice(dim, weight.size[dim] - 1, weight.size[dim], -1);
+  }
+  const Source source(p, transposed);
+  const int64_t dilation = source.dilation[1];
+  const int64_t rows = (kWidestWindow + source.kernel[1] / 2) * dilation;
+  const Features job{source, transposed ? p.input : p.output, weight.stride[3],
+                     lesser(rows, source.view.size[3]) * source.view.stride[3] +
+                         kAheadBytes / size_of(weight.dtype)};
+  const std::vector<Strip> strips = make_strips(job.target.size[3], dilation);
+  std::vector<Taps> columns;
+  for_each_index({1, source.kernel[0], 1, source.kernel[2]}, [&](const Index& tap) {
+    columns.push_back({source.shift(0, tap[1]), source.shift(2, tap[3]),
+                       tap[1] * weight.stride[2] + tap[3] * weight.stride[4]});
+  });
+  const size_t run = longest_run(unpadded_taps(make_stencil(p, 1, transposed))) / source.kernel[1];
+
+  const Index extent{job.target.size[0], p.groups, job.target.size[2], int64_t(strips.size())};
+  const int64_t workers = workers_of(p), tasks = volume(extent);
+  dispatch_accumulator(p.input.dtype, [&]<class T>(T) {
+    run_workers(workers, [&](int64_t worker) {
+      const int64_t begin = tasks * worker / workers, end = tasks * (worker + 1) / workers;
+      Index at = index_at(begin, extent);
+      for (int64_t task = begin; task < end; ++task, advance(at, extent)) {
+        const int64_t n = at[0], channel = at[1], z = at[2];
+        const Strip strip = strips[at[3]];
+        for (size_t done = 0; done < columns.size(); done += run) {
+          const Plane<T> plane{source.view.at<const T>(n, channel, z),
+                               weight.at<const T>(channel),
+                               job.target.at<T>(n, channel, z),
+                               z,
+                               std::span(columns).subspan(done, lesser(run, columns.size() - done)),
+                               p.bias.data && !done ? *p.bias.at<const T>(channel) : 0,
+                               done > 0};
+          for_each_window_run(strip.count, [&](int height, int first, int windows) {
+            const int64_t y = strip.y + first * dilation;
+            kWriteRows<T>[height - 1](job, plane, y, strip.rank + first, windows);
+          });
+        }
+      }
+    });
+  });
+}
+
+}  // namespace gradops::conv::planes
