@@ -51,12 +51,11 @@ def test_the_cuda_library_loads_and_registers_every_op(call):
 
 @needs_cuda_torch
 def test_fake_cuda_tensors_follow_layout_and_autocast(call, monkeypatch):
-    expected = call(*map(channels_last, call.inputs()))
+    inputs = list(map(channels_last, call.inputs()))
+    expected, layouts = call(*inputs), [(tensor.shape, tensor.stride()) for tensor in inputs]
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.autocast("cuda", torch.float16):
-        layout = torch.channels_last
-        shapes = call.sample.shapes
-        output = call(*(torch.empty(s, device="cuda", memory_format=layout) for s in shapes))
+        output = call(*(torch.empty_strided(*layout, device="cuda") for layout in layouts))
     assert output.device.type == "cuda"
     assert output.dtype == (torch.float16 if call.op.autocast_lowers else torch.float32)
     assert (output.shape, output.stride()) == (expected.shape, expected.stride())
