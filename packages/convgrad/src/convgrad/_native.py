@@ -1,10 +1,13 @@
 """The native engine: the kernels behind csrc/ops.cpp, as the same five functions as `_aten.py`.
 
-Their ops run below autograd. Where a device has no kernels, the torch engine stands in.
+Their ops run below autograd. In a build without kernels for the device, the torch engine stands in.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from gradops_utils import Extension, Operator
@@ -59,6 +62,12 @@ def grad_bias(grad_output: Tensor, sets: int) -> Tensor:
     return _grad_bias(grad_output, sets)
 
 
+def _in_float64(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """ATen adds in one long run, so only this is as accurate as the kernels."""
+    wide = [arg.double() if isinstance(arg, Tensor) else arg for arg in args]
+    return function(*wide).to(args[0].dtype)
+
+
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError("convgrad's _native ops are internal: differentiate its functions")
 
@@ -79,7 +88,7 @@ class _Output(_Kernel):
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        return _aten.output(*args[:3], Geometry(*args[3:-1]), args[-1])
+        return _in_float64(_aten.output, *args[:3], Geometry(*args[3:-1]), args[-1])
 
     fake = reference
 
@@ -92,7 +101,9 @@ class _GradInput(_Kernel):
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        return _aten.grad_input(*args[:4], Geometry._make((*args[4:-1], "zeros")), args[-1])
+        return _in_float64(
+            _aten.grad_input, *args[:4], Geometry._make((*args[4:-1], "zeros")), args[-1]
+        )
 
     fake = reference
 
@@ -105,7 +116,7 @@ class _GradWeight(_Kernel):
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        return _aten.grad_weight(*args[:4], Geometry(*args[4:-1]), args[-1])
+        return _in_float64(_aten.grad_weight, *args[:4], Geometry(*args[4:-1]), args[-1])
 
     fake = reference
 
@@ -118,14 +129,15 @@ class _GradWeightNorm(_Kernel):
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        return _aten.grad_weight_norm(*args[:3], Geometry(*args[3:]))
+        wide = [tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in args[:2]]
+        return _in_float64(_aten.grad_weight_norm, *wide, args[2], Geometry(*args[3:]))
 
     fake = reference
 
 
 class _GradBias(_Kernel):
     schema = "_native_grad_bias(Tensor grad_output, int sets) -> Tensor"
-    fake = reference = staticmethod(_aten.grad_bias)
+    fake = reference = staticmethod(partial(_in_float64, _aten.grad_bias))
 
 
 _output = extension.define(_Output)
