@@ -104,7 +104,7 @@ std::pair<Convolution, Shape> describe(Sizes input, Sizes weight, const Geometry
 }
 
 int64_t total_channels(int64_t each, int64_t count, const char* name) {
-  int64_t total;
+  int64_t total = 0;
   check(count >= 0 && !__builtin_mul_overflow(each, count, &total), name,
         " is out of range: ", count);
   return total;
