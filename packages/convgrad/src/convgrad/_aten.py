@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradops_utils._torch_internals import runs_on_onednn
-from gradops_utils.arguments import is_channels_last, memory_format
+from gradops_utils.arguments import accumulator_dtype, is_channels_last, memory_format
 
 from ._chunks import samples_per_chunk
 from ._geometry import Geometry, Shape
@@ -112,7 +112,7 @@ def grad_weight(
 def grad_weight_norm(
     grad_output: Tensor, input: Tensor, kernel_size: Shape, geometry: Geometry
 ) -> Tensor:
-    batch, wide = len(input), torch.promote_types(input.dtype, torch.float32)
+    batch, wide = len(input), accumulator_dtype(input)
     # Squares leave float32's range long before the gradients do. Some devices have nothing wider.
     squares = torch.float64 if input.device.type in ("cpu", "cuda") else wide
     parts = _set_gradients(grad_output, input, kernel_size, batch, -(-batch // 4), geometry, wide)
@@ -123,7 +123,7 @@ def grad_weight_norm(
 
 @_kernel
 def grad_bias(grad_output: Tensor, sets: int) -> Tensor:
-    wide = torch.promote_types(grad_output.dtype, torch.float32)
+    wide = accumulator_dtype(grad_output)
     sums = grad_output.unflatten(0, (sets, -1)).sum(
         [1, *range(3, grad_output.dim() + 1)], dtype=wide
     )

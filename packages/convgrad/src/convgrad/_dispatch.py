@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils.arguments import check_same_device, check_tensor, is_channels_last
+from gradops_utils.arguments import (
+    accumulator_dtype,
+    check_same_device,
+    check_tensor,
+    is_channels_last,
+)
 
 from ._geometry import Geometry, Shape, check_op_arguments, output_shape
 from ._routing import Job, Result, choose
@@ -58,7 +63,7 @@ def grad_weight_norm(grad_output: Tensor, input: Tensor, kernel_size: Shape, *ta
     chosen = _plan_gradient("norm", grad_output, input.shape, shape, geometry, engine, False)
     if grad_output.numel() and input.numel():
         return chosen.grad_weight_norm(grad_output, input, kernel_size, geometry)
-    return input.new_zeros(len(input), dtype=torch.promote_types(input.dtype, torch.float32))
+    return input.new_zeros(len(input), dtype=accumulator_dtype(input))
 
 
 def grad_bias(grad_output: Tensor, sets: int, engine: str) -> Tensor:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from gradops_utils import Extension, Operator
+from gradops_utils.arguments import accumulator_dtype
 
 from . import _aten
 from ._geometry import Geometry, Shape
@@ -129,7 +129,7 @@ class _GradWeightNorm(_Kernel):
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        wide = [tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in args[:2]]
+        wide = [tensor.to(accumulator_dtype(tensor)) for tensor in args[:2]]
         return _in_float64(_aten.grad_weight_norm, *wide, args[2], Geometry(*args[3:]))
 
     fake = reference

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradops_utils import BuildInfo, Context, Operator
-from gradops_utils.arguments import is_channels_last
+from gradops_utils.arguments import accumulator_dtype, is_channels_last
 
 from . import _dispatch, _flops
 from ._geometry import Geometry
@@ -169,9 +169,7 @@ class GradWeightNorm(_Routed):
 
     @staticmethod
     def fake(grad_output: Tensor, input: Tensor, *_: Any) -> Tensor:
-        return input.new_empty(
-            input.shape[0], dtype=torch.promote_types(input.dtype, torch.float32)
-        )
+        return input.new_empty(input.shape[0], dtype=accumulator_dtype(input))
 
     @staticmethod
     def save(ctx: Context, needs: Needs, grad_output: Tensor, input: Tensor) -> None:
@@ -190,7 +188,7 @@ class GradWeightNorm(_Routed):
     def jvp(
         op: Op, primals: Sequence[Tensor], tangents: Sequence[Any], options: Sequence[Any]
     ) -> Tensor:
-        dtype = torch.promote_types(primals[0].dtype, torch.float32)
+        dtype = accumulator_dtype(primals[0])
         primals = [tensor.to(dtype) for tensor in primals]
         tangents = [None if tensor is None else tensor.to(dtype) for tensor in tangents]
         moved = Operator.jvp(per_sample_grad_weight, primals, tangents, options)

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradops_utils.arguments import is_channels_last, memory_format
+from gradops_utils.arguments import accumulator_dtype, is_channels_last, memory_format
 
 from . import reference
 from ._chunks import samples_per_chunk
@@ -43,7 +42,7 @@ def grad_input_through_padding(
     channels, padded_size = weight.shape[1] * geometry.groups, geometry.padded_size(size)
     result = empty((len(grad_output), channels, *size), weight, channels_last)
     # Folding adds, so a 16-bit gradient must not be rounded before it.
-    wide = torch.promote_types(weight.dtype, torch.float32)
+    wide = accumulator_dtype(weight)
     weight = weight.to(wide)
     sample_bytes = max(channels * math.prod(padded_size), grad_output[0].numel()) * wide.itemsize
     chunk = samples_per_chunk(sample_bytes, weight.device)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradops_utils.arguments import accumulator_dtype
+
 from . import _ops
 from ._problem import Problem
 from .gradients import weight_problem
@@ -44,7 +46,7 @@ def _gradients(layer: Any, activations: list[Tensor], backprops: Tensor) -> dict
 def _norms(layer: Any, activations: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
     """Not squared, and never rounded to 16 bits: a norm rounded down would clip too little."""
     norms = {}
-    wide = torch.promote_types(backprops.dtype, torch.float32)
+    wide = accumulator_dtype(backprops)
     if layer.weight.requires_grad:
         problem, input = _problem(layer, activations, backprops)
         norms[layer.weight] = problem.per_sample_grad_norm(input)

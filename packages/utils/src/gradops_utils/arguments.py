@@ -11,6 +11,7 @@ __all__ = [
     "KERNEL_DTYPES",
     "IntOrPair",
     "Pair",
+    "accumulator_dtype",
     "autocast_dtype",
     "check_dense",
     "check_same_device",
@@ -81,6 +82,11 @@ def check_same_device(tensor: Tensor, name: str, other: Tensor, other_name: str)
         raise ValueError(
             f"{name} must be on {other.device} like {other_name}, but is on {tensor.device}"
         )
+
+
+def accumulator_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which kernels add up its elements."""
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
