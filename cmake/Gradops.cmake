@@ -1,7 +1,8 @@
-# gradops_add_libraries(CPU <sources>... CUDA <sources>...)
+# gradops_add_libraries(CPU <sources>... CUDA <sources>... [CPU_OPS <sources>...])
 #
 # Turns csrc/ops.cpp and a package's kernels into what its loader looks for, in <package>/lib:
 # one library for each CPU instruction set, one for CUDA, and build.json, which describes them.
+# CPU_OPS are further files like ops.cpp, for ops that only the CPU has.
 
 include(${CMAKE_CURRENT_LIST_DIR}/Targets.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
@@ -12,7 +13,7 @@ file(GLOB GRADOPS_CONV_ENGINE CONFIGURE_DEPENDS
   ${GRADOPS_INCLUDE}/gradops/conv/*.cpp)
 
 function(gradops_add_libraries)
-  cmake_parse_arguments(PARSE_ARGV 0 sources "" "" "CPU;CUDA")
+  cmake_parse_arguments(PARSE_ARGV 0 sources "" "" "CPU;CPU_OPS;CUDA")
   set(destination ${PROJECT_NAME}/lib)
 
   # A library each, or the linker could merge an AVX-512 inline function into baseline code.
@@ -23,7 +24,8 @@ function(gradops_add_libraries)
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
-  gradops_target(cpu_ops OBJECT csrc/ops.cpp ${GRADOPS_INCLUDE}/gradops/torch/cpu_runtime.cpp)
+  gradops_target(cpu_ops OBJECT
+    csrc/ops.cpp ${sources_CPU_OPS} ${GRADOPS_INCLUDE}/gradops/torch/cpu_runtime.cpp)
   gradops_use_torch(cpu_ops)
   foreach(isa IN LISTS isas)
     gradops_target(${isa} MODULE ${sources_CPU} ${GRADOPS_INCLUDE}/gradops/cpu/tile.cpp)

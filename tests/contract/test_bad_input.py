@@ -42,7 +42,7 @@ def test_a_wrong_dtype(call, dtype, device):
 @pytest.mark.once
 @pytest.mark.ops(where=lambda op: not op.takes_any_rank)
 def test_a_wrong_rank(call, device):
-    message = r"must have shape \(N, .*\), but has shape"
+    message = r"must have shape \([A-Z].*\), but has shape"
     assert_each_is_refused(call, device, lambda t: t[0], ValueError, message)
 
 

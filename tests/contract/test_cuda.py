@@ -2,6 +2,7 @@
 
 import importlib
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -22,8 +23,14 @@ def build_info(call):
     return importlib.import_module(call.op.package).build_info()
 
 
-def recorded_calls(call):
-    with Recorder(call.op.package, kernels=True) as recorder:
+def extension_of(call):
+    return importlib.import_module(f"{call.op.package}._ops")._extension
+
+
+def recorded_calls(call, backend="cuda"):
+    """The compiled ops of a step on the CPU, when it is routed as on `backend`."""
+    routing = mock.patch.dict(extension_of(call)._backends, cpu=backend)
+    with routing, Recorder(call.op.package, kernels=True) as recorder:
         results(call, call.inputs(), call.grad_output())
     assert recorder.calls
     return recorder.calls
@@ -36,7 +43,7 @@ def registered_by(op, key):
 
 
 def test_cpu_tensors_reach_the_compiled_kernels(call):
-    assert all("ops.cpp" in registered_by(op, "CPU") for op, *_ in recorded_calls(call))
+    assert all("ops.cpp" in registered_by(op, "CPU") for op, *_ in recorded_calls(call, "cpu"))
 
 
 @needs_cuda_torch
@@ -64,8 +71,7 @@ def test_fake_cuda_tensors_follow_layout_and_autocast(call, monkeypatch):
 def test_without_cuda_kernels_the_reference_runs_with_one_warning(call, monkeypatch):
     if build_info(call)["cuda_loaded"]:
         pytest.skip("the CUDA kernels are loaded")
-    extension = importlib.import_module(f"{call.op.package}._ops")._extension
-    monkeypatch.setattr(extension, "_warned", False)
+    monkeypatch.setattr(extension_of(call), "_warned", False)
     cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -30,7 +30,8 @@ def test_only_the_gradient_asked_for_is_computed(call, others, how, device):
                 grad = leaves[index].grad
         assert torch.equal(grad, expected)
         computed = sum(t.numel() for *_, outputs in recorder.calls for t in outputs)
-        assert call.op.composes_gradients or computed == grad.numel()
+        is_passed_on = grad.shape == grad_output.shape and torch.equal(grad, grad_output)
+        assert call.op.composes_gradients or computed == (0 if is_passed_on else grad.numel())
 
 
 def test_only_what_a_gradient_needs_is_kept(call, device):
@@ -40,15 +41,17 @@ def test_only_what_a_gradient_needs_is_kept(call, device):
         alive = [weakref.ref(tensor.untyped_storage()) for tensor in inputs]
         saved = set()
 
-        def pack(tensor, saved=saved, positions=positions):
+        def pack(tensor, saved=saved):
             if tensor.is_floating_point():
-                saved.add(positions.get(tensor.data_ptr(), "a copy"))
+                saved.add(tensor.data_ptr())
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
             output = call(*inputs)
         del inputs
         assert output.grad_fn is not None
-        assert saved == needed
+        positions[output.data_ptr()] = "output"
+        kept = {positions.get(address, "a copy") for address in saved}
+        assert kept == needed | ({"output"} if call.op.saves_output else set())
         # `pack` kept nothing, so whatever lives on was held behind save_for_backward's back.
         assert not any(storage() is not None for storage in alive)
 
@@ -81,7 +84,8 @@ def test_parameters_can_be_offloaded_between_the_passes(call, device):
 @pytest.mark.once
 def test_retain_graph(call, device):
     inputs = [tensor.requires_grad_() for tensor in call.inputs(device)]
-    loss = call(*inputs).relu_().sum()
+    output = call(*inputs)
+    loss = (output if call.op.saves_output else output.relu_()).sum()
     first = torch.autograd.grad(loss, inputs, retain_graph=True)
     assert all(map(torch.equal, first, torch.autograd.grad(loss, inputs)))
 

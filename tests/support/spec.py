@@ -46,11 +46,18 @@ class Op:
     keeps_format: bool = True
     """Whether the output is a feature map, in the first tensor's memory format."""
 
+    saves_output: bool = False
+    convolves_in_torch_on_cuda: bool = False
+    """Its kernels there only go around torch's convolution, which has torch's accuracy."""
+
+    variant: str = ""
+    """Tells apart the entries of one function."""
+
     autocast_lowers: bool = True
     has_own_non_finite_rule: bool = False
 
     def __str__(self):
-        return self.function.__name__
+        return self.function.__name__ + self.variant
 
     @property
     def package(self):

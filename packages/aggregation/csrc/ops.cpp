@@ -12,9 +12,7 @@ namespace gradops::aggregation {
 namespace {
 
 void check_pair(Sizes pair, const char* name, int least) {
-  const auto in_range = [&](int64_t value) { return least <= value && value <= kMaxSide; };
-  check(pair.size() == 2 && in_range(pair[0]) && in_range(pair[1]), name,
-        " must be two integers from ", least, " to ", kMaxSide, ", but is ", pair);
+  check_list(pair, name, 2, least, kMaxSide);
 }
 
 Window make_window(Sizes map, Sizes kernel_size, Sizes stride, Sizes padding, Sizes dilation,
@@ -114,8 +112,7 @@ Tensor aggregation_grad_weight_op(Tensor grad_output, Tensor input, int64_t grou
                                   Sizes dilation, std::string pad_mode) {
   const View<4> dy = view_of<4>(grad_output, "grad_output"), x = view_of<4>(input, "input");
   const Window window = make_window(map_of(x), kernel_size, stride, padding, dilation, pad_mode);
-  check_same_device(grad_output, "grad_output", input, "input");
-  check_same_dtype(grad_output, "grad_output", input, "input");
+  check_alike(grad_output, "grad_output", input, "input");
   check_shape(grad_output, "grad_output",
               {x.size[0], x.size[1], window.rows.output, window.columns.output});
   check_weight_dtype(dtype, input.scalar_type());
@@ -149,8 +146,7 @@ Tensor subtraction2_op(Tensor input1, Tensor input2, Sizes kernel_size, Sizes st
                        Sizes dilation, std::string pad_mode, bool channels_last) {
   const View<4> x1 = view_of<4>(input1, "input1"), x2 = view_of<4>(input2, "input2");
   const Window window = make_window(map_of(x1), kernel_size, stride, padding, dilation, pad_mode);
-  check_same_device(input2, "input2", input1, "input1");
-  check_same_dtype(input2, "input2", input1, "input1");
+  check_alike(input2, "input2", input1, "input1");
   check_shape(input2, "input2", input1.sizes());
   return subtract(x1, x2, window, input1, channels_last);
 }

@@ -1,53 +1,22 @@
 // The ops that _native.py defines: each checks its arguments, allocates, and calls a kernel.
+#include <gradops/torch/convolution.h>
 #include <gradops/torch/device.h>
 #include <gradops/torch/padding.h>
 #include <gradops/torch/tensor.h>
 
-#include <algorithm>
 #include <optional>
-#include <vector>
 
 #include "params.h"
 
 namespace gradops::convgrad {
 namespace {
 
-using Shape = std::vector<int64_t>;
-
-// With these limits no position or count overflows.
-constexpr int64_t kMaxNumber = 1 << 30, kMaxSide = int64_t{1} << 60, kMaxWeights = int64_t{1} << 40;
-
-void check_list(Sizes list, const char* name, size_t count, int64_t least, int64_t most) {
-  const auto in_range = [&](int64_t value) { return least <= value && value <= most; };
-  check(list.size() == count && std::ranges::all_of(list, in_range), name, " must be ", count,
-        " integers from ", least, " to ", most, ", but is ", list);
-}
+using namespace conv;
 
 void check_rank(const Tensor& tensor, const char* name) {
   check(tensor.defined(), name, " must be a tensor, but is None");
   check(3 <= tensor.dim() && tensor.dim() <= 5, name,
         " must have 3, 4 or 5 dimensions, but has shape ", tensor.sizes());
-}
-
-void check_alike(const Tensor& tensor, const char* name, const Tensor& other,
-                 const char* other_name) {
-  check_same_device(tensor, name, other, other_name);
-  check_same_dtype(tensor, name, other, other_name);
-}
-
-Shape join(int64_t first, int64_t second, Sizes rest) {
-  Shape shape{first, second};
-  shape.insert(shape.end(), rest.begin(), rest.end());
-  return shape;
-}
-
-Sizes map_of(Sizes shape) { return shape.slice(2); }
-
-// With 1s for the spatial dimensions that it lacks.
-View<5> view_shape(Sizes shape, DType dtype) {
-  View<5> view{nullptr, dtype, {shape[0], shape[1], 1, 1, 1}, {1, 1, 1, 1, 1}};
-  std::ranges::copy(map_of(shape), view.size + 7 - shape.size());
-  return view;
 }
 
 View<5> view_5d(const Tensor& tensor, const char* name) {
@@ -60,67 +29,10 @@ View<5> view_5d(const Tensor& tensor, const char* name) {
   return view;
 }
 
-struct Geometry {
-  Sizes stride;
-  Sizes padding;  // Before each axis, then after each. The latter may be negative.
-  Sizes dilation;
-  int64_t groups;
-  PadMode mode;
-};
-
-// A convolution of such an input and weight, without its views, and the shape of its output.
-std::pair<Convolution, Shape> describe(Sizes input, Sizes weight, const Geometry& g) {
-  const size_t dims = input.size() - 2;
-  check_list(map_of(input), "the input's size", dims, g.mode != PadMode::kZeros, kMaxSide);
-  check_list(map_of(weight), "the kernel's size", dims, 1, kMaxNumber);
-  check_list(g.stride, "stride", dims, 1, kMaxNumber);
-  check_list(g.dilation, "dilation", dims, 1, kMaxNumber);
-  check_list(g.padding, "padding", 2 * dims, -kMaxNumber, kMaxNumber);
-  check_list(g.padding.slice(0, dims), "the padding before each axis", dims, 0, kMaxNumber);
-  check(g.groups > 0 && weight[0] % g.groups == 0 && input[1] % g.groups == 0 &&
-            input[1] / g.groups == weight[1],
-        "an input of shape ", input, " and a weight of shape ", weight, " do not make ", g.groups,
-        " groups");
-
-  // A norm's gradients are never allocated, so nothing else would refuse these.
-  double elements = 1;
-  for (const int64_t size : weight) elements *= greater(size, 1);
-  check(elements <= kMaxWeights, "a weight of shape ", weight, " is too large");
-
-  Convolution p{};
-  p.groups = g.groups, p.sets = 1;
-  Shape output{input[0], weight[0]};
-  for (size_t dim = 0; dim < dims; ++dim) {
-    const int64_t size = input[2 + dim], kernel = weight[2 + dim];
-    const int64_t slack =
-        size + g.padding[dim] + g.padding[dims + dim] - (kernel - 1) * g.dilation[dim] - 1;
-    check(slack >= 0, "a kernel of ", map_of(weight), " with dilation ", g.dilation,
-          " does not fit an input of ", map_of(input), " with padding ", g.padding);
-    output.push_back(slack / g.stride[dim] + 1);
-    p.axis[3 - dims + dim] = {size,           output.back(),   kernel, g.stride[dim],
-                              g.padding[dim], g.dilation[dim], g.mode};
-  }
-  return {p, output};
-}
-
-int64_t total_channels(int64_t each, int64_t count, const char* name) {
-  int64_t total = 0;
-  check(count >= 0 && !__builtin_mul_overflow(each, count, &total), name,
-        " is out of range: ", count);
-  return total;
-}
-
 int64_t check_sets(int64_t sets, int64_t batch) {
   check(sets > 0 ? batch % sets == 0 : sets == 0 && batch == 0, "sets must divide the batch of ",
         batch, ", but is ", sets);
   return sets;
-}
-
-Workspace workspace_in(Tensor& owner, const Tensor& like) {
-  return [&](int64_t bytes) {
-    owner = empty({ceil_div(bytes, 8)}, ScalarType::Double, like);
-    return owner.mutable_data_ptr();
-  };
 }
 
 // Fills the target of `kernel`, which reads `source` and the weight.

@@ -3,15 +3,11 @@
 #pragma once
 
 #include <gradops/conv/problem.h>
-
-#include <functional>
+#include <gradops/core/workspace.h>
 
 namespace gradops::convgrad {
 
 using conv::Convolution;
-
-// Returns device memory of that many bytes, which lasts for the op. It may be called once.
-using Workspace = std::function<void*(int64_t)>;
 
 void output(const Convolution& p, Stream stream);
 

@@ -7,7 +7,7 @@ import torch
 
 import convgrad
 from convgrad import reference
-from convgrad._geometry import make_geometry, output_shape
+from gradops_utils.conv.geometry import make_geometry, output_shape
 from support.spec import Op, Sample
 
 

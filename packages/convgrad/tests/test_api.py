@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import convgrad
-from convgrad import _aten, _chunks, _native, _routing
-from convgrad._geometry import make_geometry, output_shape
+from convgrad import _aten, _native, _routing
+from gradops_utils.conv import chunks
+from gradops_utils.conv.geometry import make_geometry, output_shape
 from support.layouts import channels_last
 
 pytestmark = pytest.mark.once
@@ -155,7 +156,7 @@ def test_chunks_of_the_batch_join_up(engine, monkeypatch):
         return convgrad.grad_input(x.shape, w, dy, **options), *grads
 
     expected = everything()
-    monkeypatch.setattr(_chunks, "_CPU_BYTES", 1400)
+    monkeypatch.setattr(chunks, "_CPU_BYTES", 1400)
     torch.testing.assert_close(everything(), expected)
 
 

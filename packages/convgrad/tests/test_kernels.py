@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import convgrad
 from convgrad import _gram, _routing, reference
-from convgrad._geometry import make_geometry
+from gradops_utils.conv.geometry import make_geometry
 from support.accuracy import C, assert_sum_accurate, assert_within_bound
 from support.layouts import channels_last, contiguous, cropped, cropped_channels_last
 

@@ -72,8 +72,7 @@ class Product {
     read_dims(dims);
     bind(kInput, input, "input");
     if (direction) {
-      check_same_device(*direction, "direction", input, "input");
-      check_same_dtype(*direction, "direction", input, "input");
+      check_alike(*direction, "direction", input, "input");
       check_shape(*direction, "direction", input.sizes());
       bind(kDirection, *direction, "direction");
     }

@@ -12,15 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils import BuildInfo, Context, Extension, Operator
+from gradops_utils import BuildInfo, Context, Extension, Gradients, Needs, Operator
 from gradops_utils.arguments import is_channels_last, memory_format
 
 from . import reference
 from ._window import Window
 
-Needs = Sequence[bool]
 Saved = Sequence[Tensor]
-Gradients = Sequence[Tensor | None]
 
 _WINDOW = "int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, str pad_mode"
 _TAIL = f"{_WINDOW}, bool channels_last"

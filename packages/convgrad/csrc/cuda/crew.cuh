@@ -11,10 +11,6 @@ inline constexpr int kThreads = 256;
 template <class T>
 inline constexpr int kResidentBlocks = sizeof(T) == 8 ? 1 : 2;
 
-// About four for each multiprocessor of a large GPU. It is a constant so that the order of a sum,
-// and so its bits, do not depend on the card.
-inline constexpr int64_t kEnoughBlocks = 512;
-
 struct Seat {
   int lane, column, row;
 };

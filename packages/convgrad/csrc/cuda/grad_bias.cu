@@ -1,7 +1,9 @@
 // A block sums its share of a few channels of the output's gradient.
 #include <gradops/core/sum.h>
+#include <gradops/cuda/shares.cuh>
 
-#include "shares.cuh"
+#include "../params.h"
+#include "crew.cuh"
 
 namespace gradops::convgrad {
 namespace {
@@ -14,7 +16,7 @@ struct Job {
   Crew crew;
   int64_t set_size, lane_parts, stretches, blocks;
   int64_t items;  // Of a set: the stretches of all its rows.
-  Shares shares;
+  cuda::Shares shares;
 };
 
 template <class T>
@@ -76,8 +78,8 @@ void grad_bias(const GradBiasParams& p, Stream stream) {
   job.stretches = ceil_div(dy.size[4], kStretch * job.crew.columns);
   job.items = rows * job.stretches;
   job.shares =
-      Shares::of(p.grad_bias.data, dy.dtype, p.grad_bias.size[0], p.sets() * job.lane_parts,
-                 ceil_div(job.items, job.crew.rows), p.workspace);
+      cuda::Shares::of(p.grad_bias.data, dy.dtype, p.grad_bias.size[0], p.sets() * job.lane_parts,
+                       ceil_div(job.items, job.crew.rows), p.workspace);
   job.blocks = p.sets() * job.shares.count * job.lane_parts;
 
   dispatch(dy.dtype, [&]<class T>(T) {

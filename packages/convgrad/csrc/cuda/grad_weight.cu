@@ -2,9 +2,10 @@
 // the output's gradient pass. A thread has a short column of taps, and a slice of each tile's
 // columns.
 #include <gradops/core/sum.h>
+#include <gradops/cuda/shares.cuh>
 
+#include "../params.h"
 #include "patch.cuh"
-#include "shares.cuh"
 
 namespace gradops::convgrad {
 namespace {
@@ -20,7 +21,7 @@ struct Job {
   Patch patch, tile;
   int64_t filters, lane_parts, row_parts, column_parts, blocks;
   int64_t row_tiles, column_tiles, tiles;  // Of a set.
-  Shares shares;
+  cuda::Shares shares;
   double* squares;  // For norms: one for each block.
 };
 
@@ -206,8 +207,8 @@ void grad_weight(const GradWeightParams& params, Stream stream) {
 
   // A norm takes one share: the workspace for more would be every set's gradient.
   const int64_t each = job.lane_parts * job.column_parts * job.row_parts * depth.kernel;
-  job.shares = Shares::of(p.weight.data, p.weight.dtype, p.weight.numel(), p.sets * each,
-                          params.norms.data ? 1 : job.tiles, params.workspace);
+  job.shares = cuda::Shares::of(p.weight.data, p.weight.dtype, p.weight.numel(), p.sets * each,
+                                params.norms.data ? 1 : job.tiles, params.workspace);
   job.blocks = p.sets * job.shares.count * each;
   if (params.norms.data) {
     job.squares = static_cast<double*>(params.workspace(job.blocks * sizeof(double)));

@@ -1,94 +1,24 @@
-"""The torch engine: ATen's convolutions, which are oneDNN's on the CPU and cuDNN's on CUDA.
-
-`_native.py` has the same five functions. Their arguments have been checked, and none is empty.
-"""
+"""The torch engine. `_native.py` has the same five functions."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from functools import lru_cache, wraps
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from gradops_utils._torch_internals import runs_on_onednn
-from gradops_utils.arguments import accumulator_dtype, is_channels_last, memory_format
+from gradops_utils.arguments import accumulator_dtype, is_channels_last
+from gradops_utils.conv import aten
+from gradops_utils.conv.aten import as_kernel, laid_out
+from gradops_utils.conv.chunks import samples_per_chunk
+from gradops_utils.conv.geometry import Geometry, Shape
+from gradops_utils.conv.tensors import empty
 
-from ._chunks import samples_per_chunk
-from ._geometry import Geometry, Shape
 from ._groups import sets_to_groups
-from ._padding import grad_input_through_padding, pad
-from ._tensors import empty
 
-_convolution_backward = torch.ops.aten.convolution_backward.default
+output, grad_input = aten.output, aten.grad_input
 
 
-def _kernel(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Makes a function of torch's ops behave like one compiled kernel."""
-
-    @wraps(function)
-    def wrapper(first: Tensor, *rest: Any) -> Tensor:
-        device = first.device.type
-        # Dtypes are settled by now, and a float32 tensor may be one that was widened on purpose.
-        casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if casts else nullcontext():
-            # Autograd would forbid changing a view in place, and ATen's 1-D results are views.
-            return function(first, *rest).detach()
-
-    return wrapper
-
-
-@_kernel
-def output(
-    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, channels_last: bool
-) -> Tensor:
-    dtype = input.dtype
-    if not _can_pad(geometry):
-        input, geometry = pad(input, geometry), geometry.without_padding()
-    options = _options(geometry)
-    if _sums_narrowly(input, weight, options):
-        input, weight, bias = input.float(), weight.float(), None if bias is None else bias.float()
-    input, weight = _laid_out(input, channels_last), _laid_out(weight, channels_last)
-    result = torch.convolution(input, weight, bias, *options)
-    return _laid_out(result, channels_last, dtype)
-
-
-@_kernel
-def grad_input(
-    grad_output: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    size: Shape,
-    geometry: Geometry,
-    channels_last: bool,
-) -> Tensor:
-    dtype, arguments = weight.dtype, (grad_output, weight, bias, size, geometry, channels_last)
-    if not _can_pad(geometry):
-        return grad_input_through_padding(grad_input, *arguments)
-    grad_output, weight = _laid_out(grad_output, channels_last), _laid_out(weight, channels_last)
-    options = _options(geometry)
-    if bias is None:
-        shape = len(grad_output), weight.shape[1] * geometry.groups, *size
-        input = _stand_in(shape, grad_output, channels_last)
-        if _sums_narrowly(input, weight, options):
-            return grad_input(grad_output.float(), weight.float(), *arguments[2:]).to(dtype)
-        needs = True, False, False
-        result, _, _ = _convolution_backward(grad_output, input, weight, None, *options, needs)
-        return _laid_out(result, channels_last)
-
-    # Only as a transposed convolution does ATen add a bias before it rounds.
-    stride, padding, dilation, _, _, groups = options
-    axes = zip(size, padding, weight.shape[2:], dilation, stride, strict=True)
-    unread = [(n + 2 * p - (k - 1) * d - 1) % s for n, p, k, d, s in axes]
-    options = stride, padding, dilation, True, unread, groups
-    if _sums_narrowly(grad_output, weight, options):
-        grad_output, weight, bias = grad_output.float(), weight.float(), bias.float()
-    result = torch.convolution(grad_output, weight, bias, *options)
-    return _laid_out(result, channels_last, dtype)
-
-
-@_kernel
+@as_kernel
 def grad_weight(
     grad_output: Tensor,
     input: Tensor,
@@ -98,8 +28,10 @@ def grad_weight(
     channels_last: bool,
 ) -> Tensor:
     if sets == 1:
-        result = _summed_grad_weight(grad_output, input, kernel_size, geometry)
-        return _laid_out(result, channels_last, input.dtype)
+        result = aten.grad_weight(
+            grad_output, input, kernel_size, geometry, is_channels_last(input)
+        )
+        return laid_out(result, channels_last, input.dtype)
     shape = sets * grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
     result, done = empty(shape, input, channels_last), 0
     for part in _set_gradients(grad_output, input, kernel_size, sets, sets, geometry, input.dtype):
@@ -108,7 +40,7 @@ def grad_weight(
     return result
 
 
-@_kernel
+@as_kernel
 def grad_weight_norm(
     grad_output: Tensor, input: Tensor, kernel_size: Shape, geometry: Geometry
 ) -> Tensor:
@@ -121,28 +53,13 @@ def grad_weight_norm(
     return torch.cat(norms).to(wide)
 
 
-@_kernel
+@as_kernel
 def grad_bias(grad_output: Tensor, sets: int) -> Tensor:
     wide = accumulator_dtype(grad_output)
     sums = grad_output.unflatten(0, (sets, -1)).sum(
         [1, *range(3, grad_output.dim() + 1)], dtype=wide
     )
     return sums.flatten().to(grad_output.dtype)
-
-
-def _summed_grad_weight(
-    grad_output: Tensor, input: Tensor, kernel_size: Shape, geometry: Geometry
-) -> Tensor:
-    if not _can_pad(geometry):
-        input, geometry = pad(input, geometry), geometry.without_padding()
-    shape = grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
-    channels_last = is_channels_last(input)
-    grad_output, input = _laid_out(grad_output, channels_last), _laid_out(input, channels_last)
-    weight, options = empty(shape, input, channels_last), _options(geometry)
-    if _sums_narrowly(input, weight, options):
-        grad_output, input, weight = grad_output.float(), input.float(), weight.float()
-    needs = False, True, False
-    return _convolution_backward(grad_output, input, weight, None, *options, needs)[1]
 
 
 def _set_gradients(
@@ -162,47 +79,6 @@ def _set_gradients(
     for dy, x in zip(grad_output.split(chunk), input.split(chunk), strict=True):
         count = len(x) // each
         dy, x = sets_to_groups(dy.to(dtype), count), sets_to_groups(x.to(dtype), count)
-        yield _summed_grad_weight(dy, x, kernel_size, geometry.with_groups(geometry.groups * count))
-
-
-def _can_pad(geometry: Geometry) -> bool:
-    dims, padding = len(geometry.stride), geometry.padding
-    return padding[:dims] == padding[dims:] and (
-        geometry.padding_mode == "zeros" or not any(padding)
-    )
-
-
-def _options(geometry: Geometry) -> tuple[Any, ...]:
-    """ATen's stride, padding, dilation, transposed, output_padding and groups."""
-    stride, padding, dilation, groups, _ = geometry
-    return stride, padding[: len(stride)], dilation, False, (0,) * len(stride), groups
-
-
-def _sums_narrowly(input: Tensor, weight: Tensor, options: tuple[Any, ...]) -> bool:
-    """Whether torch would round its partial sums to 16 bits, as its own CPU kernels do."""
-    return (
-        input.is_cpu and input.itemsize == 2 and not runs_on_onednn(input, weight, None, *options)
-    )
-
-
-def _stand_in(shape: Shape, lender: Tensor, channels_last: bool) -> Tensor:
-    """For ATen to read a shape and a layout from. It would fill a copy of an expanded tensor."""
-    if lender.untyped_storage().nbytes() < math.prod(shape) * lender.itemsize:
-        return empty(shape, lender, channels_last)
-    return lender.as_strided(shape, _strides(shape, channels_last), 0)
-
-
-def _laid_out(tensor: Tensor, channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
-    """With the format's exact strides, even where a size is 1: oneDNN can misread any others."""
-    tensor = tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)
-    strides = _strides(tensor.shape, channels_last)
-    if tensor.stride() == strides:
-        return tensor
-    tensor = tensor.contiguous(memory_format=memory_format(channels_last, tensor.dim()))
-    return tensor.as_strided(tensor.shape, strides)
-
-
-@lru_cache(maxsize=4096)
-def _strides(shape: Shape, channels_last: bool) -> tuple[int, ...]:
-    layout = memory_format(channels_last, len(shape))
-    return torch.empty(shape, device="meta", memory_format=layout).stride()
+        yield aten.grad_weight(
+            dy, x, kernel_size, geometry.with_groups(geometry.groups * count), is_channels_last(x)
+        )

@@ -13,10 +13,10 @@ from gradops_utils.arguments import (
     check_tensor,
     is_channels_last,
 )
+from gradops_utils.conv.geometry import Geometry, Shape, check_op_arguments, output_shape
+from gradops_utils.conv.tensors import check_bias, empty
 
-from ._geometry import Geometry, Shape, check_op_arguments, output_shape
 from ._routing import Job, Result, choose
-from ._tensors import check_bias, empty
 
 
 def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *tail: Any) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from ._geometry import Geometry, Shape
+from gradops_utils.conv.geometry import Geometry, Shape
 
 
 def _convolution(input: Shape, weight: Shape, *_: Any, out_shape: Shape) -> int:

@@ -13,9 +13,9 @@ import math
 import torch
 from torch import Tensor
 
-from ._chunks import samples_per_chunk
-from ._geometry import Geometry, Shape
-from ._padding import pad
+from gradops_utils.conv.chunks import samples_per_chunk
+from gradops_utils.conv.geometry import Geometry, Shape
+from gradops_utils.conv.padding import pad
 
 
 def grad_weight_norm(

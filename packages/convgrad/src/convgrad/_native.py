@@ -5,16 +5,16 @@ Their ops run below autograd. In a build without kernels for the device, the tor
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
-from gradops_utils import Extension, Operator
+from gradops_utils import Extension, InnerOperator
 from gradops_utils.arguments import accumulator_dtype
+from gradops_utils.conv.geometry import Geometry, Shape
+from gradops_utils.conv.padding import grad_input_through_padding
 
 from . import _aten
-from ._geometry import Geometry, Shape
-from ._padding import grad_input_through_padding
 
 extension = Extension("convgrad")
 
@@ -68,19 +68,7 @@ def _in_float64(function: Callable[..., Tensor], *args: Any) -> Tensor:
     return function(*wide).to(args[0].dtype)
 
 
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError("convgrad's _native ops are internal: differentiate its functions")
-
-
-class _Kernel(Operator):
-    backward = jvp = vmap = staticmethod(_refuse)
-
-    @staticmethod
-    def save(*_: Any) -> None:
-        pass
-
-
-class _Output(_Kernel):
+class _Output(InnerOperator):
     schema = (
         f"_native_output(Tensor input, Tensor weight, Tensor? bias, {_STEPS}, str padding_mode, "
         "bool channels_last) -> Tensor"
@@ -93,7 +81,7 @@ class _Output(_Kernel):
     fake = reference
 
 
-class _GradInput(_Kernel):
+class _GradInput(InnerOperator):
     schema = (
         "_native_grad_input(Tensor grad_output, Tensor weight, Tensor? bias, int[] size, "
         f"{_STEPS}, bool channels_last) -> Tensor"
@@ -108,7 +96,7 @@ class _GradInput(_Kernel):
     fake = reference
 
 
-class _GradWeight(_Kernel):
+class _GradWeight(InnerOperator):
     schema = (
         "_native_grad_weight(Tensor grad_output, Tensor input, int[] kernel_size, int sets, "
         f"{_STEPS}, str padding_mode, bool channels_last) -> Tensor"
@@ -121,7 +109,7 @@ class _GradWeight(_Kernel):
     fake = reference
 
 
-class _GradWeightNorm(_Kernel):
+class _GradWeightNorm(InnerOperator):
     schema = (
         "_native_grad_weight_norm(Tensor grad_output, Tensor input, int[] kernel_size, "
         f"{_STEPS}, str padding_mode) -> Tensor"
@@ -135,7 +123,7 @@ class _GradWeightNorm(_Kernel):
     fake = reference
 
 
-class _GradBias(_Kernel):
+class _GradBias(InnerOperator):
     schema = "_native_grad_bias(Tensor grad_output, int sets) -> Tensor"
     fake = reference = staticmethod(partial(_in_float64, _aten.grad_bias))
 

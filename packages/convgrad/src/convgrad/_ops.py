@@ -14,18 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils import BuildInfo, Context, Operator
+from gradops_utils import BuildInfo, Context, Gradients, Needs, Operator
 from gradops_utils.arguments import accumulator_dtype, is_channels_last
+from gradops_utils.conv.derivatives import jvp_with_bias
+from gradops_utils.conv.geometry import Geometry
+from gradops_utils.conv.tensors import empty
 
 from . import _dispatch, _flops
-from ._geometry import Geometry
 from ._groups import groups_to_sets, sets_to_groups
 from ._native import extension as _extension
-from ._tensors import empty
 
-Needs = Sequence[bool]
 Saved = Sequence[Tensor]
-Gradients = Sequence[Tensor | None]
 Op = Callable[..., Tensor]
 
 _SETUP = (
@@ -54,16 +53,7 @@ class _Features(_Routed):
         ctx.size, ctx.kernel_size = features.shape[2:], weight.shape[2:]
         ctx.layouts = is_channels_last(features), is_channels_last(weight)
 
-    @staticmethod
-    def jvp(
-        op: Op, primals: Sequence[Tensor], tangents: Sequence[Any], options: Sequence[Any]
-    ) -> Tensor:
-        (features, weight, _), (d_features, d_weight, d_bias) = primals, tangents
-        if d_weight is None:
-            d_features = torch.zeros_like(features) if d_features is None else d_features
-            return op(d_features, weight, d_bias, *options)
-        tangent = op(features, d_weight, d_bias, *options)
-        return tangent if d_features is None else tangent + op(d_features, weight, None, *options)
+    jvp = staticmethod(jvp_with_bias)
 
     @staticmethod
     def vmap(op: Op, size: int, tensors: Sequence[Any], options: Sequence[Any]) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _ops
-from ._geometry import (
+from gradops_utils.conv.engines import check_engine
+from gradops_utils.conv.geometry import (
     Ints,
     Padding,
     Shape,
@@ -17,8 +17,9 @@ from ._geometry import (
     output_shape,
     with_output_padding,
 )
-from ._routing import check_engine
-from ._tensors import SHAPES
+from gradops_utils.conv.tensors import SHAPES
+
+from . import _ops
 
 
 class Problem:

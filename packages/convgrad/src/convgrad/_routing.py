@@ -9,12 +9,10 @@ from typing import Literal
 import torch
 
 from gradops_utils._torch_internals import onednn_takes_bfloat16
+from gradops_utils.conv.engines import check_engine, runs_by_winograd
+from gradops_utils.conv.geometry import Geometry, Shape
 
 from . import _aten, _gram, _native
-from ._geometry import Geometry, Shape
-
-Engine = Literal["auto", "native", "torch"]
-ENGINES = ("auto", "native", "torch")
 
 Result = Literal["output", "grad_input", "grad_weight", "per_sample", "norm"]
 
@@ -83,15 +81,9 @@ def _on_cpu(job: Job) -> ModuleType:
 
 
 def _suits_winograd(job: Job) -> bool:
-    """It needs enough tiles to pay for transforming the weights, which must also stay cached."""
-    return (
-        job.is_plain_3x3
-        and not job.is_strided
-        and min(job.inputs, job.outputs) >= 16
-        and min(job.output[2:]) >= 6
-        and job.output[0] * math.prod(job.output[2:]) >= 256
-        and (job.result == "grad_weight" or job.inputs * job.outputs <= 256 * 256)
-    )
+    """The transformed weights must stay cached."""
+    is_cached = job.result == "grad_weight" or job.inputs * job.outputs <= 256 * 256
+    return is_cached and runs_by_winograd(job.weight, job.output, job.geometry)
 
 
 def _has_small_grams(job: Job) -> bool:
@@ -110,16 +102,9 @@ def _on_cuda(job: Job) -> ModuleType:
 _TABLES: dict[str, Callable[[Job], ModuleType]] = {"cpu": _on_cpu, "cuda": _on_cuda}
 
 
-def check_engine(engine: str) -> None:
-    if engine not in ENGINES:
-        raise ValueError(f"engine must be one of {ENGINES}, but is {engine!r}")
-
-
 def choose(engine: str, device: torch.device, job: Job | None = None) -> ModuleType:
     """Without a job, for a bias gradient, which is native wherever it can be."""
-    check_engine(engine)
-    if engine == "native" and device.type not in _TABLES:
-        raise ValueError(f"engine='native' needs a CPU or CUDA tensor, but the device is {device}")
+    check_engine(engine, device)
     if engine != "auto":
         return _native if engine == "native" else _aten
     backend = _native.extension.backend(device)

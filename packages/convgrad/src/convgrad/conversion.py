@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils import parametrize
 
-from ._routing import Engine, check_engine
+from gradops_utils.conv.engines import Engine, check_engine
+
 from .modules import COUNTERPARTS
 
 __all__ = ["convert"]

@@ -7,21 +7,18 @@ They take the same arguments, and `engine`. The ordinary ones also take `padding
 from torch import Tensor
 
 from gradops_utils.arguments import KERNEL_DTYPES, check_dense
-
-from . import _ops, reference
-from ._geometry import (
+from gradops_utils.conv.engines import Engine, check_engine
+from gradops_utils.conv.geometry import (
     Ints,
     Padding,
     PaddingMode,
-    least_transposed_size,
     make_geometry,
-    most_output_padding,
     output_shape,
-    per_axis,
-    with_output_padding,
+    transposed_size,
 )
-from ._routing import Engine, check_engine
-from ._tensors import SHAPES, alike, autocast, check_bias, gives_channels_last
+from gradops_utils.conv.tensors import SHAPES, alike, autocast, check_bias, gives_channels_last
+
+from . import _ops, reference
 
 __all__ = [
     "conv1d",
@@ -171,24 +168,11 @@ def conv_transpose(
 ) -> Tensor:
     batch, weight, bias = _operands(dims, input, weight, bias, engine)
     geometry = make_geometry(weight.shape, stride, padding, dilation, groups, transposed=True)
-    extras, most = (
-        per_axis(output_padding, "output_padding", dims, 0),
-        most_output_padding(geometry),
-    )
-    least = least_transposed_size(batch.shape, weight.shape, geometry)
-    size = [n + extra for n, extra in zip(least, extras, strict=True)]
-    for dim in range(dims):
-        if extras[dim] > most[dim]:
-            raise ValueError(
-                f"output_padding must be less than the stride or the dilation, so at most "
-                f"{tuple(most)}, but is {output_padding!r}"
-            )
-        if size[dim] < 1:
-            raise ValueError(f"padding {padding!r} leaves an output of size {tuple(size)}")
+    size, geometry = transposed_size(batch.shape, weight.shape, geometry, output_padding)
     check_bias(bias, weight.shape[1] * geometry.groups)
 
     if batch.dtype in KERNEL_DTYPES:
-        geometry, layout = with_output_padding(geometry, extras), gives_channels_last(batch, weight)
+        layout = gives_channels_last(batch, weight)
         output = _ops.grad_input(batch, weight, bias, size, *geometry, engine, layout)
     else:
         output = reference.conv_transpose(

@@ -8,20 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradops_utils._torch_internals import is_expanded_weight
+from gradops_utils.conv.engines import Engine, check_engine
+from gradops_utils.conv.geometry import padding_of
 
-from ._geometry import Padding, Sides
-from ._routing import Engine, check_engine
 from .functional import conv, conv_transpose
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
-
-
-def padding_of(layer: Any) -> Padding:
-    """In a non-zero mode torch reads another attribute, which people edit to wrap just one axis."""
-    if layer.padding_mode == "zeros":
-        return layer.padding
-    reverse = layer._reversed_padding_repeated_twice
-    return Sides((*reverse[-2::-2], *reverse[::-2]))
 
 
 class _Convolution:

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ._geometry import Geometry, Ints, Padding, Shape, make_geometry, per_axis
+from gradops_utils.conv.geometry import Shape
+from gradops_utils.conv.reference import conv, conv_transpose
 
 __all__ = [
     "conv",
@@ -17,46 +17,6 @@ __all__ = [
     "per_sample_grad_norm",
     "per_sample_grad_weight",
 ]
-
-
-def conv(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    *,
-    padding_mode: str = "zeros",
-) -> Tensor:
-    """Of a batch, in as many dimensions as the weight has."""
-    geometry = make_geometry(weight.shape, stride, padding, dilation, groups, padding_mode)
-    convolve = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
-    padded = _pad(input, geometry)
-    return convolve(padded, weight, bias, geometry.stride, 0, geometry.dilation, groups)
-
-
-def conv_transpose(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    output_padding: Ints = 0,
-    groups: int = 1,
-    dilation: Ints = 1,
-) -> Tensor:
-    """The full transposed convolution, extended by `output_padding`, then cropped by `padding`."""
-    dims = weight.dim() - 2
-    geometry = make_geometry(weight.shape, stride, padding, dilation, groups)
-    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[dims - 1]
-    output = convolve(input, weight, None, geometry.stride, 0, 0, groups, geometry.dilation)
-    for dim, extra in enumerate(per_axis(output_padding, "output_padding", dims, 0)):
-        output = F.pad(output, [0, 0] * (dims - 1 - dim) + [0, extra])
-        crop = geometry.padding[dim]
-        output = output.narrow(2 + dim, crop, output.shape[2 + dim] - 2 * crop)
-    return output if bias is None else output + bias.view(-1, *[1] * dims)
 
 
 def grad_input(input_size: Shape, weight: Tensor, grad_output: Tensor, **geometry: Any) -> Tensor:
@@ -101,19 +61,3 @@ def _form(
         return (conv(input, weight, **geometry) * grad_output).sum()
     output = conv(grad_output, weight, **geometry)
     return (output[tuple(map(slice, input.shape))] * input).sum()
-
-
-def _pad(input: Tensor, geometry: Geometry) -> Tensor:
-    """Like `F.pad`, but circular padding may wrap any number of times."""
-    mode, pads = geometry.padding_mode, geometry.pads()
-    if mode == "zeros":
-        return F.pad(input, [pad for pair in reversed(pads) for pad in pair])
-    for dim, (before, after) in enumerate(pads, 2):
-        last = input.shape[dim] - 1
-        index = torch.arange(-before, last + 1 + after, device=input.device)
-        if mode == "reflect":
-            index = last - (last - index.abs()).abs()
-        else:
-            index = index % (last + 1) if mode == "circular" else index.clamp(0, last)
-        input = input.index_select(dim, index)
-    return input

@@ -16,14 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils import BuildInfo, Context, Extension, Operator
+from gradops_utils import BuildInfo, Context, Extension, Gradients, Needs, Operator
 
 from . import _portable
 from ._form import Form
 
-Needs = Sequence[bool]
 Tensors = Sequence[Any]
-Gradients = Sequence[Tensor | None]
 
 _TENSORS = "Tensor input, Tensor? direction, Tensor? offsets"
 _FORM = "int[] dims, str readout, bool reverse, bool keepdim"

@@ -1,6 +1,15 @@
 """What the gradops operator packages share. Users of those packages need nothing from here."""
 
 from .extension import BuildInfo, Extension, MissingKernelsWarning
-from .operators import Context, Operator
+from .operators import Context, Gradients, InnerOperator, Needs, Operator
 
-__all__ = ["BuildInfo", "Context", "Extension", "MissingKernelsWarning", "Operator"]
+__all__ = [
+    "BuildInfo",
+    "Context",
+    "Extension",
+    "Gradients",
+    "InnerOperator",
+    "MissingKernelsWarning",
+    "Needs",
+    "Operator",
+]

@@ -8,6 +8,7 @@ import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.nn.utils._expanded_weights.expanded_weights_impl import ExpandedWeight
+from torch.utils import _pytree
 
 OpOverload = torch._ops.OpOverload
 KeySet = torch._C.DispatchKeySet
@@ -90,6 +91,21 @@ def runs_on_onednn(*convolution_args: Any) -> bool:
 
 def is_expanded_weight(tensor: Any) -> bool:
     return isinstance(tensor, ExpandedWeight)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], nest: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, nest)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than run its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
 
 
 def is_wanted(node: Any) -> bool:

@@ -9,14 +9,17 @@ exported programs and direct `torch.ops` calls, and Dynamo sees nothing but the 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 
 from . import _torch_internals as internals
 
-__all__ = ["Context", "Operator"]
+__all__ = ["Context", "Gradients", "InnerOperator", "Needs", "Operator"]
+
+Needs = Sequence[bool]
+Gradients = Sequence[Tensor | None]
 
 Context = Any
 """A Function's `ctx`. Its `options` are the op's arguments after the tensors."""
@@ -35,6 +38,9 @@ class Operator:
 
     parameters: ClassVar[Sequence[int]] = ()
     """The tensors that a whole batch shares. Unless one varies, `vmap` gets them as they are."""
+
+    reads_output: ClassVar[bool] = False
+    """Whether `save`'s tensors and `jvp`'s primals end with the output."""
 
     fake: ClassVar[Callable[..., Any]]
     """(*args): empty outputs with the kernels' shapes, dtypes and strides."""
@@ -81,6 +87,20 @@ class Operator:
         return tuple(output.unflatten(0, shape) for output in result)
 
 
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError("this op is internal: differentiate the package's functions")
+
+
+class InnerOperator(Operator):
+    """A compiled kernel that only other ops call, from below autograd."""
+
+    backward = jvp = vmap = staticmethod(_refuse)
+
+    @staticmethod
+    def save(*_: Any) -> None:
+        pass
+
+
 def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any]:
     count = _tensor_count(rules)
 
@@ -90,9 +110,10 @@ def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable
         ctx.had_tangents = False
         ctx.is_given = [tensor is not None for tensor in tensors]
         ctx.set_materialize_grads(False)
-        ctx.save_for_forward(*tensors)
+        outputs = (result,) if rules.reads_output else ()
+        ctx.save_for_forward(*tensors, *outputs)
         if modes[0]:
-            rules.save(ctx, ctx.needs_input_grad[:count], *originals)
+            rules.save(ctx, ctx.needs_input_grad[:count], *originals, *outputs)
         return result
 
     def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,4 +1,5 @@
 #include <gradops/conv/blocked.h>
+#include <gradops/core/relu.h>
 #include <gradops/core/sum.h>
 #include <gradops/cpu/lookahead.h>
 #include <gradops/cpu/tile.h>
@@ -104,6 +105,50 @@ void for_each_tile(const Blocked& tensor, const Blocked& buffer, int64_t groups,
                 buffer.slice(kBlock, whole, 1), f);
 }
 
+// cell = f(cell, element), for a view whose rows are cheap to load.
+template <class Acc, class F>
+void combine_rows(const View<3>& view, cpu::Tile<Acc> tile, F f) {
+  dispatch_within<Acc>(view.dtype, [&]<class T>(T) {
+    const int64_t length = view.size[2], stride = view.stride[2];
+    for (int64_t plane = 0; plane < view.size[0]; ++plane) {
+      for (int64_t row = 0; row < view.size[1]; ++row) {
+        const T* const element = view.at<T>(plane, row);
+        Acc* const cell = tile.at(plane, row);
+        cpu::for_each_vector_split<cpu::Vec<Acc>>(length, [&](int64_t k,
+                                                              auto lanes) GRADOPS_INLINE_LAMBDA {
+          lanes.store(cell + k, f(lanes.load(cell + k), lanes.load(element + k * stride, stride)));
+        });
+      }
+    }
+  });
+}
+
+// The same for any view. One that needs a transpose gets it on the stack, a block at a time.
+template <class Acc, class F>
+void combine(const View<3>& view, cpu::Tile<Acc> tile, F f) {
+  if (view.stride[2] <= 1 || view.stride[0] != 1) return combine_rows(view, tile, f);
+  constexpr int64_t kSide = 64;
+  Acc block[kSide * kSide];
+  const int64_t planes = lesser(view.size[0], kSide), columns = lesser(view.size[2], kSide);
+  const Index step{1, planes, kSide * kSide / (planes * columns), columns};
+  const auto blocks = [&](int axis) {
+    return axis ? ceil_div(view.size[axis - 1], step[axis]) : 1;
+  };
+  for_each_index(per_axis(blocks), [&](Index at) {
+    View<3> part = view;
+    for (int dim = 0; dim < 3; ++dim) {
+      const int64_t first = at[dim + 1] *= step[dim + 1];
+      part = part.slice(dim, first, lesser(step[dim + 1], view.size[dim] - first));
+    }
+    cpu::copy(part, cpu::Tile<Acc>{block, columns, planes * columns});
+    part = {block,
+            kDTypeOf<Acc>,
+            {part.size[0], part.size[1], part.size[2]},
+            {columns, planes * columns, 1}};
+    combine_rows(part, tile.from(at[1], at[2], at[3]), f);
+  });
+}
+
 // Splits dimension `channels` in three, and puts `other` after them.
 Blocked split(const View<5>& tensor, int channels, int other, int64_t groups, int64_t width) {
   const int64_t each = tensor.size[channels] / groups, step = tensor.stride[channels];
@@ -160,6 +205,18 @@ void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups) {
   for_each_tile(tensor, buffer, groups, [](const View<3>& view, auto tile) { copy(tile, view); });
 }
 
+void multiply_by(const Blocked& tensor, const Blocked& buffer, int64_t groups) {
+  for_each_tile(tensor, buffer, groups, [](const View<3>& view, auto tile) {
+    combine(view, tile, [](auto cell, auto factor) { return cell * factor; });
+  });
+}
+
+void gate_by(const Blocked& tensor, const Blocked& buffer, int64_t groups) {
+  for_each_tile(tensor, buffer, groups, [](const View<3>& view, auto tile) {
+    combine(view, tile, [](auto cell, auto y) { return gated(cell, y); });
+  });
+}
+
 double sum_of_squares(const Blocked& buffer, int64_t groups) {
   using V = cpu::Vec<double>;
   constexpr int kSums = 4;  // To hide their latency.
@@ -186,7 +243,7 @@ double sum_of_squares(const Blocked& buffer, int64_t groups) {
 
 std::vector<int64_t> cache_lines(const Blocked& tensor) {
   std::vector<int64_t> lines;
-  if (tensor.numel() == 0) return lines;
+  if (!tensor.data || tensor.numel() == 0) return lines;
   Nest nest(tensor, tensor);
   nest.take([](const Loop& loop) { return loop.tensor == 0; });
   const int64_t size = size_of(tensor.dtype);

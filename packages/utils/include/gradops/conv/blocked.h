@@ -67,6 +67,10 @@ class Buffer {
 void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups);
 void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups);
 
+// These change `buffer` by each element of `tensor`, which is taken as in `pack`.
+void multiply_by(const Blocked& tensor, const Blocked& buffer, int64_t groups);
+void gate_by(const Blocked& tensor, const Blocked& buffer, int64_t groups);
+
 void clear(const Blocked& buffer);
 
 // Of the first `groups` groups. In float64, where no float32's square leaves the range.

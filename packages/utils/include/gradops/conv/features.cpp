@@ -38,13 +38,15 @@ std::vector<Phase<Term>> make_phases(const Patch& patch, const PackedWeights& we
 
 class Correlation {
  public:
-  Correlation(const Plan& plan, const Blocked& weights, const View<1>& bias)
+  Correlation(const Plan& plan, const Blocked& weights, const Blocked& scale, const View<1>& bias,
+              bool relu)
       : plan_(plan),
+        relu_(relu),
         channels_(plan.target.size[kChannel]),
         periods_(per_axis([&](int axis) { return plan.stencil[axis].period; })),
         boxes_(plan.boxes(channels_, plan.chunks())),
         patch_(plan, boxes_.extent()),
-        weights_(plan, weights, bias),
+        weights_(plan, weights, scale, bias),
         run_(cpu::longest_run(weights.size[kSourceChannel] * unpadded_taps(plan.stencil))) {}
 
   void run() const {
@@ -58,7 +60,7 @@ class Correlation {
   struct Task {
     int64_t worker, chunk;
     Box box;
-    Blocked patch, target;
+    Blocked patch, target, residual;
     cpu::Lookahead ahead;
   };
 
@@ -66,18 +68,23 @@ class Correlation {
   template <class F>
   void for_each_task(F&& f) const {
     const int64_t chunks = plan_.chunks(), tasks = boxes_.count() * chunks;
-    const auto source_of = [&](int64_t task) {
-      return plan_.chunk_of(plan_.source, task % chunks);
+    const auto chunk_of = [&](const Blocked& all, int64_t task) {
+      return plan_.chunk_of(all, task % chunks);
     };
-    const auto reach_of = [&](int64_t task) {
-      return patch_.reach(source_of(task), boxes_[task / chunks]);
+    const auto read_by = [&](const Blocked& all, int64_t task) {
+      return patch_.reach(chunk_of(all, task), boxes_[task / chunks]);
     };
-    const auto target_of = [&](int64_t task) {
-      return targets_of(boxes_[task / chunks], plan_.chunk_of(plan_.target, task % chunks));
+    const auto written_by = [&](const Blocked& all, int64_t task) {
+      return targets_of(boxes_[task / chunks], chunk_of(all, task));
     };
-    const Forecast forecast(plan_, tasks, reach_of(0), target_of(0));
+    const auto touched = [&](int64_t reader, int64_t writer) {
+      return Touched{
+          read_by(plan_.source, reader), written_by(plan_.target, writer),
+          plan_.gate.data ? read_by(plan_.gate, reader) : written_by(plan_.residual, reader)};
+    };
+    const Forecast forecast(plan_, tasks, touched(0, 0));
     // A target in place is written from the start of its task, too early to fetch it then.
-    const int64_t lead = plan_.is_target_in_place();
+    const int64_t lead = plan_.target_in_place;
 
     cpu::parallel_for(plan_.workers, tasks, [&](int64_t worker, int64_t index) {
       const int64_t chunk = index % chunks;
@@ -85,12 +92,23 @@ class Correlation {
       Task task{worker,
                 chunk,
                 box,
-                patch_.load(worker, source_of(index), plan_.groups_in(chunk), box),
-                target_of(index),
+                patch_.load(worker, chunk_of(plan_.source, index), chunk_of(plan_.gate, index),
+                            plan_.groups_in(chunk), box),
+                written_by(plan_.target, index),
+                written_by(plan_.residual, index),
                 {}};
-      if (index + 1 < tasks) task.ahead = forecast(reach_of(index + 1), target_of(index + lead));
+      if (index + 1 < tasks) task.ahead = forecast(touched(index + 1, index + lead));
       f(task);
     });
+  }
+
+  // The task's residual, laid out like the `tile` of its sums: as it stands, or else copied there.
+  Blocked residual_for(const Blocked& tile, const Task& task) const {
+    if (!task.residual.data || (plan_.target_in_place && is_laid_out_like(task.residual, tile))) {
+      return task.residual;
+    }
+    pack(task.residual, tile, plan_.groups_in(task.chunk));
+    return tile;
   }
 
   Blocked targets_of(const Box& box, const Blocked& target) const {
@@ -111,7 +129,7 @@ class Correlation {
   template <class Row, class Term>
   void across_lanes() const {
     const auto phases = make_phases<Term>(patch_, weights_);
-    const bool in_place = plan_.is_target_in_place();
+    const bool in_place = plan_.target_in_place;
     const Index largest = extent_of(targets_of(boxes_[0], plan_.target));
     const Buffer tiles = plan_.target_buffer(largest, channels_);
     const Index strides = axis_strides(in_place ? plan_.target : tiles.layout());
@@ -119,17 +137,21 @@ class Correlation {
         patch_, per_axis([&](int axis) { return strides[axis] * periods_[axis]; }), plan_.workers);
 
     for_each_task([&](Task& task) {
-      const auto& [worker, chunk, box, patch, target, ahead] = task;
+      const auto& [worker, chunk, box, patch, target, _, ahead] = task;
       const Blocked tile = in_place ? target : slice_axes(tiles[worker], {}, extent_of(target));
+      const Blocked residual = residual_for(tile, task);
       for (const Phase<Term>& phase : phases) {
         const Blocked sums = targets_of(phase.index, tile);
         if (sums.numel() == 0) continue;
         const std::span<const Row> rows = pixels.of(worker, extent_of(sums));
         for (int64_t block = 0; block < target.size[kBlock]; ++block) {
-          cpu::multiply(
-              product(rows, phase.terms, box, address(patch, block * patch.stride[kBlock]),
-                      chunk * plan_.chunk_blocks + block, sums.slice(kBlock, block, 1)),
-              task.ahead);
+          const int64_t index = chunk * plan_.chunk_blocks + block;
+          auto job = product(rows, phase.terms, box, address(patch, block * patch.stride[kBlock]),
+                             weights_.weights_of(index).data, sums.slice(kBlock, block, 1));
+          job.bias = weights_.bias_of(index).data;
+          job.residual = residual.slice(kBlock, block, 1).data;
+          job.relu = relu_;
+          cpu::multiply(job, task.ahead);
         }
       }
       if (!in_place) unpack(tile, target, plan_.groups_in(chunk));
@@ -137,10 +159,10 @@ class Correlation {
   }
 
   cpu::Product product(std::span<const cpu::Row> rows, std::span<const cpu::Term> terms, const Box&,
-                       const void* patch, int64_t block, const Blocked& sums) const {
+                       const void* patch, const void* weights, const Blocked& sums) const {
     return {.dtype = plan_.dtype,
             .a = patch,
-            .b = weights_.weights_of(block).data,
+            .b = weights,
             .c = sums.data,
             .rows = rows,
             .terms = terms,
@@ -148,16 +170,16 @@ class Correlation {
             .run = run_,
             .lanewise = plan_.lanes == Lanes::kGroups,
             .panel_stride = weights_.layout().stride[kBlock],
-            .bias = weights_.bias_of(block).data};
+            .tail = int(plan_.target_in_place ? channels_ % plan_.vector_channels() : 0)};
   }
 
   cpu::Sliding product(std::span<const cpu::Line> rows, std::span<const cpu::Line> terms,
-                       const Box& box, const void* patch, int64_t block,
+                       const Box& box, const void* patch, const void* weights,
                        const Blocked& sums) const {
     const auto [origin, size] = patch_.bounds(box);
     return {.dtype = plan_.dtype,
             .a = patch,
-            .b = weights_.weights_of(block).data,
+            .b = weights,
             .c = sums.data,
             .rows = rows,
             .terms = terms,
@@ -166,19 +188,19 @@ class Correlation {
             .c_step = plan_.stencil[3].step_spacing() * sums.stride[kWidth],
             .run = run_,
             .origin = origin,
-            .size = size,
-            .bias = weights_.bias_of(block).data};
+            .size = size};
   }
 
   void by_winograd() const {
-    const bool in_place = plan_.is_target_in_place();
+    const bool in_place = plan_.target_in_place;
     const Buffer tiles = plan_.target_buffer(boxes_.extent(), channels_);
     const Winograd winograd(plan_, patch_, channels_, weights_.layout());
     for_each_task([&](Task& task) {
       const Blocked tile =
           in_place ? task.target : slice_axes(tiles[task.worker], {}, task.box.extent);
-      winograd.write_target(task.worker, task.patch, weights_.weights_of(task.chunk),
-                            weights_.bias_of(task.chunk).data, tile, task.ahead);
+      const Finish finish{weights_.bias_of(task.chunk).data, residual_for(tile, task).data, relu_};
+      winograd.write_target(task.worker, task.patch, weights_.weights_of(task.chunk), finish, tile,
+                            task.ahead);
       if (!in_place) unpack(tile, task.target, 1);
     });
   }
@@ -221,7 +243,8 @@ class Correlation {
                                      .terms = phase.terms,
                                      .vectors = vectors,
                                      .run = run_,
-                                     .accumulate = bias.data != nullptr},
+                                     .accumulate = bias.data != nullptr,
+                                     .relu = relu_},
                         task.ahead);
           const Blocked part = target.slice(kBlock, at[0], 1);
           unpack(tile, slice_axes(part, plane, {1, 1, extent[2], extent[3]}), 1);
@@ -231,6 +254,7 @@ class Correlation {
   }
 
   const Plan& plan_;
+  bool relu_;
   int64_t channels_;  // A group's, in the target.
   Index periods_;
   Boxes boxes_;
@@ -239,23 +263,33 @@ class Correlation {
   int64_t run_;
 };
 
-void correlate(const Convolution& p, bool transposed) {
-  if (planes::suits_features(p)) return planes::write_features(p, transposed);
+// With the plan's target channels first.
+Blocked oriented(const View<5>& weight, const Plan& plan, bool transposed) {
+  Blocked weights = blocked_weights(weight, plan.groups, plan.source.size[kGroup]);
+  if (!transposed) return weights;
+  std::swap(weights.size[kChannel], weights.size[kSourceChannel]);
+  std::swap(weights.stride[kChannel], weights.stride[kSourceChannel]);
+  // Winograd's maps take the taps in the order in which they read the source.
+  return plan.winograd ? weights.slice(kHeight, 2, 3, -1).slice(kWidth, 2, 3, -1) : weights;
+}
+
+void correlate(const Convolution& p, const Fusion& fusion, bool transposed) {
+  if (fusion.is_plain() && planes::suits_features(p)) return planes::write_features(p, transposed);
   const Plan plan(make_stencil(p, p.input.size[0], transposed), transposed ? p.output : p.input,
-                  transposed ? p.input : p.output, p.groups, false);
-  Blocked weights = blocked_weights(p.weight, p.groups, plan.source.size[kGroup]);
-  if (transposed) {
-    std::swap(weights.size[kChannel], weights.size[kSourceChannel]);
-    std::swap(weights.stride[kChannel], weights.stride[kSourceChannel]);
-    // Winograd's maps take the taps in the order in which they read the source.
-    if (plan.winograd) weights = weights.slice(kHeight, 2, 3, -1).slice(kWidth, 2, 3, -1);
-  }
-  Correlation(plan, weights, p.bias).run();
+                  transposed ? p.input : p.output, p.groups, false, fusion);
+  const Blocked weights = oriented(p.weight, plan, transposed);
+  const Blocked scale = oriented(broadcast(fusion.scale, p.weight, 0), plan, transposed);
+  Correlation(plan, weights, scale, p.bias, fusion.relu).run();
 }
 
 }  // namespace
 
-void write_output(const Convolution& p) { correlate(p, false); }
-void write_input(const Convolution& p) { correlate(p, true); }
+void write_output(const Convolution& p, const Fusion& fusion) {
+  correlate(p, {.scale = fusion.scale, .residual = fusion.residual, .relu = fusion.relu}, false);
+}
+
+void write_input(const Convolution& p, const Fusion& fusion) {
+  correlate(p, {.scale = fusion.scale, .gate = fusion.gate}, true);
+}
 
 }  // namespace gradops::conv

@@ -23,7 +23,8 @@ Buffer weight_buffer(const Plan& plan, Blocked shape, int64_t panels, int64_t pa
 
 Buffer pack_bias(const Plan& plan, const View<1>& bias) {
   const int64_t channels = plan.groups * plan.target.size[kChannel];
-  const View<5> pixel{bias.data, plan.target.dtype, {1, channels, 1, 1, 1}, {0, bias.stride[0]}};
+  const View<5> pixel{
+      bias.data, bias.data ? bias.dtype : plan.dtype, {1, channels, 1, 1, 1}, {0, bias.stride[0]}};
   const Blocked tensor = blocked_features(pixel, plan.groups, plan.target.size[kGroup]);
   Blocked shape = tensor;
   shape.size[kChannel] = round_up(shape.size[kChannel], plan.vector_channels());
@@ -37,7 +38,8 @@ Buffer pack_bias(const Plan& plan, const View<1>& bias) {
 
 }  // namespace
 
-PackedWeights::PackedWeights(const Plan& plan, const Blocked& weights, const View<1>& bias)
+PackedWeights::PackedWeights(const Plan& plan, const Blocked& weights, const Blocked& scale,
+                             const View<1>& bias)
     : panel_channels_(panel_channels(plan)),
       panels_(ceil_div(weights.size[kChannel], panel_channels_)),
       weights_(weight_buffer(plan, weights, panels_, panel_channels_)),
@@ -51,7 +53,11 @@ PackedWeights::PackedWeights(const Plan& plan, const Blocked& weights, const Vie
                                              plan.blocks_in(chunk), panels_);
     // Unused lanes could hold subnormals, which some processors multiply slowly.
     if (channels < panel_channels_ || groups % weights.size[kGroup]) clear(packed);
-    pack(plan.chunk_of(weights, chunk).slice(kChannel, first, channels), packed, groups);
+    const auto panel_of = [&](const Blocked& all) {
+      return plan.chunk_of(all, chunk).slice(kChannel, first, channels);
+    };
+    pack(panel_of(weights), packed, groups);
+    if (scale.data) multiply_by(panel_of(scale), packed, groups);
     if (plan.winograd) Winograd::spread_weights(packed);
   });
 }

@@ -7,8 +7,10 @@ namespace gradops::conv {
 
 class PackedWeights {
  public:
-  // `weights` has the plan's target channels first. `bias` may have no data.
-  PackedWeights(const Plan& plan, const Blocked& weights, const View<1>& bias);
+  // `weights` has the plan's target channels first. They are multiplied by `scale`, which
+  // has their shape. That and `bias` may have no data.
+  PackedWeights(const Plan& plan, const Blocked& weights, const Blocked& scale,
+                const View<1>& bias);
 
   // That of one panel of a block's target channels.
   const Blocked& layout() const { return weights_.layout(); }

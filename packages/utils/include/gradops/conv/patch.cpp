@@ -91,21 +91,26 @@ Blocked Patch::reach(Blocked source, const Box& box) const {
   return source;
 }
 
-Blocked Patch::load(int64_t worker, const Blocked& source, int64_t groups, const Box& box) const {
+Blocked Patch::load(int64_t worker, const Blocked& source, const Blocked& gate, int64_t groups,
+                    const Box& box) const {
   if (plan_.source_in_place) {
     Blocked corner = source;
     corner.data = address(source, dot(box.first, step_strides_));
     return corner;
   }
   const Blocked patch = buffer_[worker];
-  fill(patch, source, groups, {box.first, plan_.whole_tiles(box.extent)}, 0);
+  fill(patch, source, gate, groups, {box.first, plan_.whole_tiles(box.extent)}, 0);
   return patch;
 }
 
 // Cuts one axis into stretches, and goes on to the next within each.
-void Patch::fill(const Blocked& patch, const Blocked& source, int64_t groups, const Box& box,
-                 int axis) const {
-  if (axis == kAxes) return pack(source, patch, groups);
+void Patch::fill(const Blocked& patch, const Blocked& source, const Blocked& gate, int64_t groups,
+                 const Box& box, int axis) const {
+  if (axis == kAxes) {
+    pack(source, patch, groups);
+    if (gate.data) gate_by(gate, patch, groups);
+    return;
+  }
   const Walk& walk = stencil()[axis];
   const int dim = kBatch + axis;
 
@@ -118,7 +123,10 @@ void Patch::fill(const Blocked& patch, const Blocked& source, int64_t groups, co
         if (!plan_.slides) clear(part);
       } else {
         const int64_t apart = stretch.count > 1 ? stretch.step : 1;
-        fill(part, source.slice(dim, stretch.first, stretch.count, apart), groups, box, axis + 1);
+        const auto cut = [&](const Blocked& whole) {
+          return whole.slice(dim, stretch.first, stretch.count, apart);
+        };
+        fill(part, cut(source), cut(gate), groups, box, axis + 1);
       }
       done += stretch.count;
     }

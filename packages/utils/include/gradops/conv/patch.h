@@ -28,12 +28,14 @@ class Patch {
   // The part of `source` that a box spans, without padding. Empty if most of it goes unread.
   Blocked reach(Blocked source, const Box& box) const;
 
-  // Fills a worker's patch from the first `groups` groups of `source`, and returns it.
-  Blocked load(int64_t worker, const Blocked& source, int64_t groups, const Box& box) const;
+  // Fills a worker's patch from the first `groups` groups of `source`, and returns it. `gate` is
+  // shaped like the source, and may have no data.
+  Blocked load(int64_t worker, const Blocked& source, const Blocked& gate, int64_t groups,
+               const Box& box) const;
 
  private:
-  void fill(const Blocked& patch, const Blocked& source, int64_t groups, const Box& box,
-            int axis) const;
+  void fill(const Blocked& patch, const Blocked& source, const Blocked& gate, int64_t groups,
+            const Box& box, int axis) const;
   bool is_sparse(int axis) const {
     return !plan_.source_in_place && stencil()[axis].is_sparse(extent_[axis]);
   }

@@ -49,13 +49,16 @@ bool suits_winograd(const Plan& plan) {
 }  // namespace
 
 Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>& target_features,
-           int64_t groups, bool for_weights)
+           int64_t groups, bool for_weights, const Fusion& fusion)
     : stencil(stencil), groups(groups), dtype(accumulator_of(source_features.dtype)) {
   const int64_t width = cpu::lanes_of(dtype);
-  lanes = choose_lanes(stencil, groups, target_features.size[1] / groups, width, !for_weights);
+  lanes = choose_lanes(stencil, groups, target_features.size[1] / groups, width,
+                       !for_weights && !fusion.residual.data);
   const int64_t block_groups = lanes == Lanes::kGroups ? width : 1;
   source = blocked_features(source_features, groups, block_groups);
   target = blocked_features(target_features, groups, block_groups);
+  gate = blocked_features(fusion.gate, groups, block_groups);
+  residual = blocked_features(fusion.residual, groups, block_groups);
 
   const bool interleaved = is_channels_last(source_features);
   winograd = lanes == Lanes::kChannels && suits_winograd(*this);
@@ -71,11 +74,19 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   const auto is_padded_with_zeros = [](const Walk& walk) { return walk.mode == PadMode::kZeros; };
   source_in_place = is_depthwise && across.has_lines() && has_whole_vectors(source) &&
                     across.steps > 2 * across.step_spacing() && source.stride[kWidth] > 0 &&
-                    std::ranges::all_of(stencil, is_padded_with_zeros);
+                    std::ranges::all_of(stencil, is_padded_with_zeros) &&
+                    (for_weights || !gate.data);
   // A weight gradient has a sum for each tap of a line, and with few it would wait on their
   // latency.
   slides = source_in_place || (is_depthwise && across.step_spacing() == 1 && across.steps >= 4 &&
                                across.longest_line() >= (for_weights ? 4 : 2));
+
+  // A product can mask the last vector that it writes.
+  const bool has_rows =
+      lanes == Lanes::kChannels && target.dtype == dtype && is_channels_last(target_features);
+  target_in_place = (has_whole_vectors(target) || (has_rows && !for_weights && !winograd)) &&
+                    whole_tiles(extent_of(target)) == extent_of(target) &&
+                    !(for_weights && gate.data);
 
   const int64_t block_bytes = block_groups * source.size[kChannel] * size_of(dtype);
   // A chunk is as wide as leaves room for boxes that are taller than their halo.
@@ -109,7 +120,7 @@ Buffer Plan::target_buffer(const Index& pixels, int64_t channels) const {
   for (int axis = 0; axis < kAxes; ++axis) shape.size[kBatch + axis] = whole_tiles(pixels)[axis];
   return {shape,
           {kGroup, kChannel, kBlock, kWidth, kHeight, kDepth, kBatch},
-          is_target_in_place() ? 0 : workers,
+          target_in_place ? 0 : workers,
           {kWidth}};
 }
 
@@ -124,12 +135,11 @@ Boxes Plan::boxes(int64_t channels, int64_t repeats) const {
           workers};
 }
 
-Forecast::Forecast(const Plan& plan, int64_t tasks, const Blocked& source, const Blocked& target)
-    : work_(target.numel() * plan.terms * (plan.winograd ? 16.0 / 36 : 1) /
+Forecast::Forecast(const Plan& plan, int64_t tasks, const Touched& typical)
+    : work_(typical[1].numel() * plan.terms * (plan.winograd ? 16.0 / 36 : 1) /
             cpu::lanes_of(plan.dtype)) {
   if (tasks <= plan.workers) return;
-  source_lines_ = cache_lines(source);
-  target_lines_ = cache_lines(target);
+  std::ranges::transform(typical, lines_, cache_lines);
 }
 
 }  // namespace gradops::conv

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gradops/conv/blocked.h>
+#include <gradops/conv/fusion.h>
 #include <gradops/cpu/lookahead.h>
 
 namespace gradops::conv {
@@ -16,13 +17,15 @@ enum class Lanes {
 struct Plan {
   // Between two features, (N, groups * channels, D, H, W). For a weight gradient both are read.
   Plan(const Stencil& stencil, const View<5>& source, const View<5>& target, int64_t groups,
-       bool for_weights);
+       bool for_weights, const Fusion& fusion);
 
   Stencil stencil;
   int64_t groups;
   DType dtype;  // Of the arithmetic.
   Lanes lanes;
   Blocked source, target;
+  // The fusion's. A gate is on the source, or for a weight gradient on the target.
+  Blocked gate, residual;
   double terms;  // Of a target element, on average.
   int64_t workers;
 
@@ -34,6 +37,8 @@ struct Plan {
   bool slides, source_in_place;
   // Whether they are those of winograd.h.
   bool winograd;
+  // Whether they write the target as it stands, or for a weight gradient read it so.
+  bool target_in_place;
 
   int64_t chunks() const { return ceil_div(source.size[kBlock], chunk_blocks); }
   int64_t groups_in(int64_t chunk) const;
@@ -54,27 +59,28 @@ struct Plan {
 
   // Whether its pixels are rows of whole vectors as they stand.
   bool has_whole_vectors(const Blocked& features) const;
-  bool is_target_in_place() const {
-    return has_whole_vectors(target) && whole_tiles(extent_of(target)) == extent_of(target);
-  }
-  // If not, each worker's stand-in for that many pixels and channels of a chunk.
+  // Unless the target is in place, each worker's stand-in for that much of a chunk.
   Buffer target_buffer(const Index& pixels, int64_t channels) const;
 
   // With `channels` target channels a group. There will be `repeats` tasks for each box.
   Boxes boxes(int64_t channels, int64_t repeats) const;
 };
 
-// Makes the lookahead for tasks whose parts of the source and target are about as large as these.
+// What a task touches: its parts of the source, the target, and the gate or the residual.
+using Touched = std::array<Blocked, 3>;
+
+// Makes the lookahead for tasks whose parts are about as large as `typical`'s.
 class Forecast {
  public:
-  Forecast(const Plan& plan, int64_t tasks, const Blocked& source, const Blocked& target);
+  Forecast(const Plan& plan, int64_t tasks, const Touched& typical);
 
-  cpu::Lookahead operator()(const Blocked& source, const Blocked& target) const {
-    return {{source.data, source_lines_}, {target.data, target_lines_}, work_};
+  cpu::Lookahead operator()(const Touched& next) const {
+    return {{{next[0].data, lines_[0]}, {next[1].data, lines_[1]}, {next[2].data, lines_[2]}},
+            work_};
   }
 
  private:
-  std::vector<int64_t> source_lines_, target_lines_;
+  std::vector<int64_t> lines_[3];
   double work_;
 };
 

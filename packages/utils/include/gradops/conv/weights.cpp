@@ -5,6 +5,7 @@
 #include <gradops/conv/split_sums.h>
 #include <gradops/conv/tables.h>
 #include <gradops/conv/winograd.h>
+#include <gradops/cpu/column_sums.h>
 #include <gradops/cpu/gemm.h>
 
 #include <algorithm>
@@ -33,16 +34,20 @@ struct Operands {
 
 class WeightGradient {
  public:
-  explicit WeightGradient(const Convolution& p)
+  WeightGradient(const Convolution& p, const Fusion& fusion)
       : p_(p),
-        plan_(make_stencil(p, p.set_size(), false), p.input, p.output, p.groups, true),
+        grad_bias_(fusion.grad_bias),
+        plan_(make_stencil(p, p.set_size(), false), p.input, p.output, p.groups, true,
+              {.gate = fusion.gate}),
         piece_channels_(choose_piece_channels()),
         boxes_(plan_.boxes(piece_channels_, pieces())),
         run_(lesser(cpu::longest_run(terms()), kRunBytes / panel_bytes())),
         patch_(plan_, boxes_.extent()),
         tiles_(plan_.target_buffer(boxes_.extent(), piece_channels_)),
         sums_(pieces(), boxes_.count(), boxes_per_subtotal(), plan_.workers,
-              [this](int64_t copies) { return make_sums(copies); }) {}
+              [this](int64_t copies) { return make_sums(copies); }),
+        bias_sums_(plan_.workers, grad_bias_.data ? plan_.source.size[kBlock] * block_lanes() : 0) {
+  }
 
   int64_t pieces() const { return p_.sets * plan_.chunks() * channel_parts(); }
   int64_t groups_in(const Piece& piece) const { return plan_.groups_in(piece.chunk); }
@@ -75,6 +80,7 @@ class WeightGradient {
     } else {
       sum_by_tables<cpu::Row, cpu::Term>(finish_piece);
     }
+    if (grad_bias_.data) write_bias();
   }
 
  private:
@@ -120,18 +126,49 @@ class WeightGradient {
         .slice(kBatch, piece.set * p_.set_size(), p_.set_size());
   }
   Blocked input_of(const Piece& piece) const { return part_of(plan_.source, piece); }
-  Blocked gradient_of(const Piece& piece, const Box& box) const {
-    return slice_axes(part_of(plan_.target, piece), box.first, box.extent)
+  Blocked outputs_of(const Blocked& all, const Piece& piece, const Box& box) const {
+    return slice_axes(part_of(all, piece), box.first, box.extent)
         .slice(kChannel, piece.first_channel, piece.channels);
+  }
+  Touched touched(const Piece& piece, const Box& box) const {
+    return {patch_.reach(input_of(piece), box), outputs_of(plan_.target, piece, box),
+            outputs_of(plan_.gate, piece, box)};
+  }
+
+  // The bias's sums lie as a pixel of the gradient does in the products.
+  int64_t block_lanes() const { return plan_.source.size[kGroup] * p_.group_outputs(); }
+
+  void add_to_bias(int64_t worker, const Piece& piece, const Blocked& gradient) const {
+    const int64_t width = gradient.size[kGroup], first_block = piece.chunk * plan_.chunk_blocks;
+    const Index extent = extent_of(gradient);
+    dispatch_accumulator(gradient.dtype, [&]<class T>(T) {
+      for_each_index(
+          {gradient.size[kBlock], extent[0], extent[1], extent[2]}, [&](const Index& at) {
+            bias_sums_.add(worker,
+                           (first_block + at[0]) * block_lanes() + piece.first_channel * width,
+                           piece.channels * width, gradient.at<T>(at[0], 0, 0, at[1], at[2], at[3]),
+                           extent[3], gradient.stride[kWidth]);
+          });
+    });
+  }
+
+  void write_bias() const {
+    const int64_t width = plan_.source.size[kGroup], outputs = p_.group_outputs();
+    dispatch_accumulator(grad_bias_.dtype, [&]<class T>(T) {
+      for (int64_t k = 0; k < grad_bias_.size[0]; ++k) {
+        const int64_t group = k / outputs, lane = k % outputs * width + group % width;
+        *grad_bias_.at<T>(k) = bias_sums_.total(group / width * block_lanes() + lane);
+      }
+    });
   }
 
   template <class Row, class Term, class F>
   void sum_by_tables(F&& finish) const {
     std::vector<Row> taps;
     for_each_tap<Row>(patch_, sums_.layout(), [&](const Index&, Row row) { taps.push_back(row); });
-    PixelTable<Term> pixels(
-        patch_, axis_strides(plan_.is_target_in_place() ? plan_.target : tiles_.layout()),
-        plan_.workers);
+    PixelTable<Term> pixels(patch_,
+                            axis_strides(plan_.target_in_place ? plan_.target : tiles_.layout()),
+                            plan_.workers);
     sum_boxes(finish, [&](const Operands& operands, cpu::Lookahead& ahead) {
       cpu::multiply(product(operands, taps, pixels.of(operands.worker, operands.box.extent)),
                     ahead);
@@ -173,13 +210,10 @@ class WeightGradient {
   template <class F, class M>
   void sum_boxes(F&& finish, M&& multiply) const {
     const int64_t boxes = boxes_.count();
-    const Forecast forecast(plan_, pieces() * boxes, patch_.reach(input_of(piece(0)), boxes_[0]),
-                            gradient_of(piece(0), boxes_[0]));
+    const Forecast forecast(plan_, pieces() * boxes, touched(piece(0), boxes_[0]));
     const auto look_to = [&](int64_t count) {
       if (count == pieces() * boxes) return cpu::Lookahead();
-      const Piece next = piece(count / boxes);
-      const Box box = boxes_[count % boxes];
-      return forecast(patch_.reach(input_of(next), box), gradient_of(next, box));
+      return forecast(touched(piece(count / boxes), boxes_[count % boxes]));
     };
 
     const auto add_box = [&](int64_t worker, int64_t count, const Blocked& sums, bool accumulate) {
@@ -197,19 +231,22 @@ class WeightGradient {
 
   Operands load(int64_t worker, const Piece& piece, const Box& box, const Blocked& sums,
                 bool accumulate) const {
-    const Blocked patch = patch_.load(worker, input_of(piece), groups_in(piece), box);
-    Blocked gradient = gradient_of(piece, box);
-    if (!plan_.is_target_in_place()) {
+    const Blocked patch = patch_.load(worker, input_of(piece), {}, groups_in(piece), box);
+    Blocked gradient = outputs_of(plan_.target, piece, box);
+    if (!plan_.target_in_place) {
       Blocked tile = tiles_[worker];
       if (plan_.whole_tiles(box.extent) != box.extent) clear(tile);
       pack(gradient, tile, groups_in(piece));
+      if (plan_.gate.data) gate_by(outputs_of(plan_.gate, piece, box), tile, groups_in(piece));
       gradient.data = tile.data, gradient.dtype = tile.dtype;
       std::ranges::copy(tile.stride, gradient.stride);
     }
+    if (grad_bias_.data) add_to_bias(worker, piece, gradient);
     return {worker, box, patch, gradient, sums, accumulate};
   }
 
   const Convolution& p_;
+  View<1> grad_bias_;
   Plan plan_;
   int64_t piece_channels_;
   Boxes boxes_;
@@ -217,13 +254,14 @@ class WeightGradient {
   Patch patch_;
   Buffer tiles_;
   SplitSums sums_;
+  cpu::ColumnSums bias_sums_;
 };
 
 }  // namespace
 
-void write_weight(const Convolution& p) {
-  if (planes::suits_weights(p)) return planes::write_weights(p, {});
-  const WeightGradient gradient(p);
+void write_weight(const Convolution& p, const Fusion& fusion) {
+  if (fusion.is_plain() && planes::suits_weights(p)) return planes::write_weights(p, {});
+  const WeightGradient gradient(p, fusion);
   gradient.for_each_piece([&](int64_t, const Piece& piece, const Blocked& sums) {
     unpack(sums, gradient.weights_of(piece), gradient.groups_in(piece));
   });
@@ -231,7 +269,7 @@ void write_weight(const Convolution& p) {
 
 void write_weight_norms(const Convolution& p, const View<1>& norms) {
   if (planes::suits_weights(p)) return planes::write_weights(p, norms);
-  const WeightGradient gradient(p);
+  const WeightGradient gradient(p, {});
   std::vector<double> squares(gradient.pieces());
   gradient.for_each_piece([&](int64_t index, const Piece& piece, const Blocked& sums) {
     squares[index] =

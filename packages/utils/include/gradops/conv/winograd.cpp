@@ -1,4 +1,5 @@
 #include <gradops/conv/winograd.h>
+#include <gradops/core/relu.h>
 
 namespace gradops::conv {
 namespace {
@@ -56,9 +57,9 @@ struct Grid {
   int64_t down, across;
 };
 
-// Maps both axes of a grid, for `length` channels, and adds any bias.
+// Maps both axes of a grid, for `length` channels. `finish` has the residual of `to`'s corner.
 template <class Map, class T>
-GRADOPS_INLINE void transform(Grid<T> from, Grid<T> to, int64_t length, const T* bias = nullptr) {
+GRADOPS_INLINE void transform(Grid<T> from, Grid<T> to, int64_t length, Finish finish = {}) {
   using V = cpu::Vec<T>;
   using Line = Values<V, Map::kInputs>;
   using Mapped = decltype(Map::apply(Line{}));
@@ -77,8 +78,11 @@ GRADOPS_INLINE void transform(Grid<T> from, Grid<T> to, int64_t length, const T*
     unroll<kOutputs>([&](auto j) GRADOPS_INLINE_LAMBDA {
       const Mapped mapped = Map::apply(columns[j]);
       unroll<kOutputs>([&](auto i) GRADOPS_INLINE_LAMBDA {
-        const V value = bias ? mapped[i] + cpu::load<V>(bias + k) : mapped[i];
-        cpu::store(to.corner + i * to.down + j * to.across + k, value);
+        const int64_t at = i * to.down + j * to.across + k;
+        V value = mapped[i];
+        if (finish.bias) value += cpu::load<V>(static_cast<const T*>(finish.bias) + k);
+        if (finish.residual) value += cpu::load<V>(static_cast<const T*>(finish.residual) + at);
+        cpu::store(to.corner + at, finish.relu ? relu(value) : value);
       });
     });
   }
@@ -162,7 +166,8 @@ Blocked Winograd::spread_source(int64_t worker, const Blocked& patch, const Inde
 }
 
 void Winograd::write_target(int64_t worker, const Blocked& patch, const Blocked& weights,
-                            const void* bias, const Blocked& target, cpu::Lookahead& ahead) const {
+                            const Finish& finish, const Blocked& target,
+                            cpu::Lookahead& ahead) const {
   const Index extent = extent_of(target);
   const Blocked sources = spread_source(worker, patch, extent), targets = targets_[worker];
   for (int point = 0; point < kSide * kSide; ++point) {
@@ -178,7 +183,10 @@ void Winograd::write_target(int64_t worker, const Blocked& patch, const Blocked&
                   ahead);
   }
   for_each_tile(extent, target, targets, [&]<class T>(Grid<T> tile, Grid<T> from) {
-    transform<ToTile>(from, tile, targets.size[kChannel], static_cast<const T*>(bias));
+    const T* const residual = static_cast<const T*>(finish.residual);
+    transform<ToTile>(
+        from, tile, targets.size[kChannel],
+        {finish.bias, residual ? residual + (tile.corner - target.at<T>()) : nullptr, finish.relu});
   });
 }
 

@@ -22,10 +22,10 @@ struct View {
     return static_cast<T*>(data) + offset;
   }
 
-  // `count` indices of `dim`, `step` apart, from `start` on.
+  // `count` indices of `dim`, `step` apart, from `start` on. A view without data stays so.
   GRADOPS_INLINE View slice(int dim, int64_t start, int64_t count, int64_t step = 1) const {
     View view = *this;
-    view.data = static_cast<char*>(data) + start * stride[dim] * size_of(dtype);
+    if (data) view.data = static_cast<char*>(data) + start * stride[dim] * size_of(dtype);
     view.size[dim] = count;
     view.stride[dim] *= step;
     return view;
@@ -50,6 +50,24 @@ struct View {
 template <int Rank>
 GRADOPS_INLINE bool is_channels_last(const View<Rank>& tensor) {
   return tensor.size[1] > 1 && tensor.stride[1] == 1;
+}
+
+// Whether one offset finds an element in both views, which have one shape.
+template <int Rank>
+bool is_laid_out_like(const View<Rank>& view, const View<Rank>& other) {
+  for (int dim = 0; dim < Rank; ++dim) {
+    if (view.size[dim] > 1 && view.stride[dim] != other.stride[dim]) return false;
+  }
+  return view.dtype == other.dtype;
+}
+
+// `values` along one dimension of the shape of `like`, and repeated along the others.
+template <int Rank>
+View<Rank> broadcast(const View<1>& values, const View<Rank>& like, int dim) {
+  View<Rank> view{values.data, values.dtype, {}, {}};
+  for (int k = 0; k < Rank; ++k) view.size[k] = like.size[k];
+  view.stride[dim] = values.stride[0];
+  return view;
 }
 
 }  // namespace gradops

@@ -1,4 +1,5 @@
 // The register-blocked microkernel, and the loops around it.
+#include <gradops/core/relu.h>
 #include <gradops/cpu/gemm.h>
 
 #include <array>
@@ -22,11 +23,25 @@ template <class T>
 struct Pass {
   const T *a, *b;
   T* c;
-  const T* bias;
+  const T *bias, *addend;
   std::span<const Term> terms;
-  bool accumulate;
+  bool relu;
+  int tail;
   Lookahead& ahead;
 };
+
+// Finishes the partial vector at `column` of each row. Masks in line would double every
+// microkernel.
+template <class T>
+[[gnu::noinline]] void store_tails(const Pass<T>& pass, const Row* rows, int count, int column,
+                                   const Vec<T>* sums) {
+  const Prefix<Vec<T>> lanes(pass.tail);
+  for (int m = 0; m < count; ++m) {
+    Vec<T> sum = sums[m];
+    if (pass.addend) sum += lanes.load(pass.addend + rows[m].c + column);
+    lanes.store(pass.c + rows[m].c + column, pass.relu ? relu(sum) : sum);
+  }
+}
 
 // Takes `blocks` blocks of Rows rows each.
 template <class T, bool Lanewise, int Vectors, int Rows>
@@ -58,19 +73,44 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
 
     // Copies, or every store would oblige the compiler to read them again.
     T* const c = pass.c;
-    const T* const bias = pass.bias;
-    const auto for_each_sum = [&](auto f) GRADOPS_INLINE_LAMBDA {
-      unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
-        T* const row = c + rows[m].c;
-        unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { f(sums[m][v], row, v * kLanes<V>); });
-      });
+    const T *const bias = pass.bias, *const addend = pass.addend;
+    const bool rectifies = pass.relu;
+    // Vectors [First, Last) of each row.
+    const auto finish = [&]<int First, int Last>(Int<First>, Int<Last>) GRADOPS_INLINE_LAMBDA {
+      const auto for_each_sum = [&](auto f) GRADOPS_INLINE_LAMBDA {
+        unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
+          const int64_t row = rows[m].c;
+          unroll<Last - First>([&](auto v) GRADOPS_INLINE_LAMBDA {
+            f(sums[m][First + v], row + (First + v) * kLanes<V>);
+          });
+        });
+      };
+      if (addend) {
+        for_each_sum([=](V& sum, int64_t at)
+                         GRADOPS_INLINE_LAMBDA { sum += load<V>(addend + at); });
+      }
+      if (rectifies) for_each_sum([](V& sum, int64_t) GRADOPS_INLINE_LAMBDA { sum = relu(sum); });
+      for_each_sum([=](V& sum, int64_t at) GRADOPS_INLINE_LAMBDA { store(c + at, sum); });
     };
-    if (pass.accumulate) {
-      for_each_sum([](V& sum, T* row, int n) GRADOPS_INLINE_LAMBDA { sum += load<V>(row + n); });
-    } else if (bias) {
-      for_each_sum([=](V& sum, T*, int n) GRADOPS_INLINE_LAMBDA { sum += load<V>(bias + n); });
+
+    if (bias) {
+      unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA {
+        const V row = load<V>(bias + v * kLanes<V>);
+        unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA { sums[m][v] += row; });
+      });
     }
-    for_each_sum([](V& sum, T* row, int n) GRADOPS_INLINE_LAMBDA { store(row + n, sum); });
+    if constexpr (Lanewise) {
+      finish(Int<0>{}, Int<Vectors>{});
+    } else {
+      finish(Int<0>{}, Int<Vectors - 1>{});
+      if (pass.tail) [[unlikely]] {
+        V tails[Rows];
+        unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA { tails[m] = sums[m][Vectors - 1]; });
+        store_tails(pass, rows, Rows, (Vectors - 1) * kLanes<V>, tails);
+      } else {
+        finish(Int<Vectors - 1>{}, Int<Vectors>{});
+      }
+    }
   }
 }
 
@@ -99,15 +139,21 @@ void multiply_as(const Product& p, Lookahead& ahead) {
     const int64_t blocks = ceil_div(rows, most_rows(vectors));
     const int64_t height = rows / blocks, taller = rows % blocks;
     const auto& by_height = microkernels[vectors - 1];
+    const auto panel_of = [&](const void* row) {
+      return row ? static_cast<const T*>(row) + column * kWidth : nullptr;
+    };
 
     for (int64_t first = 0; first < greater(terms, 1); first += run) {
-      const Pass<T> pass{static_cast<const T*>(p.a),
-                         b,
-                         static_cast<T*>(p.c) + column * kWidth,
-                         p.bias ? static_cast<const T*>(p.bias) + column * kWidth : nullptr,
-                         p.terms.subspan(first, lesser(run, terms - first)),
-                         p.accumulate || first > 0,
-                         ahead};
+      const bool accumulates = p.accumulate || first > 0;
+      const Pass<T> pass{.a = static_cast<const T*>(p.a),
+                         .b = b,
+                         .c = static_cast<T*>(p.c) + column * kWidth,
+                         .bias = accumulates ? nullptr : panel_of(p.bias),
+                         .addend = panel_of(accumulates ? p.c : p.residual),
+                         .terms = p.terms.subspan(first, lesser(run, terms - first)),
+                         .relu = p.relu && first + run >= terms,
+                         .tail = column + vectors == p.vectors ? p.tail : 0,
+                         .ahead = ahead};
       if (taller) by_height[height](pass, p.rows.data(), taller);
       by_height[height - 1](pass, p.rows.data() + taller * (height + 1), blocks - taller);
     }

@@ -39,16 +39,21 @@ struct Product {
   void* c;
   std::span<const Row> rows;
   std::span<const Term> terms;
-  int64_t vectors;  // The columns, which are whole vectors.
+  int64_t vectors;  // The columns. Those of `b` and `bias` are whole vectors.
   int64_t run;      // The most terms to add in a row.
 
   // Each lane is a product of its own: an element of `a` is a vector, where it would be a scalar.
   bool lanewise = false;
   // From one panel of `b` to the next, if they are not side by side.
   int64_t panel_stride = 0;
-  // The sums start from what `c` holds, or else from `bias`, a row, or else from zero.
+  // The sums start from what `c` holds, or else from `bias`, a row, and `residual`, which is laid
+  // out like `c` and may be it.
   bool accumulate = false;
   const void* bias = nullptr;
+  const void* residual = nullptr;
+  bool relu = false;
+  // If not 0, rows of `c` and `residual` end after this many lanes of their last vector.
+  int tail = 0;
 };
 
 void multiply(const Product& product, Lookahead& ahead);

@@ -4,6 +4,7 @@
 
 #include <gradops/cpu/simd.h>
 
+#include <initializer_list>
 #include <span>
 
 namespace gradops::cpu {
@@ -20,12 +21,17 @@ class Lookahead {
 
   Lookahead() = default;
 
-  // Spreads both regions over `work` vector multiplications.
-  Lookahead(Region first, Region second, double work)
-      : streams_{stream(first, work), stream(second, work)} {}
+  // Spreads up to five regions over `work` vector multiplications.
+  Lookahead(std::initializer_list<Region> regions, double work) {
+    for (const auto& [base, lines] : regions) {
+      if (!base || lines.empty()) continue;
+      const int64_t count = lines.size(), rate = count / (work + 1) * (1 << kFractionBits);
+      streams_[count_++] = {static_cast<const char*>(base), lines.data(), count, 0, rate, 0};
+    }
+  }
 
   GRADOPS_INLINE void advance(int64_t work) {
-    for (Stream& stream : streams_) {
+    for (Stream& stream : std::span(streams_, count_)) {
       stream.due += work * stream.rate;
       const int64_t end = lesser(stream.due >> kFractionBits, stream.count);
       for (int64_t line = stream.done; line < end; ++line)
@@ -43,13 +49,8 @@ class Lookahead {
     int64_t count, done, rate, due;
   };
 
-  static Stream stream(Region region, double work) {
-    const int64_t count = region.base ? region.lines.size() : 0;
-    const int64_t rate = count / (work + 1) * (1 << kFractionBits);
-    return {static_cast<const char*>(region.base), region.lines.data(), count, 0, rate, 0};
-  }
-
-  Stream streams_[2] = {};
+  Stream streams_[5] = {};
+  size_t count_ = 0;
 };
 
 }  // namespace gradops::cpu

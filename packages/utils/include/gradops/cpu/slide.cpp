@@ -1,3 +1,4 @@
+#include <gradops/core/relu.h>
 #include <gradops/cpu/slide.h>
 
 namespace gradops::cpu {
@@ -34,12 +35,15 @@ void microkernel(const Sliding& p, const Line& row, int64_t first, int windows, 
           [&]() GRADOPS_INLINE_LAMBDA { return load<V>(std::exchange(b, opaque(b + b_step))); });
     }
 
-    if (p.accumulate) {
-      unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += load<V>(c + i * c_step); });
-    } else if (p.bias) {
+    if (p.residual) {
+      const T* const addend = static_cast<const T*>(p.residual) + (c - static_cast<T*>(p.c));
+      unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += load<V>(addend + i * c_step); });
+    }
+    if (p.bias) {
       const V bias = load<V>(p.bias);
       unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += bias; });
     }
+    if (p.relu) unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] = relu(sums[i]); });
     unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA {
       store(std::exchange(c, opaque(c + c_step)), sums[i]);
     });
@@ -61,13 +65,14 @@ void multiply(const Sliding& product, Lookahead& ahead) {
     for (int64_t terms = 0; last < product.terms.size(); ++last) {
       if ((terms += product.terms[last].count) > product.run && last > first) break;
     }
+    if (product.accumulate || first > 0) pass.bias = nullptr, pass.residual = pass.c;
+    pass.relu = product.relu && last == product.terms.size();
     pass.terms = product.terms.subspan(first, last - first);
     for (const Line& row : product.rows) {
       for_each_window_run(row.count, [&](int width, int first_sum, int windows) {
         by_width[width - 1](pass, row, first_sum, windows, ahead);
       });
     }
-    pass.accumulate = true;
     first = last;
   } while (first < product.terms.size());
 }

@@ -33,8 +33,11 @@ struct Sliding {
 
   // What is read lies at origin + row.start + term.start, which must be from 0 to below `size`.
   Point origin, size;
+  // As in a Product.
   bool accumulate = false;
   const void* bias = nullptr;
+  const void* residual = nullptr;
+  bool relu = false;
 };
 
 void multiply(const Sliding& product, Lookahead& ahead);

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <torch/headeronly/util/HeaderOnlyArrayRef.h>
+
+#include <algorithm>
 #include <sstream>
 #include <stdexcept>
 
@@ -32,6 +34,12 @@ template <class... Parts>
 template <class... Parts>
 void check(bool condition, const Parts&... parts) {
   if (!condition) fail(parts...);
+}
+
+inline void check_list(Sizes list, const char* name, size_t count, int64_t least, int64_t most) {
+  const auto in_range = [&](int64_t value) { return least <= value && value <= most; };
+  check(list.size() == count && std::ranges::all_of(list, in_range), name, " must be ", count,
+        " integers from ", least, " to ", most, ", but is ", list);
 }
 
 }  // namespace gradops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gradops/core/view.h>
+#include <gradops/core/workspace.h>
 #include <gradops/torch/check.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
@@ -69,6 +70,12 @@ inline void check_same_dtype(const Tensor& tensor, const char* name, const Tenso
         toString(tensor.scalar_type()));
 }
 
+inline void check_alike(const Tensor& tensor, const char* name, const Tensor& other,
+                        const char* other_name) {
+  check_same_device(tensor, name, other, other_name);
+  check_same_dtype(tensor, name, other, other_name);
+}
+
 // From 32 MiB on, glibc maps fresh memory for every allocation, and faulting it in 4 KiB at a time
 // takes several times as long as a kernel takes to fill it. This is advice: it may go unheeded.
 inline void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
@@ -106,7 +113,14 @@ inline Tensor empty(Sizes sizes, ScalarType type, const Tensor& like, bool chann
                   [&] { return torch::stable::empty(sizes, type, {}, like.device(), {}, format); });
 }
 
-// The same, with the shape of `like`, and its dimensions in the same order in memory.
+inline Workspace workspace_in(Tensor& owner, const Tensor& like) {
+  return [&](int64_t bytes) {
+    owner = empty({ceil_div(bytes, 8)}, ScalarType::Double, like);
+    return owner.mutable_data_ptr();
+  };
+}
+
+// The same as `empty`, with the shape of `like`, and its dimensions in the same order in memory.
 inline Tensor empty_like(const Tensor& like, ScalarType type) {
   return allocate(like.sizes(), type, like, [&] {
     // torch::stable::empty_like takes no dtype.

@@ -13,7 +13,7 @@ Function = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Case:
-    """One row: a function's forward and backward pass, with a gradient for every input."""
+    """One row: a function's forward and backward pass, with a gradient for each input."""
 
     name: str
     shapes: Sequence[Sequence[int]]
@@ -31,6 +31,9 @@ class Case:
     dtype: torch.dtype = torch.float32
     channels_last: Sequence[int] = ()
     """The inputs to lay out that way. The output's gradient is laid out like the output."""
+
+    frozen: Sequence[int] = ()
+    """The inputs that get no gradient."""
 
     draw: Callable[[Sequence[int]], Tensor] = torch.randn
     """Gives an input of that shape."""

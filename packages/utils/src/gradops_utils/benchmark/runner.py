@@ -34,14 +34,13 @@ def run_case(
         moved = given if case.backward_reads_inputs else 0
         given += grad_output.nbytes
         essential, moved = 2 * given, moved + 2 * given
-        for tensor in inputs:
-            tensor.requires_grad_()
+        trained = [t.requires_grad_() for k, t in enumerate(inputs) if k not in case.frozen]
 
     def step(function: Function) -> Sequence[Tensor]:
         output = function(*inputs)
         if case.is_whole_step:
             return output
-        return [output.detach(), *torch.autograd.grad(output, inputs, grad_output)]
+        return [output.detach(), *torch.autograd.grad(output, trained, grad_output)]
 
     ours = partial(step, case.ours)
     peers = {name: partial(step, peer) for name, peer in case.peers.items()}

@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils.arguments import (
+from ..arguments import (
     autocast_dtype,
     check_same_device,
     is_channels_last,
     memory_format,
 )
-
-from ._geometry import Shape
+from .geometry import Shape
 
 SHAPES = {3: "(N, C, L)", 4: "(N, C, H, W)", 5: "(N, C, D, H, W)"}
 

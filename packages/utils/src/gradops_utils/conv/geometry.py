@@ -7,7 +7,7 @@ that runs the other way.
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from gradops_utils.arguments import ints
+from ..arguments import ints
 
 Ints = int | Sequence[int]
 Padding = Ints | str
@@ -97,6 +97,14 @@ def make_geometry(
     return Geometry(strides, pads, dilations, groups, padding_mode)
 
 
+def padding_of(layer: Any) -> Padding:
+    """In a non-zero mode torch reads another attribute, which people edit to wrap just one axis."""
+    if layer.padding_mode == "zeros":
+        return layer.padding
+    reverse = layer._reversed_padding_repeated_twice
+    return Sides((*reverse[-2::-2], *reverse[::-2]))
+
+
 def output_shape(input_size: Shape, weight_size: Shape, geometry: Geometry) -> tuple[int, ...]:
     """That of an ordinary convolution, or an error if the three do not make one."""
     _check_weight(weight_size, geometry)
@@ -143,6 +151,26 @@ def with_output_padding(geometry: Geometry, output_padding: Shape) -> Geometry:
     axes = zip(before, output_padding, geometry.stride, strict=True)
     after = [p if extra < s else p - extra for p, extra, s in axes]
     return Geometry(geometry.stride, (*before, *after), *geometry[2:])
+
+
+def transposed_size(
+    input_size: Shape, weight_size: Shape, geometry: Geometry, output_padding: Ints
+) -> tuple[list[int], Geometry]:
+    """A transposed convolution's output size, and the ordinary one that runs the other way."""
+    dims = len(geometry.stride)
+    extras = per_axis(output_padding, "output_padding", dims, 0)
+    most = most_output_padding(geometry)
+    least = least_transposed_size(input_size, weight_size, geometry)
+    size = [n + extra for n, extra in zip(least, extras, strict=True)]
+    for dim in range(dims):
+        if extras[dim] > most[dim]:
+            raise ValueError(
+                f"output_padding must be less than the stride or the dilation, so at most "
+                f"{tuple(most)}, but is {output_padding!r}"
+            )
+        if size[dim] < 1:
+            raise ValueError(f"padding {_shown(geometry)} leaves an output of size {tuple(size)}")
+    return size, with_output_padding(geometry, extras)
 
 
 def check_op_arguments(input_size: Shape, weight_size: Shape, geometry: Geometry) -> None:

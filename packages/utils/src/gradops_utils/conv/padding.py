@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradops_utils.arguments import accumulator_dtype, is_channels_last, memory_format
-
-from . import reference
-from ._chunks import samples_per_chunk
-from ._geometry import Geometry, Shape
-from ._tensors import empty
+from ..arguments import accumulator_dtype, is_channels_last, memory_format
+from .chunks import samples_per_chunk
+from .geometry import Geometry, Shape
+from .tensors import empty
 
 
 def pad(input: Tensor, geometry: Geometry) -> Tensor:
@@ -26,7 +25,23 @@ def pad(input: Tensor, geometry: Geometry) -> Tensor:
     layout = memory_format(is_channels_last(input), input.dim())
     if all(max(pair) <= n for pair, n in zip(pads, input.shape[2:], strict=True)):
         return F.pad(input, flat, mode).contiguous(memory_format=layout)
-    return reference._pad(input, geometry).contiguous(memory_format=layout)
+    return pad_by_index(input, geometry).contiguous(memory_format=layout)
+
+
+def pad_by_index(input: Tensor, geometry: Geometry) -> Tensor:
+    """Like `F.pad`, but circular padding may wrap any number of times."""
+    mode, pads = geometry.padding_mode, geometry.pads()
+    if mode == "zeros":
+        return F.pad(input, [pad for pair in reversed(pads) for pad in pair])
+    for dim, (before, after) in enumerate(pads, 2):
+        last = input.shape[dim] - 1
+        index = torch.arange(-before, last + 1 + after, device=input.device)
+        if mode == "reflect":
+            index = last - (last - index.abs()).abs()
+        else:
+            index = index % (last + 1) if mode == "circular" else index.clamp(0, last)
+        input = input.index_select(dim, index)
+    return input
 
 
 def grad_input_through_padding(

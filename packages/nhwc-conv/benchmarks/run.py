@@ -1,0 +1,54 @@
+"""Layers of ResNet and Mask R-CNN, and others to show that nothing is tuned to those alone."""
+
+from dataclasses import replace
+
+import torch
+from cases import Layer, head, with_relu, with_residual
+
+import nhwc_conv
+from gradops_utils.benchmark import Group, main
+
+FUSED = [
+    Layer((16, 56, 56, 64), 64, 3),
+    Layer((16, 14, 14, 256), 256, 3),
+    Layer((16, 56, 56, 256), 64, 1),
+    Layer((16, 56, 56, 128), 128, 3, stride=2),
+    Layer((2, 50, 84, 256), 256, 3),
+]
+HEADS = [
+    Layer((2, 100, 168, 256), 3, 1),
+    Layer((2, 100, 168, 256), 12, 1),
+    Layer((64, 28, 28, 256), 81, 1),
+]
+OTHER = [
+    with_relu(Layer((8, 224, 224, 3), 64, 7, stride=2)),
+    with_residual(Layer((16, 28, 28, 128), 512, 1), trains_scale=True),
+    with_residual(Layer((16, 14, 14, 256), 1024, 1)),
+    with_relu(Layer((16, 7, 7, 512), 512, 3)),
+    with_relu(Layer((16, 28, 28, 512), 1024, 1, stride=2)),
+    with_relu(Layer((4, 37, 61, 72), 100, 3)),
+    with_relu(Layer((16, 28, 28, 256), 256, 3, groups=32)),
+    with_relu(Layer((16, 56, 56, 144), 144, 3, groups=144)),
+    with_residual(Layer((16, 56, 56, 64), 64, 3, dtype=torch.bfloat16)),
+    head(Layer((4, 64, 64, 100), 7, 1)),
+    head(Layer((2, 100, 168, 256), 36, 3)),
+    head(Layer((2, 100, 168, 256), 12, 1, dtype=torch.bfloat16)),
+]
+
+GROUPS = [
+    Group(
+        "fused", [kind(each) for each in FUSED for kind in (with_relu, with_residual)], target=1.15
+    ),
+    Group("heads", [*map(head, HEADS)], target=1.5),
+    Group("other layers", OTHER),
+    Group("call overhead", [with_relu(Layer((2, 8, 8, 16), 16, 3))]),
+]
+
+# Recent cuDNN may pad by itself. On the CPU the switch does nothing.
+if torch.cuda.is_available():
+    HALVES = [replace(each, dtype=torch.float16) for each in HEADS]
+    BOTH = [replace(each, pad_channels=pads) for each in HALVES for pads in (True, False)]
+    GROUPS.append(Group("channel padding", [*map(head, BOTH)]))
+
+if __name__ == "__main__":
+    main("nhwc-conv", nhwc_conv.build_info(), GROUPS)

@@ -1,0 +1,96 @@
+// The ops of _native.py that only the CPU has: whole layers.
+#include <gradops/torch/convolution.h>
+#include <gradops/torch/device.h>
+
+#include <tuple>
+
+#include "cpu/layer.h"
+#include "operands.h"
+
+namespace gradops::nhwc_conv {
+namespace {
+
+using conv::Shape;
+
+Shape channels_second(Sizes shape) { return {shape[0], shape[3], shape[1], shape[2]}; }
+
+// A layer of such an x and weight, without its tensors, and the shape of y.
+std::pair<Layer, Shape> describe(Sizes x, Sizes weight, Sizes stride, Sizes padding, Sizes dilation,
+                                 int64_t groups) {
+  check_list(x, "the shape of x", 4, 1, conv::kMaxSide);
+  check_list(weight, "the shape of weight", 4, 1, conv::kMaxSide);
+  const auto [geometry, y] = conv::describe(channels_second(x), channels_second(weight),
+                                            {stride, padding, dilation, groups, PadMode::kZeros});
+  return {{geometry, {}, false}, {y[0], y[2], y[3], y[1]}};
+}
+
+Tensor conv2d_op(Tensor x, Tensor weight, Optional bias, Optional scale, Optional residual,
+                 Sizes stride, Sizes padding, Sizes dilation, int64_t groups, bool relu) {
+  const Operands operands(x, "x");
+  check(weight.defined(), "weight must be a tensor, but is None");
+  auto [layer, shape] = describe(x.sizes(), weight.sizes(), stride, padding, dilation, groups);
+  layer.relu = relu;
+  layer.tensors = {operands.first(),
+                   operands.features(weight, "weight", weight.sizes()),
+                   operands.per_channel(bias, "bias", shape[3]),
+                   operands.per_channel(scale, "scale", shape[3]),
+                   operands.features(residual, "residual", shape),
+                   {}};
+  Tensor y;
+  std::tie(y, layer.tensors.y) = operands.new_features(shape);
+  forward(layer);
+  return y;
+}
+
+// In the terms of the ordinary convolution that runs the other way.
+Tensor conv_transpose2d_op(Tensor y, Tensor weight, Optional bias, Sizes shape, Sizes stride,
+                           Sizes padding, Sizes dilation, int64_t groups) {
+  const Operands operands(y, "x");
+  check(weight.defined(), "weight must be a tensor, but is None");
+  auto [layer, y_shape] = describe(shape, weight.sizes(), stride, padding, dilation, groups);
+  layer.tensors.y = operands.features(y, "x", y_shape);
+  layer.tensors.weight = operands.features(weight, "weight", weight.sizes());
+  layer.tensors.bias = operands.per_channel(bias, "bias", shape[3]);
+  Tensor x;
+  std::tie(x, layer.tensors.x) = operands.new_features(shape);
+  transposed(layer);
+  return x;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> conv2d_backward_op(
+    Tensor grad_output, Optional x, Optional weight, Optional scale, Optional y, Sizes x_shape,
+    Sizes weight_shape, Sizes stride, Sizes padding, Sizes dilation, int64_t groups, bool needs_x,
+    bool needs_weight, bool needs_bias, bool needs_scale, bool needs_residual) {
+  const Operands operands(grad_output, "grad_output");
+  auto [layer, shape] = describe(x_shape, weight_shape, stride, padding, dilation, groups);
+  check(x || !(needs_weight || needs_scale), "the gradients of weight and scale need x");
+  check(weight || !(needs_x || needs_scale), "the gradients of x and scale need weight");
+  layer.relu = y.has_value();
+  layer.tensors = {operands.features(x, "x", x_shape),
+                   operands.features(weight, "weight", weight_shape),
+                   {},
+                   operands.per_channel(scale, "scale", shape[3]),
+                   {},
+                   operands.features(y, "y", shape)};
+
+  Tensors grads;
+  grads.y = operands.features(grad_output, "grad_output", shape);
+  Tensor dx, dw, db, ds, dr;
+  std::tie(dx, grads.x) = operands.new_features(x_shape, needs_x);
+  std::tie(dw, grads.weight) = operands.new_features(weight_shape, needs_weight);
+  std::tie(db, grads.bias) = operands.new_per_channel(shape[3], needs_bias);
+  std::tie(ds, grads.scale) = operands.new_per_channel(shape[3], needs_scale);
+  std::tie(dr, grads.residual) = operands.new_features(shape, needs_residual);
+  backward(layer, grads);
+  return {dx, dw, db, ds, dr};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(nhwc_conv, CPU, library) {
+  library.impl("_native_conv2d", TORCH_BOX(&conv2d_op));
+  library.impl("_native_conv_transpose2d", TORCH_BOX(&conv_transpose2d_op));
+  library.impl("_native_conv2d_backward", TORCH_BOX(&conv2d_backward_op));
+}
+
+}  // namespace gradops::nhwc_conv

@@ -1,0 +1,88 @@
+// Both passes see features as a sheet of pixels by channels. A thread keeps to one pack of adjacent
+// channels, so it reads their scale and bias once, and a block's rows of threads take turns at pixels.
+#pragma once
+
+#include <gradops/cuda/launch.cuh>
+
+#include "../params.h"
+
+namespace gradops::nhwc_conv {
+
+inline constexpr int kThreads = 256;
+
+// The pixels that a thread loads before it stores any, to keep enough bytes in flight.
+template <int Width>
+inline constexpr int kBatch = Width == 1 ? 4 : 2;
+
+// One access to memory. Its width is 1, or 16 bytes' worth.
+template <class T, int Width>
+struct alignas(Width * sizeof(T)) Pack {
+  T values[Width];
+};
+
+struct Pixel {
+  int64_t n, h, w;
+};
+
+struct Sheet {
+  int64_t height, width, pixels;
+  int64_t packs;  // Of a pixel.
+  int columns, rows;  // Of a block's threads.
+
+  static Sheet of(const View<4>& features, int64_t packs) {
+    const int64_t* const size = features.size;
+    const int columns = even_part(packs, kThreads);
+    return {size[1], size[2], size[0] * size[1] * size[2], packs, columns, kThreads / columns};
+  }
+
+  int threads() const { return columns * rows; }
+
+  // The blocks that lie side by side.
+  GRADOPS_INLINE int64_t strips() const { return ceil_div(packs, columns); }
+
+  __device__ __forceinline__ int row() const { return threadIdx.x / columns; }
+  __device__ __forceinline__ int64_t pack(int64_t strip) const {
+    return strip * columns + threadIdx.x % columns;
+  }
+
+  __device__ __forceinline__ Pixel pixel(int64_t index) const {
+    if (width == pixels) return {0, 0, index};
+    const int64_t w = cuda::peel(index, width), h = cuda::peel(index, height);
+    return {index, h, w};
+  }
+};
+
+template <class T, int Width>
+__device__ __forceinline__ Pack<T, Width> at(const View<4>& view, Pixel pixel, int64_t channel) {
+  return *reinterpret_cast<Pack<T, Width>*>(view.at<T>(pixel.n, pixel.h, pixel.w, channel));
+}
+
+// Of a result, which is contiguous.
+template <class T, int Width>
+__device__ __forceinline__ Pack<T, Width>* packs_of(const View<4>& result) {
+  return static_cast<Pack<T, Width>*>(result.data);
+}
+
+template <class Acc, int Width>
+__device__ __forceinline__ void load(Acc (&to)[Width], const View<1>& values, int64_t first,
+                                     Acc otherwise) {
+#pragma unroll
+  for (int k = 0; k < Width; ++k) to[k] = values.data ? *values.at<Acc>(first + k) : otherwise;
+}
+
+// Calls f(T{}, Int<Width>{}) for the widest packs that these features allow.
+template <class F>
+void dispatch_packs(const Channels& channels, std::initializer_list<View<4>> features, F&& f) {
+  dispatch(features.begin()->dtype, [&]<class T>(T) {
+    constexpr int kWidth = 16 / sizeof(T);
+    bool fits = channels.real % kWidth == 0 && channels.padded % kWidth == 0;
+    for (const View<4>& view : features) {
+      if (!view.data) continue;
+      fits &= view.stride[3] == 1 && reinterpret_cast<uintptr_t>(view.data) % 16 == 0;
+      for (int dim = 0; dim < 3; ++dim) fits &= view.size[dim] == 1 || view.stride[dim] % kWidth == 0;
+    }
+    fits ? f(T{}, Int<kWidth>{}) : f(T{}, Int<1>{});
+  });
+}
+
+}  // namespace gradops::nhwc_conv

@@ -1,0 +1,283 @@
+"""The ops in `torch.ops.nhwc_conv`, and their derivatives.
+
+Behind its ReLU, which only gates, a layer is linear in each of its tensors, and x, weight and scale
+are the factors of one product. So the layer and its backward pass give derivatives of every order:
+each is a sum of their calls, with one factor replaced.
+
+`bias` and `scale` are in the accumulator's dtype. `padding` is top, left, bottom, right.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradops_utils import BuildInfo, Context, Gradients, Needs, Operator
+from gradops_utils.conv.derivatives import jvp_with_bias
+from gradops_utils.conv.geometry import Geometry
+
+from . import _dispatch, _flops
+from ._native import FIVE_TENSORS, NEEDS
+from ._native import extension as _extension
+
+Op = Callable[..., Any]
+Tensors = Sequence[Any]
+
+# The places of a layer's tensors, and of their gradients.
+X, WEIGHT, BIAS, SCALE, RESIDUAL = range(5)
+FACTORS = X, WEIGHT, SCALE
+
+_SETUP = (
+    "int[] stride, SymInt[] padding, int[] dilation, SymInt groups, str engine, bool pad_channels"
+)
+
+
+def build_info() -> BuildInfo:
+    """What was built, and what of it this process loaded."""
+    return _extension.build_info()
+
+
+class _Routed(Operator):
+    has_kernels = False  # Its reference is `_dispatch`, which finds them.
+
+
+class Conv2d(_Routed):
+    schema = (
+        "conv2d(Tensor x, Tensor weight, Tensor? bias, Tensor? scale, Tensor? residual, bool relu, "
+        f"{_SETUP}) -> Tensor"
+    )
+    reference = staticmethod(_dispatch.conv2d)
+    parameters = WEIGHT, BIAS, SCALE
+    reads_output = True
+
+    @staticmethod
+    def fake(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        size = Geometry._make((*rest[4:8], "zeros")).output_size(x.shape[1:3], weight.shape[1:3])
+        return x.new_empty(x.shape[0], *size, weight.shape[0])
+
+    @staticmethod
+    def save(ctx: Context, needs: Needs, *tensors: Any) -> None:
+        def is_needed(factor: int) -> bool:
+            return any(needs[other] for other in FACTORS if other != factor)
+
+        factors = [tensors[k] if is_needed(k) else None for k in FACTORS]
+        ctx.save_for_backward(*factors, tensors[-1] if ctx.options[0] else None)
+        ctx.shapes = tensors[X].shape, tensors[WEIGHT].shape
+
+    @staticmethod
+    def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
+        relu, *setup = ctx.options
+        wanted = *needs[:RESIDUAL], needs[RESIDUAL] and relu
+        grads = _gradients(grad, saved, ctx.shapes, wanted, setup)
+        return grads if relu else [*grads[:RESIDUAL], grad if needs[RESIDUAL] else None]
+
+    @staticmethod
+    def jvp(op: Op, primals: Tensors, tangents: Tensors, options: Sequence[Any]) -> Tensor:
+        (relu, *setup), y = options, primals[-1]
+        return _tangent([primals[k] for k in FACTORS], y if relu else None, tangents, y, setup)
+
+    @staticmethod
+    def vmap(op: Op, size: int, tensors: Tensors, options: Sequence[Any]) -> Tensor:
+        if tensors[WEIGHT].dim() == 4:
+            batched = [_join_batch(t) if k in (X, RESIDUAL) else t for k, t in enumerate(tensors)]
+            return op(*batched, *options).unflatten(0, tensors[X].shape[:2])
+        kinds = _join_channels, _join_batch, _join_batch, _join_batch, _join_channels
+        grouped = [join(tensor) for join, tensor in zip(kinds, tensors, strict=True)]
+        return _split_channels(op(*grouped, *_with_more_groups(options, size)), size)
+
+
+class ConvTranspose2d(_Routed):
+    """The input gradient of the convolution whose input has `shape`, plus a bias."""
+
+    schema = (
+        f"conv_transpose2d(Tensor x, Tensor weight, Tensor? bias, SymInt[] shape, {_SETUP}) "
+        "-> Tensor"
+    )
+    reference = staticmethod(_dispatch.conv_transpose2d)
+    parameters = WEIGHT, BIAS
+
+    @staticmethod
+    def fake(x: Tensor, weight: Tensor, bias: Any, shape: Any, *setup: Any) -> Tensor:
+        return x.new_empty(shape)
+
+    @staticmethod
+    def save(ctx: Context, needs: Needs, x: Tensor, weight: Tensor, bias: Any) -> None:
+        ctx.save_for_backward(x if needs[WEIGHT] else None, weight if needs[X] else None)
+        ctx.weight_shape = weight.shape
+
+    @staticmethod
+    def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
+        (x, weight), (shape, *setup) = saved, ctx.options
+        grads: list[Tensor | None] = [None] * 3
+        if needs[X]:
+            grads[X] = conv2d(grad, weight, None, None, None, False, *setup)
+        if needs[WEIGHT]:
+            shapes, operands = (shape, ctx.weight_shape), (grad, None, None, None)
+            grads[WEIGHT] = _gradients(x, operands, shapes, _only(WEIGHT), setup)[WEIGHT]
+        if needs[BIAS]:
+            # That of any layer with this output, such as a 1x1 one.
+            shapes = shape, (shape[3], 1, 1, shape[3])
+            plain = (1, 1), (0, 0, 0, 0), (1, 1), 1, *setup[4:]
+            grads[BIAS] = _gradients(grad, [None] * 4, shapes, _only(BIAS), plain)[BIAS]
+        return grads
+
+    jvp = staticmethod(jvp_with_bias)
+
+    @staticmethod
+    def vmap(op: Op, size: int, tensors: Tensors, options: Sequence[Any]) -> Tensor:
+        (x, weight, bias), ((n, h, w, c), *setup) = tensors, options
+        if weight.dim() == 4:
+            result = op(_join_batch(x), weight, bias, (size * n, h, w, c), *setup)
+            return result.unflatten(0, (size, n))
+        grouped = _join_channels(x), _join_batch(weight), _join_batch(bias)
+        result = op(*grouped, (n, h, w, size * c), *_with_more_groups(setup, size))
+        return _split_channels(result, size)
+
+
+class Conv2dBackward(_Routed):
+    """`y` is the output of a layer with a ReLU. A gradient that is not needed has no elements."""
+
+    schema = (
+        "conv2d_backward(Tensor grad_output, Tensor? x, Tensor? weight, Tensor? scale, Tensor? y, "
+        f"SymInt[] x_shape, SymInt[] weight_shape, {NEEDS}, {_SETUP}) -> {FIVE_TENSORS}"
+    )
+    reference = staticmethod(_dispatch.conv2d_backward)
+    parameters = 2, 3
+
+    @staticmethod
+    def fake(grad_output: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        return _dispatch.empty_gradients(grad_output, rest[4], rest[5], rest[6:11])
+
+    @staticmethod
+    def save(ctx: Context, needs: Needs, *tensors: Any) -> None:
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Context, needs: Needs, saved: Tensors, *grads: Any) -> Gradients:
+        grad_output, *factors, y = saved
+        shapes, computed, setup = ctx.options[:2], ctx.options[2:7], ctx.options[7:]
+        moves = [grad if real else None for grad, real in zip(grads, computed, strict=True)]
+        wanted = needs[1], needs[2], False, needs[3], False
+        curved = _curvature(saved, [moves[k] for k in FACTORS], shapes, wanted, setup)
+        return (
+            _tangent(factors, y, moves, grad_output, setup) if needs[0] else None,
+            *(curved[k] for k in FACTORS),
+            None,
+        )
+
+    @staticmethod
+    def jvp(op: Op, primals: Tensors, tangents: Tensors, options: Sequence[Any]) -> Any:
+        shapes, needs, setup = options[:2], options[2:7], options[7:]
+        moved = torch.zeros_like(primals[0]) if tangents[0] is None else tangents[0]
+        curved = _curvature(primals, tangents[1:4], shapes, needs, setup)
+        return tuple(map(_sum, op(moved, *primals[1:], *options), curved))
+
+    @staticmethod
+    def vmap(op: Op, size: int, tensors: Tensors, options: Sequence[Any]) -> Any:
+        grad_output, x, weight, scale, y = tensors
+        (n, h, w, c), (k, *filter_shape), needs = *options[:2], options[2:7]
+        is_shared = (weight is None or weight.dim() == 4) and (scale is None or scale.dim() == 1)
+        if is_shared and not any(needs[WEIGHT:RESIDUAL]):
+            batched = _join_batch(grad_output), _join_batch(x), weight, scale, _join_batch(y)
+            grads = op(*batched, (size * n, h, w, c), *options[1:])
+            return tuple(
+                g.unflatten(0, (size, n if real else 0))
+                for g, real in zip(grads, needs, strict=True)
+            )
+
+        if is_shared:
+            weight, scale = (
+                None if t is None else t.expand(size, *t.shape) for t in (weight, scale)
+            )
+        dy, x, y = map(_join_channels, (grad_output, x, y))
+        shapes = (n, h, w, size * c), (size * k, *filter_shape)
+        grouped = dy, x, _join_batch(weight), _join_batch(scale), y
+        grads = op(*grouped, *shapes, *_with_more_groups(options[2:], size))
+        return tuple(
+            _split_channels(grad, size)
+            if needs[place] and place in (X, RESIDUAL)
+            else grad.unflatten(0, (size, grad.shape[0] // size))
+            for place, grad in enumerate(grads)
+        )
+
+
+def _only(place: int) -> Needs:
+    return [other == place for other in range(5)]
+
+
+def _gradients(
+    grad_output: Tensor, saved: Tensors, shapes: Any, needs: Needs, setup: Sequence[Any]
+) -> list[Tensor | None]:
+    """`saved` are the factors and y."""
+    if not any(needs):
+        return [None] * 5
+    grads = conv2d_backward(grad_output, *saved, *shapes, *needs, *setup)
+    return [grad if needed else None for grad, needed in zip(grads, needs, strict=True)]
+
+
+def _tangent(
+    factors: Tensors, y: Tensor | None, moves: Tensors, like: Tensor, setup: Sequence[Any]
+) -> Tensor:
+    """How the output, which is shaped `like`, follows the moves of the layer's five tensors."""
+    bias, total = moves[BIAS], moves[RESIDUAL]
+    for index, place in enumerate(FACTORS):
+        if moves[place] is not None:
+            x, weight, scale = _replaced(factors, index, moves[place])
+            bias, total = None, conv2d(x, weight, bias, scale, total, False, *setup)
+    # The sum is also a copy, where a residual's move would have been returned as it is.
+    if bias is not None or total is moves[RESIDUAL]:
+        total = _sum(_sum(torch.zeros_like(like), total), bias).to(like.dtype)
+    return total if y is None else torch.where(y <= 0, 0, total)
+
+
+def _curvature(
+    operands: Tensors, moves: Tensors, shapes: Any, needs: Needs, setup: Sequence[Any]
+) -> list[Tensor | None]:
+    """How the five gradients follow the moves of the factors: each follows the other two."""
+    grad_output, *factors, y = operands
+    totals: list[Tensor | None] = [None] * 5
+    for index, move in enumerate(moves):
+        if move is not None:
+            others = [needs[k] and k in FACTORS and k != FACTORS[index] for k in range(5)]
+            saved = *_replaced(factors, index, move), y
+            totals = list(map(_sum, totals, _gradients(grad_output, saved, shapes, others, setup)))
+    return totals
+
+
+def _replaced(items: Tensors, index: int, item: Tensor) -> Tensors:
+    return *items[:index], item, *items[index + 1 :]
+
+
+def _sum(first: Any, second: Any) -> Any:
+    return second if first is None else first if second is None else first + second
+
+
+# Under vmap, tensors with their own weights are the groups of one convolution.
+
+
+def _join_batch(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.flatten(0, 1)
+
+
+def _join_channels(features: Tensor | None) -> Any:
+    return None if features is None else features.movedim(0, 3).flatten(3)
+
+
+def _split_channels(features: Tensor, size: int) -> Tensor:
+    return features.unflatten(3, (size, features.shape[3] // size)).movedim(3, 0)
+
+
+def _with_more_groups(options: Sequence[Any], size: int) -> Sequence[Any]:
+    if size == 0:
+        raise ValueError(
+            "vmap needs at least one weight or weight gradient, but the batch is empty"
+        )
+    *head, groups, engine, pad_channels = options
+    return *head, groups * size, engine, pad_channels
+
+
+conv2d = _extension.define(Conv2d)
+conv_transpose2d = _extension.define(ConvTranspose2d)
+conv2d_backward = _extension.define(Conv2dBackward)
+_flops.register()

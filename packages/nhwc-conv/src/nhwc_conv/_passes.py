@@ -1,0 +1,61 @@
+"""The two passes around a library's convolution, in torch's ops. csrc/params.h describes them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradops_utils.arguments import accumulator_dtype
+
+
+def finish(
+    sums: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    residual: Tensor | None,
+    channels: int,
+    groups: int,
+    relu: bool,
+) -> Tensor:
+    y = _converted(resize_groups(sums, channels, groups), accumulator_dtype(sums))
+    if scale is not None:
+        y *= scale
+    for term in (bias, residual):
+        if term is not None:
+            y += term
+    return (y.relu_() if relu else y).to(sums.dtype)
+
+
+def gate(
+    grad_output: Tensor,
+    y: Tensor | None,
+    scale: Tensor | None,
+    padded: int,
+    groups: int,
+    needs_sums: bool,
+    needs_bias: bool,
+    needs_residual: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of sums, bias and residual. One that is not needed has no elements."""
+    gated = grad_output if y is None else torch.where(y <= 0, 0, grad_output)
+    dtype, wide = gated.dtype, accumulator_dtype(gated)
+    grads = [gated.new_empty(0), gated.new_empty(0, dtype=wide), gated.new_empty(0)]
+    if needs_sums:
+        scaled = gated if scale is None else gated * scale
+        grads[0] = _converted(resize_groups(scaled, padded, groups), dtype)
+    if needs_bias:
+        grads[1] = gated.sum((0, 1, 2), dtype=wide)
+    if needs_residual:
+        grads[2] = _converted(gated, dtype)
+    return grads[0], grads[1], grads[2]
+
+
+def resize_groups(tensor: Tensor, size: int, groups: int, dim: int = 3) -> Tensor:
+    """Pads each group along `dim` with zeros, or cuts it, for a total of `size`."""
+    if tensor.shape[dim] == size:
+        return tensor
+    padding = [0, 0] * (tensor.dim() - 1 - dim) + [0, (size - tensor.shape[dim]) // groups]
+    return F.pad(tensor.unflatten(dim, (groups, -1)), padding).flatten(dim, dim + 1)
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)

@@ -1,0 +1,47 @@
+"""Which engine runs a layer. On the CPU these lines are measured; on CUDA they are reasoned."""
+
+import math
+from typing import Any
+
+import torch
+
+from gradops_utils._torch_internals import onednn_takes_bfloat16
+from gradops_utils.conv.engines import check_engine
+
+from . import _native
+from ._layer import Layer
+from ._staged import TORCH
+
+
+def choose(
+    engine: str, layer: Layer, dtype: torch.dtype, device: torch.device, backend: str | None
+) -> Any:
+    """`_native` or a `Staged`, which have the same functions. `backend` serves the device."""
+    check_engine(engine, device)
+    if engine == "torch" or (engine == "auto" and backend is None):
+        return TORCH
+    if backend == "cuda" or (engine == "auto" and _suits_onednn(layer, dtype)):
+        return _native.STAGED
+    return _native
+
+
+def _suits_onednn(layer: Layer, dtype: torch.dtype) -> bool:
+    # In bfloat16 it multiplies twice as fast, if a group's channels fill its vectors.
+    channels = layer.weight[3], layer.weight[0] // layer.geometry.groups
+    is_large = math.prod(layer.y) * math.prod(layer.weight[1:]) > 2**23
+    return dtype == torch.bfloat16 and onednn_takes_bfloat16() and min(channels) > 16 and is_large
+
+
+def tensor_core_multiple(layer: Layer, dtype: torch.dtype) -> int:
+    """What cuDNN's tensor-core kernels need a group's channels to be a multiple of."""
+    # It has other kernels for depthwise layers, whose work padding would multiply by 64.
+    if layer.geometry.groups > 1 and layer.weight[3] == 1:
+        return 1
+    if dtype.itemsize == 2:
+        return 8
+    return 4 if dtype == torch.float32 and _allows_tf32() else 1
+
+
+def _allows_tf32() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.conv.fp32_precision == "tf32"

@@ -1,0 +1,225 @@
+"""Layers of (N, H, W, C) tensors, with torch's constructor arguments.
+
+The names that end in `_NHWC` are those of SageMaker CV, whose checkpoints they load.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradops_utils.conv.engines import Engine, check_engine
+from gradops_utils.conv.geometry import Ints, Padding, PaddingMode
+
+from ._layer import as_nchw, as_nhwc
+from .functional import Activation, check_activation, conv_transpose2d, layer_conv2d
+from .layout import check_rank
+from .resampling import max_pool2d
+
+__all__ = [
+    "Conv2d",
+    "Conv2d_NHWC",
+    "ConvTranspose2d",
+    "ConvTranspose2d_NHWC",
+    "MaxPool2d",
+    "MaxPool2d_NHWC",
+]
+
+Layer = TypeVar("Layer", bound="_Convolution")
+
+
+class _Convolution(nn.Module):
+    """Not one of torch's, since code that finds those takes their weights for (K, C, R, S)."""
+
+    _TORCH: ClassVar[Any]
+    _SETTINGS: ClassVar[Sequence[str]] = (
+        *("in_channels", "out_channels", "kernel_size", "stride"),
+        *("padding", "dilation", "groups", "padding_mode"),
+    )
+
+    in_channels: int
+    out_channels: int
+    kernel_size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: Any
+    dilation: tuple[int, int]
+    groups: int
+    padding_mode: str
+
+    def __init__(self, twin: Any, device: Any, engine: Engine, pad_channels: bool) -> None:
+        """`twin` is torch's layer on the meta device, which has checked the arguments."""
+        super().__init__()
+        check_engine(engine)
+        self.engine, self.pad_channels = engine, pad_channels
+        for name in self._SETTINGS:
+            setattr(self, name, getattr(twin, name))
+        kind = {"device": device, "dtype": twin.weight.dtype}
+        self.weight = nn.Parameter(torch.empty(as_nhwc(twin.weight).shape, **kind))
+        has_bias = twin.bias is not None
+        self.bias: nn.Parameter | None
+        self.register_parameter(
+            "bias", nn.Parameter(self.weight.new_empty(self.out_channels)) if has_bias else None
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws what torch's layer would, from the same state of the generator."""
+        weight = self.weight.new_empty(as_nchw(self.weight).shape)
+        self.weight.copy_(as_nhwc(nn.init.kaiming_uniform_(weight, a=math.sqrt(5))))
+        if self.bias is not None:
+            bound = max(math.prod(weight.shape[1:]), 1) ** -0.5
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    @classmethod
+    def from_torch(cls: type[Layer], layer: nn.Module, **options: Any) -> Layer:
+        """With copies of its parameters. `options` are this class's keyword-only arguments."""
+        _check_kind(layer, cls._TORCH)
+        ours = cls(**_settings(layer, cls._SETTINGS), **options)
+        return _copy_state(layer, ours, as_nhwc)
+
+    def to_torch(self) -> nn.Module:
+        """With copies of the parameters."""
+        return _copy_state(self, self._TORCH(**_settings(self, self._SETTINGS)), as_nchw)
+
+    def extra_repr(self) -> str:
+        usual = {"activation": None, "engine": "auto", "pad_channels": True}
+        unusual = [f"{k}={vars(self)[k]!r}" for k, v in usual.items() if vars(self).get(k, v) != v]
+        twin = self._TORCH(**_settings(self, self._SETTINGS))
+        return ", ".join([twin.extra_repr(), *unusual])
+
+
+class Conv2d(_Convolution):
+    """`torch.nn.Conv2d` on `nhwc_conv.conv2d`. Its weight is (K, R, S, C / groups)."""
+
+    _TORCH = nn.Conv2d
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: PaddingMode = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Activation = None,
+        engine: Engine = "auto",
+        pad_channels: bool = True,
+    ) -> None:
+        check_activation(activation)
+        shape = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        twin = self._TORCH(*shape, bias, padding_mode, "meta", dtype)
+        super().__init__(twin, device, engine, pad_channels)
+        self.activation = activation
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        fused = {"residual": residual, "activation": self.activation}
+        options = {"engine": self.engine, "pad_channels": self.pad_channels}
+        return layer_conv2d(self, self.padding, x, self.weight, self.bias, **fused, **options)
+
+    def to_torch(self) -> nn.Module:
+        """With copies of the parameters. An activation makes it a Sequential, with a ReLU."""
+        conv = super().to_torch()
+        return (
+            conv if self.activation is None else nn.Sequential(conv, nn.ReLU()).train(self.training)
+        )
+
+
+class ConvTranspose2d(_Convolution):
+    """`torch.nn.ConvTranspose2d` on `conv_transpose2d`, with a weight (Cin, R, S, Cout / groups)."""
+
+    _TORCH = nn.ConvTranspose2d
+    _SETTINGS = (*_Convolution._SETTINGS, "output_padding")
+
+    output_padding: tuple[int, int]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Ints = 1,
+        padding_mode: PaddingMode = "zeros",
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        engine: Engine = "auto",
+        pad_channels: bool = True,
+    ) -> None:
+        shape = in_channels, out_channels, kernel_size, stride, padding, output_padding, groups
+        twin = self._TORCH(*shape, bias, dilation, padding_mode, "meta", dtype)
+        super().__init__(twin, device, engine, pad_channels)
+
+    def forward(self, x: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """`output_size` is (H, W) or (N, H, W, C), and takes the place of `output_padding`."""
+        extra: Ints = self.output_padding
+        if output_size is not None:
+            check_rank(x, "(N, H, W, C)")
+            size = output_size[1:3] if len(output_size) == 4 else output_size
+            geometry = self.stride, self.padding, self.kernel_size, 2, self.dilation
+            extra = self._TORCH._output_padding(self, as_nchw(x), list(size), *geometry)
+        steps = self.stride, self.padding, extra, self.groups, self.dilation
+        return conv_transpose2d(
+            x, self.weight, self.bias, *steps, engine=self.engine, pad_channels=self.pad_channels
+        )
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """`torch.nn.MaxPool2d` on `nhwc_conv.max_pool2d`."""
+
+    def forward(self, x: Tensor) -> Any:
+        geometry = self.kernel_size, self.stride, self.padding, self.dilation
+        return max_pool2d(x, *geometry, self.ceil_mode, self.return_indices)
+
+    @classmethod
+    def from_torch(cls, layer: nn.Module) -> "MaxPool2d":
+        _check_kind(layer, nn.MaxPool2d)
+        return cls(**{name: getattr(layer, name) for name in cls.__constants__}).train(
+            layer.training
+        )
+
+    def to_torch(self) -> nn.MaxPool2d:
+        return nn.MaxPool2d(**{name: getattr(self, name) for name in self.__constants__}).train(
+            self.training
+        )
+
+
+Conv2d_NHWC = Conv2d
+ConvTranspose2d_NHWC = ConvTranspose2d
+MaxPool2d_NHWC = MaxPool2d
+
+
+def _check_kind(layer: Any, kind: type[nn.Module]) -> None:
+    if not isinstance(layer, kind):
+        raise TypeError(
+            f"layer must be a torch.nn.{kind.__name__}, but is a {type(layer).__name__}"
+        )
+    if type(layer).forward is not kind.forward:
+        raise TypeError(f"layer is a {type(layer).__name__}, whose own forward would be lost")
+
+
+def _settings(layer: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The arguments of such a layer without storage."""
+    settings = {name: getattr(layer, name) for name in names}
+    return settings | {"bias": layer.bias is not None, "device": "meta"}
+
+
+def _copy_state(source: Any, target: Any, permute: Any) -> Any:
+    for name, tensor in (("weight", permute(source.weight)), ("bias", source.bias)):
+        if tensor is not None:
+            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+            setattr(target, name, nn.Parameter(copy, getattr(source, name).requires_grad))
+    return target.train(source.training)

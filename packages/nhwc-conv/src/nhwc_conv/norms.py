@@ -1,0 +1,103 @@
+"""Frozen batch norms of (N, H, W, C) tensors."""
+
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gradops_utils.arguments import accumulator_dtype
+
+from ._layer import check_channels
+from .layout import check_rank
+
+__all__ = ["FrozenBatchNorm2d", "FrozenBatchNorm2d_NHWC"]
+
+Norm = TypeVar("Norm", bound="FrozenBatchNorm2d")
+
+
+def fold_norm(norm: Any, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The scale and the bias that stand for adding `bias`, and then a norm of fixed statistics."""
+    scale = (norm.running_var.to(dtype) + norm.eps).rsqrt()
+    scale = scale if norm.weight is None else scale * norm.weight.to(dtype)
+    shift = (
+        -norm.running_mean.to(dtype)
+        if bias is None
+        else bias.to(dtype) - norm.running_mean.to(dtype)
+    )
+    return scale, shift * scale if norm.bias is None else torch.addcmul(
+        norm.bias.to(dtype), shift, scale
+    )
+
+
+class FrozenBatchNorm2d(nn.Module):
+    """A batch norm whose statistics and affine terms are all buffers, like torchvision's."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    _BUFFERS: ClassVar = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
+
+    def __init__(
+        self, num_features: int, eps: float = 1e-5, *, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__()
+        self.num_features, self.eps = num_features, eps
+        for name in self._BUFFERS:
+            self.register_buffer(name, torch.empty(num_features, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for name, value in self._BUFFERS.items():
+            getattr(self, name).fill_(value)
+
+    def scale_and_bias(self) -> tuple[Tensor, Tensor]:
+        """What `conv2d` takes to apply this norm itself."""
+        return fold_norm(self, None, accumulator_dtype(self.running_var))
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_rank(x, "(N, H, W, C)")
+        check_channels(x.shape, self.num_features, self.weight.shape)
+        scale, bias = self.scale_and_bias()
+        return torch.addcmul(bias, x, scale).to(torch.promote_types(x.dtype, self.weight.dtype))
+
+    @classmethod
+    def from_torch(cls: type[Norm], layer: Any) -> Norm:
+        """With copies of the state, and the epsilon, of a `BatchNorm2d` or a frozen one."""
+        if getattr(layer, "running_var", None) is None or not hasattr(layer, "eps"):
+            raise TypeError(f"layer must be a norm with running_var and eps, but is {layer!r}")
+        variance = layer.running_var
+        ours = cls(len(variance), layer.eps, device=variance.device, dtype=variance.dtype)
+        _copy_buffers(layer, ours)
+        return ours
+
+    def to_torch(self) -> nn.BatchNorm2d:
+        """In eval mode and without gradients. Its `train()` would thaw the statistics."""
+        kind: Any = {"device": self.running_var.device, "dtype": self.running_var.dtype}
+        layer = nn.BatchNorm2d(self.num_features, self.eps, **kind).requires_grad_(False).eval()
+        _copy_buffers(self, layer)
+        return layer
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}"
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_dict.pop(f"{prefix}num_batches_tracked", None)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class FrozenBatchNorm2d_NHWC(FrozenBatchNorm2d):
+    """SageMaker CV's, which adds no epsilon to the variance."""
+
+    def __init__(
+        self, num_features: int, eps: float = 0.0, *, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(num_features, eps, device=device, dtype=dtype)
+
+
+@torch.no_grad()
+def _copy_buffers(source: Any, target: Any) -> None:
+    for name in FrozenBatchNorm2d._BUFFERS:
+        if getattr(source, name) is not None:
+            getattr(target, name).copy_(getattr(source, name))

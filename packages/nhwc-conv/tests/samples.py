@@ -1,0 +1,111 @@
+"""nhwc-conv's functions, as the contract suite takes them."""
+
+from functools import partial
+
+import torch
+
+import nhwc_conv
+from nhwc_conv import reference
+from support.spec import Op, Sample
+
+
+def layer(x, outputs, kernel, groups=1, engine="native", **geometry):
+    weight = (outputs, *kernel, x[3] // groups)
+    y = reference.conv2d(
+        *map(partial(torch.empty, device="meta"), (x, weight)), groups=groups, **geometry
+    )
+    return x, weight, tuple(y.shape), {"groups": groups, "engine": engine, **geometry}
+
+
+USUAL = {
+    "tiny": layer((2, 3, 2, 2), 4, (2, 2), 2, "auto", stride=(1, 2), padding=1),
+    "typical": layer((2, 7, 9, 5), 19, (3, 2), padding=1),
+    "resized": layer((3, 9, 6, 5), 19, (3, 2), padding=1),
+    "threaded": layer((3, 25, 31, 8), 32, (3, 3), padding=1),
+    "empty-batch": layer((0, 5, 5, 4), 6, (3, 3), 2, padding=1),
+}
+SHAPES = {
+    "case-head": layer((2, 9, 11, 32), 3, (1, 1)),
+    "case-masks": layer((3, 8, 8, 21), 81, (1, 1)),
+    "case-depthwise": layer((2, 9, 13, 16), 16, (3, 3), 16, padding=1),
+    "case-groups": layer((2, 6, 9, 68), 51, (3, 3), 17, padding=1),
+    "case-stem": layer((2, 12, 21, 3), 16, (7, 7), stride=2, padding=3),
+}
+EXTREMES = {
+    "case-auto": layer((2, 9, 11, 5), 7, (3, 2), engine="auto", stride=2, dilation=(1, 2)),
+    "sums-channels": layer((1, 2, 1, 20003), 2, (1, 1)),
+    "sums-pixels": layer((3, 150, 140, 2), 2, (2, 2), 2),
+    "sums-head": layer((5, 120, 110, 2), 3, (1, 1)),
+    "long-batch": layer((66000, 1, 2, 1), 1, (1, 2)),
+    "long-channels": layer((1, 1, 2, 1), 66000, (1, 2)),
+    "long-height": layer((1, 66000, 2, 2), 2, (3, 1), 2, padding=(1, 0)),
+    "huge": layer((1024, 513, 256, 16), 16, (1, 1)),
+}
+
+
+def with_exact_scale(shape):
+    """A scale is applied early or late, by which gradients are needed. These round alike."""
+    values = torch.randn(shape)
+    return values.sign() * values.mul(2).round().clamp(-2, 2).exp2() if len(shape) == 1 else values
+
+
+def small_integers(shape):
+    """Their sums are exact in any dtype, so ReLU has the same zeros as in the reference."""
+    return torch.randint(-1, 2, shape).float()
+
+
+def op(function, definition, tensor_names, saves, samples, shared, **traits):
+    def without_engine(engine, **arguments):
+        return definition(**arguments)
+
+    def unsigned(engine, activation=None, **arguments):
+        return definition(**arguments)
+
+    traits |= {"shared": shared, "keeps_format": False, "convolves_in_torch_on_cuda": True}
+    return Op(function, without_engine, unsigned, tensor_names, saves, samples, **traits)
+
+
+def conv2d(cases, draws, name="", **options):
+    return op(
+        nhwc_conv.conv2d,
+        reference.conv2d,
+        ("x", "weight", "bias", "scale", "residual"),
+        ({1, 3}, {0, 3}, set(), {0, 1}, set()),
+        {
+            case: Sample((x, weight, y[3:], y[3:], y), geometry | options, draws(case))
+            for case, (x, weight, y, geometry) in cases.items()
+        },
+        shared={1, 2, 3},
+        filters={1, 3},
+        variant=name,
+        saves_output=bool(options),
+        has_own_non_finite_rule=bool(options),
+    )
+
+
+OPS = [
+    conv2d(
+        USUAL | SHAPES | EXTREMES,
+        lambda case: with_exact_scale if case == "typical" else torch.randn,
+    ),
+    conv2d(
+        USUAL | SHAPES,
+        lambda case: torch.randn if case == "tiny" else small_integers,
+        "+relu",
+        activation="relu",
+    ),
+    op(
+        nhwc_conv.conv_transpose2d,
+        reference.conv_transpose2d,
+        ("x", "weight", "bias"),
+        ({1}, {0}, set()),
+        {
+            case: Sample((y, weight, x[3:]), options)
+            for case, (x, weight, y, options) in (
+                USUAL | {"case-stem": SHAPES["case-stem"]}
+            ).items()
+        },
+        shared={1, 2},
+        filters={1},
+    ),
+]

@@ -1,0 +1,46 @@
+// The sum of each column of rows that workers come by, as for a bias's gradient.
+#pragma once
+
+#include <gradops/core/sum.h>
+#include <gradops/cpu/runtime.h>
+#include <gradops/cpu/simd.h>
+
+namespace gradops::cpu {
+
+// In float64, so that a float32 total does not depend on how its rows were shared out.
+class ColumnSums {
+ public:
+  ColumnSums(int64_t workers, int64_t columns) : workers_(workers), sums_(workers, columns) {
+    for (int64_t worker = 0; columns && worker < workers; ++worker) {
+      std::uninitialized_default_construct_n(sums_[worker], columns);
+    }
+  }
+
+  // Adds `rows` rows, `stride` apart, to `columns` sums from `first` on.
+  template <class T>
+  void add(int64_t worker, int64_t first, int64_t columns, const T* corner, int64_t rows,
+           int64_t stride) const {
+    using V = Vec<double>;
+    for_each_vector_split<V>(columns, [&](int64_t column, auto lanes) GRADOPS_INLINE_LAMBDA {
+      for (int64_t top = 0; top < rows; top += kTermsPerRun) {
+        V run{};
+        for (int64_t row = top; row < lesser(top + kTermsPerRun, rows); ++row) {
+          run += lanes.load(corner + row * stride + column);
+        }
+        for (int k = 0; k < lanes.count(); ++k) sums_[worker][first + column + k].add(run[k]);
+      }
+    });
+  }
+
+  double total(int64_t column) const {
+    double total = 0;
+    for (int64_t worker = 0; worker < workers_; ++worker) total += sums_[worker][column].total();
+    return total;
+  }
+
+ private:
+  int64_t workers_;
+  Scratch<Sums<double>> sums_;
+};
+
+}  // namespace gradops::cpu

@@ -1,0 +1,68 @@
+// A sum with too few results to occupy a GPU is cut into shares. A second kernel adds them in
+// order.
+#pragma once
+
+#include <gradops/core/dtype.h>
+#include <gradops/core/sum.h>
+#include <gradops/core/workspace.h>
+#include <gradops/cuda/launch.cuh>
+
+namespace gradops::cuda {
+
+// About four for each multiprocessor of a large GPU. It is a constant so that the order of a sum,
+// and so its bits, do not depend on the card.
+inline constexpr int64_t kEnoughBlocks = 512;
+
+// Where a kernel puts its share of each element of a dense result.
+struct Shares {
+  int64_t count, elements;
+  void* result;
+  void* partial;  // (count, elements) accumulators, unless count is 1.
+
+  // For `blocks` blocks a share, which would each have `work` items if there were just one.
+  static Shares of(void* result, DType dtype, int64_t elements, int64_t blocks, int64_t work,
+                   const Workspace& workspace) {
+    const int64_t count = lesser(ceil_div(kEnoughBlocks, blocks), work);
+    const int64_t bytes = count * elements * size_of(accumulator_of(dtype));
+    return {count, elements, result, count > 1 ? workspace(bytes) : nullptr};
+  }
+
+  // The first of a share's items, out of `work`.
+  __device__ __forceinline__ int64_t begin(int64_t share, int64_t work) const {
+    return work / count * share + lesser(share, work % count);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void put(int64_t share, int64_t offset, Accumulator<T> sum) const {
+    if (count == 1) {
+      static_cast<T*>(result)[offset] = narrow<T>(sum);
+    } else {
+      static_cast<Accumulator<T>*>(partial)[share * elements + offset] = sum;
+    }
+  }
+
+  void finish(DType dtype, Stream stream) const;
+};
+
+template <class T>
+__global__ void add_shares(const Shares shares) {
+  const auto* const partial = static_cast<const Accumulator<T>*>(shares.partial);
+  grid_stride(shares.elements, [&](int64_t offset) {
+    Sums<Accumulator<T>> sum;
+#pragma unroll 8
+    for (int64_t share = 0; share < shares.count; ++share) {
+      sum.add(partial[share * shares.elements + offset]);
+    }
+    static_cast<T*>(shares.result)[offset] = narrow<T>(sum.total());
+  });
+}
+
+inline void Shares::finish(DType dtype, Stream stream) const {
+  constexpr int kThreads = 256;
+  if (count == 1) return;
+  dispatch(dtype, [&]<class T>(T) {
+    launch(add_shares<T>, {ceil_div(elements, kThreads), kThreads, 0, stream}, *this);
+  });
+}
+
+}  // namespace gradops::cuda

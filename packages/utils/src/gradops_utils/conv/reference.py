@@ -1,0 +1,47 @@
+"""The definitions of both kinds of convolution, in plain torch: unchecked, and slow."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .geometry import Ints, Padding, make_geometry, per_axis
+from .padding import pad_by_index
+
+
+def conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+) -> Tensor:
+    """Of a batch, in as many dimensions as the weight has."""
+    geometry = make_geometry(weight.shape, stride, padding, dilation, groups, padding_mode)
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
+    padded = pad_by_index(input, geometry)
+    return convolve(padded, weight, bias, geometry.stride, 0, geometry.dilation, groups)
+
+
+def conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Tensor:
+    """The full transposed convolution, extended by `output_padding`, then cropped by `padding`."""
+    dims = weight.dim() - 2
+    geometry = make_geometry(weight.shape, stride, padding, dilation, groups)
+    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[dims - 1]
+    output = convolve(input, weight, None, geometry.stride, 0, 0, groups, geometry.dilation)
+    for dim, extra in enumerate(per_axis(output_padding, "output_padding", dims, 0)):
+        output = F.pad(output, [0, 0] * (dims - 1 - dim) + [0, extra])
+        crop = geometry.padding[dim]
+        output = output.narrow(2 + dim, crop, output.shape[2 + dim] - 2 * crop)
+    return output if bias is None else output + bias.view(-1, *[1] * dims)
