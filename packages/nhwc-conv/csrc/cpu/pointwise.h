@@ -1,4 +1,4 @@
-// 1x1 layers whose weights stay in the cache, as those of heads do. They are bound by memory, so a
+// 1x1 layers whose weights stay in a cache, as those of heads do. Memory is their limit, so a
 // task takes a short run of pixels through every step, in place: x is read once each way.
 #pragma once
 

@@ -14,7 +14,8 @@ Accumulator<T> dot(const View<3>& filter, const Accumulator<T>* gradient) {
   for (int64_t r = 0; r < filter.size[0]; ++r) {
     for (int64_t s = 0; s < filter.size[1]; ++s, gradient += filter.size[2]) {
       cpu::for_each_vector<V>(filter.size[2], [&](int64_t c, auto lanes) {
-        sums.add(lanes.load(filter.at<const T>(r, s, c), filter.stride[2]) * lanes.load(gradient + c));
+        sums.add(lanes.load(filter.at<const T>(r, s, c), filter.stride[2]) *
+                 lanes.load(gradient + c));
       });
     }
   }

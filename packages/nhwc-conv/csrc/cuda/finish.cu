@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t pack = sheet.pack(cuda::peel(band, sheet.strips()));
     if (pack >= sheet.packs) continue;
     const int64_t channel = pack * Width;
-    const int64_t padded = channel + channel / p.channels.real * (p.channels.padded - p.channels.real);
+    const int64_t padded =
+        channel + channel / p.channels.real * (p.channels.padded - p.channels.real);
     Acc scale[Width], bias[Width];
     load(scale, p.scale, channel, Acc(1));
     load(bias, p.bias, channel, Acc(0));
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kThreads)
         Pack<T, Width> y;
 #pragma unroll
         for (int k = 0; k < Width; ++k) {
-          const Acc value = scale[k] * widen(sums[j].values[k]) + bias[k] + widen(residual[j].values[k]);
+          const Acc value =
+              scale[k] * widen(sums[j].values[k]) + bias[k] + widen(residual[j].values[k]);
           y.values[k] = narrow<T>(p.relu ? relu(value) : value);
         }
         packs_of<T, Width>(p.y)[(index + j * sheet.rows) * sheet.packs + pack] = y;

@@ -11,15 +11,15 @@ struct Job {
   Channels channels;
   View<4> grad_output, y, grad_sums, grad_residual;
   View<1> scale;
-  Sheet sheet;  // Of the padded channels.
+  Sheet sheet;          // Of the padded channels.
   cuda::Shares shares;  // Of the pixels. Their result is the bias's gradient.
   int64_t blocks;
 };
 
 // Adds up the block's rows of threads. Every thread must call it.
 template <class Acc, int Width>
-__device__ __forceinline__ void put_bias(const Job& job, const Sums<Acc, Width>& sums, int64_t share,
-                                         int64_t channel, bool is_real) {
+__device__ __forceinline__ void put_bias(const Job& job, const Sums<Acc, Width>& sums,
+                                         int64_t share, int64_t channel, bool is_real) {
   Acc* const totals = cuda::shared_memory<Acc>();
   __syncthreads();
 #pragma unroll
@@ -75,7 +75,8 @@ __global__ void __launch_bounds__(kThreads) gate_pixels(const Job job) {
           plain.values[k] = narrow<T>(value), scaled.values[k] = narrow<T>(scale[k] * value);
         }
         sums.next();
-        if (job.grad_sums.data) packs_of<T, Width>(job.grad_sums)[pixel * sheet.packs + pack] = scaled;
+        if (job.grad_sums.data)
+          packs_of<T, Width>(job.grad_sums)[pixel * sheet.packs + pack] = scaled;
         if (job.grad_residual.data && is_real) {
           packs_of<T, Width>(job.grad_residual)[pixel * real_packs + channel / Width] = plain;
         }
@@ -93,10 +94,12 @@ void gate(const GateParams& p, Stream stream) {
     using Acc = Accumulator<T>;
     const Sheet sheet = Sheet::of(p.grad_output, p.grad_sums.size[3] / Width);
     const int64_t summed = p.grad_bias.data ? p.grad_bias.size[0] : 0;
-    const auto shares = cuda::Shares::of(p.grad_bias.data, kDTypeOf<Acc>, summed, sheet.strips(),
-                                         ceil_div(sheet.pixels, kBatch<Width> * sheet.rows), p.workspace);
-    const Job job{p.channels, p.grad_output, p.y, p.grad_sums, p.grad_residual, p.scale,
-                  sheet, shares, sheet.strips() * shares.count};
+    const auto shares =
+        cuda::Shares::of(p.grad_bias.data, kDTypeOf<Acc>, summed, sheet.strips(),
+                         ceil_div(sheet.pixels, kBatch<Width> * sheet.rows), p.workspace);
+    const Job job{p.channels,  p.grad_output,   p.y,
+                  p.grad_sums, p.grad_residual, p.scale,
+                  sheet,       shares,          sheet.strips() * shares.count};
     const int64_t shared_bytes = sheet.threads() * Width * sizeof(Acc);
     cuda::launch(gate_pixels<T, Width>, {job.blocks, sheet.threads(), shared_bytes, stream}, job);
     shares.finish(kDTypeOf<Acc>, stream);

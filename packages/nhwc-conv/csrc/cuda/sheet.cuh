@@ -1,5 +1,6 @@
 // Both passes see features as a sheet of pixels by channels. A thread keeps to one pack of adjacent
-// channels, so it reads their scale and bias once, and a block's rows of threads take turns at pixels.
+// channels, so it reads their scale and bias once, and a block's rows of threads take turns at
+// pixels.
 #pragma once
 
 #include <gradops/cuda/launch.cuh>
@@ -26,7 +27,7 @@ struct Pixel {
 
 struct Sheet {
   int64_t height, width, pixels;
-  int64_t packs;  // Of a pixel.
+  int64_t packs;      // Of a pixel.
   int columns, rows;  // Of a block's threads.
 
   static Sheet of(const View<4>& features, int64_t packs) {
@@ -79,7 +80,8 @@ void dispatch_packs(const Channels& channels, std::initializer_list<View<4>> fea
     for (const View<4>& view : features) {
       if (!view.data) continue;
       fits &= view.stride[3] == 1 && reinterpret_cast<uintptr_t>(view.data) % 16 == 0;
-      for (int dim = 0; dim < 3; ++dim) fits &= view.size[dim] == 1 || view.stride[dim] % kWidth == 0;
+      for (int dim = 0; dim < 3; ++dim)
+        fits &= view.size[dim] == 1 || view.stride[dim] % kWidth == 0;
     }
     fits ? f(T{}, Int<kWidth>{}) : f(T{}, Int<1>{});
   });

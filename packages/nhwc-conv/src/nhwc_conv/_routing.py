@@ -26,10 +26,13 @@ def choose(
 
 
 def _suits_onednn(layer: Layer, dtype: torch.dtype) -> bool:
-    # In bfloat16 it multiplies twice as fast, if a group's channels fill its vectors.
-    channels = layer.weight[3], layer.weight[0] // layer.geometry.groups
-    is_large = math.prod(layer.y) * math.prod(layer.weight[1:]) > 2**23
-    return dtype == torch.bfloat16 and onednn_takes_bfloat16() and min(channels) > 16 and is_large
+    # In bfloat16 it multiplies twice as fast, which tells unless memory or its set-up is the limit.
+    if dtype != torch.bfloat16 or not onednn_takes_bfloat16():
+        return False
+    outputs, height, width, inputs = layer.weight
+    few = 16 if height * width == 1 else 8
+    is_large = math.prod(layer.y) * height * width * inputs > 2**23
+    return is_large and min(inputs, outputs // layer.geometry.groups) > few
 
 
 def tensor_core_multiple(layer: Layer, dtype: torch.dtype) -> int:

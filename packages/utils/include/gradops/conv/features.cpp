@@ -148,9 +148,7 @@ class Correlation {
           const int64_t index = chunk * plan_.chunk_blocks + block;
           auto job = product(rows, phase.terms, box, address(patch, block * patch.stride[kBlock]),
                              weights_.weights_of(index).data, sums.slice(kBlock, block, 1));
-          job.bias = weights_.bias_of(index).data;
-          job.residual = residual.slice(kBlock, block, 1).data;
-          job.relu = relu_;
+          job.finish = {weights_.bias_of(index).data, residual.slice(kBlock, block, 1).data, relu_};
           cpu::multiply(job, task.ahead);
         }
       }
@@ -198,7 +196,8 @@ class Correlation {
     for_each_task([&](Task& task) {
       const Blocked tile =
           in_place ? task.target : slice_axes(tiles[task.worker], {}, task.box.extent);
-      const Finish finish{weights_.bias_of(task.chunk).data, residual_for(tile, task).data, relu_};
+      const cpu::Finish finish{weights_.bias_of(task.chunk).data, residual_for(tile, task).data,
+                               relu_};
       winograd.write_target(task.worker, task.patch, weights_.weights_of(task.chunk), finish, tile,
                             task.ahead);
       if (!in_place) unpack(tile, task.target, 1);
@@ -244,7 +243,7 @@ class Correlation {
                                      .vectors = vectors,
                                      .run = run_,
                                      .accumulate = bias.data != nullptr,
-                                     .relu = relu_},
+                                     .finish = {.relu = relu_}},
                         task.ahead);
           const Blocked part = target.slice(kBlock, at[0], 1);
           unpack(tile, slice_axes(part, plane, {1, 1, extent[2], extent[3]}), 1);

@@ -4,7 +4,7 @@
 namespace gradops::conv {
 namespace {
 
-using cpu::unroll;
+using cpu::Finish, cpu::unroll;
 
 // The maps, along one axis.
 template <class V, size_t N>

@@ -10,12 +10,6 @@
 
 namespace gradops::conv {
 
-// How a target's sums are finished, as in a cpu::Product.
-struct Finish {
-  const void *bias, *residual;
-  bool relu;
-};
-
 class Winograd {
  public:
   static constexpr int kSide = 4;
@@ -30,7 +24,7 @@ class Winograd {
 
   // Writes one block of a box's target, in whole tiles. `weights` are at the points, in panels.
   void write_target(int64_t worker, const Blocked& patch, const Blocked& weights,
-                    const Finish& finish, const Blocked& target, cpu::Lookahead& ahead) const;
+                    const cpu::Finish& finish, const Blocked& target, cpu::Lookahead& ahead) const;
 
   // Writes one block of the weights' gradient at the points, or adds to it.
   void write_weights(int64_t worker, const Blocked& patch, const Blocked& target,

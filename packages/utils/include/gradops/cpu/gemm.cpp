@@ -25,7 +25,7 @@ struct Pass {
   T* c;
   const T *bias, *addend;
   std::span<const Term> terms;
-  bool relu;
+  bool relu, streams;
   int tail;
   Lookahead& ahead;
 };
@@ -74,7 +74,7 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
     // Copies, or every store would oblige the compiler to read them again.
     T* const c = pass.c;
     const T *const bias = pass.bias, *const addend = pass.addend;
-    const bool rectifies = pass.relu;
+    const bool rectifies = pass.relu, streams = !Lanewise && pass.streams;
     // Vectors [First, Last) of each row.
     const auto finish = [&]<int First, int Last>(Int<First>, Int<Last>) GRADOPS_INLINE_LAMBDA {
       const auto for_each_sum = [&](auto f) GRADOPS_INLINE_LAMBDA {
@@ -90,7 +90,11 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
                          GRADOPS_INLINE_LAMBDA { sum += load<V>(addend + at); });
       }
       if (rectifies) for_each_sum([](V& sum, int64_t) GRADOPS_INLINE_LAMBDA { sum = relu(sum); });
-      for_each_sum([=](V& sum, int64_t at) GRADOPS_INLINE_LAMBDA { store(c + at, sum); });
+      if (streams) {
+        for_each_sum([=](V& sum, int64_t at) GRADOPS_INLINE_LAMBDA { stream(c + at, sum); });
+      } else {
+        for_each_sum([=](V& sum, int64_t at) GRADOPS_INLINE_LAMBDA { store(c + at, sum); });
+      }
     };
 
     if (bias) {
@@ -148,10 +152,11 @@ void multiply_as(const Product& p, Lookahead& ahead) {
       const Pass<T> pass{.a = static_cast<const T*>(p.a),
                          .b = b,
                          .c = static_cast<T*>(p.c) + column * kWidth,
-                         .bias = accumulates ? nullptr : panel_of(p.bias),
-                         .addend = panel_of(accumulates ? p.c : p.residual),
+                         .bias = accumulates ? nullptr : panel_of(p.finish.bias),
+                         .addend = panel_of(accumulates ? p.c : p.finish.residual),
                          .terms = p.terms.subspan(first, lesser(run, terms - first)),
-                         .relu = p.relu && first + run >= terms,
+                         .relu = p.finish.relu && first + run >= terms,
+                         .streams = p.streams,
                          .tail = column + vectors == p.vectors ? p.tail : 0,
                          .ahead = ahead};
       if (taller) by_height[height](pass, p.rows.data(), taller);
@@ -166,6 +171,7 @@ void multiply_as(const Product& p, Lookahead& ahead) {
 void multiply(const Product& product, Lookahead& ahead) {
   if (product.rows.empty()) return;
   dispatch_accumulator(product.dtype, [&]<class T>(T) { multiply_as<T>(product, ahead); });
+  if (product.streams) publish_streams();
 }
 
 }  // namespace gradops::cpu

@@ -6,6 +6,7 @@
 // built. With the two swapped, the product is its weight gradient.
 #pragma once
 
+#include <gradops/cpu/finish.h>
 #include <gradops/cpu/lookahead.h>
 
 #include <cmath>
@@ -30,7 +31,7 @@ constexpr int64_t panel_vectors(int64_t vectors) {
 
 // How many terms of a sum of `terms` may be added in a row. It leaves room in the accuracy bound
 // for adding up the runs, and then again those totals, the square root of `terms` at a time.
-inline int64_t longest_run(double terms) { return greater(64, 5 * std::sqrt(terms)); }
+inline int64_t longest_run(double terms) { return greater(96, 5 * std::sqrt(terms)); }
 
 struct Product {
   DType dtype;  // float32 or float64.
@@ -39,21 +40,20 @@ struct Product {
   void* c;
   std::span<const Row> rows;
   std::span<const Term> terms;
-  int64_t vectors;  // The columns. Those of `b` and `bias` are whole vectors.
+  int64_t vectors;  // The columns. Those of `b` and the bias are whole vectors.
   int64_t run;      // The most terms to add in a row.
 
   // Each lane is a product of its own: an element of `a` is a vector, where it would be a scalar.
   bool lanewise = false;
   // From one panel of `b` to the next, if they are not side by side.
   int64_t panel_stride = 0;
-  // The sums start from what `c` holds, or else from `bias`, a row, and `residual`, which is laid
-  // out like `c` and may be it.
+  // Whether to add the sums to what `c` holds, in place of any bias and residual.
   bool accumulate = false;
-  const void* bias = nullptr;
-  const void* residual = nullptr;
-  bool relu = false;
-  // If not 0, rows of `c` and `residual` end after this many lanes of their last vector.
+  Finish finish{};
+  // If not 0, rows of `c` and the residual end after this many lanes of their last vector.
   int tail = 0;
+  // Whether to write `c` past the cache. It takes aligned rows, and a single run.
+  bool streams = false;
 };
 
 void multiply(const Product& product, Lookahead& ahead);

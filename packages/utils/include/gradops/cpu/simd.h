@@ -1,5 +1,5 @@
 // SIMD on the vector extensions of GCC and Clang: arithmetic and comparison are the language's own,
-// and this file adds what they lack. Nothing here needs aligned addresses.
+// and this file adds what they lack. Only `stream` needs an aligned address.
 #pragma once
 
 #include <gradops/core/dtype.h>
@@ -66,6 +66,25 @@ GRADOPS_INLINE V load(const void* from) {
 template <class V>
 GRADOPS_INLINE void store(void* to, V v) {
   memcpy(to, &v, sizeof v);
+}
+
+// Stores a whole vector, aligned, without first reading its cache line. Other threads may not see
+// it until `publish_streams`.
+template <class V>
+GRADOPS_INLINE void stream(void* to, V v) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(static_cast<float*>(to), __m512(v));
+#elif defined(__AVX2__)
+  _mm256_stream_ps(static_cast<float*>(to), __m256(v));
+#else
+  store(to, v);
+#endif
+}
+
+inline void publish_streams() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
 }
 
 // Keeps the compiler from repeating the load of `v` as the memory operand of each use.

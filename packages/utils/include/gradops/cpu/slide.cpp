@@ -35,15 +35,16 @@ void microkernel(const Sliding& p, const Line& row, int64_t first, int windows, 
           [&]() GRADOPS_INLINE_LAMBDA { return load<V>(std::exchange(b, opaque(b + b_step))); });
     }
 
-    if (p.residual) {
-      const T* const addend = static_cast<const T*>(p.residual) + (c - static_cast<T*>(p.c));
+    if (p.finish.residual) {
+      const T* const addend = static_cast<const T*>(p.finish.residual) + (c - static_cast<T*>(p.c));
       unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += load<V>(addend + i * c_step); });
     }
-    if (p.bias) {
-      const V bias = load<V>(p.bias);
+    if (p.finish.bias) {
+      const V bias = load<V>(p.finish.bias);
       unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += bias; });
     }
-    if (p.relu) unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] = relu(sums[i]); });
+    if (p.finish.relu)
+      unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] = relu(sums[i]); });
     unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA {
       store(std::exchange(c, opaque(c + c_step)), sums[i]);
     });
@@ -65,8 +66,8 @@ void multiply(const Sliding& product, Lookahead& ahead) {
     for (int64_t terms = 0; last < product.terms.size(); ++last) {
       if ((terms += product.terms[last].count) > product.run && last > first) break;
     }
-    if (product.accumulate || first > 0) pass.bias = nullptr, pass.residual = pass.c;
-    pass.relu = product.relu && last == product.terms.size();
+    if (product.accumulate || first > 0) pass.finish.bias = nullptr, pass.finish.residual = pass.c;
+    pass.finish.relu = product.finish.relu && last == product.terms.size();
     pass.terms = product.terms.subspan(first, last - first);
     for (const Line& row : product.rows) {
       for_each_window_run(row.count, [&](int width, int first_sum, int windows) {

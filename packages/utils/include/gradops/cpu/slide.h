@@ -7,6 +7,7 @@
 // for each i < row.count. Every element is a vector. `a` has bounds, and is zero outside them.
 #pragma once
 
+#include <gradops/cpu/finish.h>
 #include <gradops/cpu/lookahead.h>
 #include <gradops/cpu/window.h>
 
@@ -35,9 +36,7 @@ struct Sliding {
   Point origin, size;
   // As in a Product.
   bool accumulate = false;
-  const void* bias = nullptr;
-  const void* residual = nullptr;
-  bool relu = false;
+  Finish finish{};
 };
 
 void multiply(const Sliding& product, Lookahead& ahead);

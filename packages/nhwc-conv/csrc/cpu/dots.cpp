@@ -1,0 +1,97 @@
+#include "dots.h"
+
+#include <gradops/core/relu.h>
+#include <gradops/cpu/gemm.h>
+
+namespace gradops::nhwc_conv {
+namespace {
+
+using namespace cpu;
+
+// A block's sums fill half the registers.
+constexpr int kRows = kVectorRegisters / 8, kColumns = 4;
+
+// Rows are finished this many at a time, by when their sums have reached the cache.
+constexpr int kBand = 8 * kRows;
+
+// Writes the sum of the lanes of each vector, by adding neighbours until one is left of each.
+template <int Count, class V, int N>
+GRADOPS_INLINE void add_lanes(V (&sums)[N], Lane<V>* totals) {
+  if constexpr (Count * kLanes<V> == N) {
+    unroll<Count>([&](auto k) GRADOPS_INLINE_LAMBDA { store(totals + k * kLanes<V>, sums[k]); });
+  } else {
+    unroll<Count / 2>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      const V first = sums[2 * k], second = sums[2 * k + 1];
+      sums[k] =
+          rearranged<every_other<0>>(first, second) + rearranged<every_other<1>>(first, second);
+    });
+    add_lanes<Count / 2>(sums, totals);
+  }
+}
+
+// For up to kRows rows of `a`. The last is repeated in place of any that are missing.
+template <class T, int Columns>
+GRADOPS_INLINE void microkernel(const Dots& p, const T* a, int64_t rows, const T* b, T* totals) {
+  using V = Vec<T>;
+  const T* row[kRows];
+  unroll<kRows>([&](auto m)
+                    GRADOPS_INLINE_LAMBDA { row[m] = a + lesser(m, rows - 1) * p.a_stride; });
+  const Pointers<const T, Columns> column(b, p.b_stride);
+  V sums[kRows * kColumns] = {};
+  for_each_vector_split<V>(p.terms, [&](int64_t term, auto lanes) GRADOPS_INLINE_LAMBDA {
+    V x[kRows];
+    unroll<kRows>([&](auto m)
+                      GRADOPS_INLINE_LAMBDA { x[m] = in_register(lanes.load(row[m] + term)); });
+    unroll<Columns>([&](auto n) GRADOPS_INLINE_LAMBDA {
+      const V weights = in_register(load<V>(column.at[n] + term));
+      unroll<kRows>([&](auto m)
+                        GRADOPS_INLINE_LAMBDA { sums[m * kColumns + n] += x[m] * weights; });
+    });
+  });
+  add_lanes<kRows * kColumns>(sums, totals);
+}
+
+template <class T>
+void multiply_as(const Dots& p, Lookahead& ahead) {
+  using V = Vec<T>;
+  constexpr int kPitch = round_up(kLanes<V>, kColumns);
+  const T *const a = static_cast<const T*>(p.a), *const b = static_cast<const T*>(p.b);
+  const Prefix<V> lanes(p.columns);
+  const V bias = p.finish.bias ? lanes.load(static_cast<const T*>(p.finish.bias)) : V{};
+
+  for (int64_t top = 0; top < p.rows; top += kBand) {
+    const int64_t rows = lesser(kBand, p.rows - top);
+    T band[kBand][kPitch];
+    for (int64_t m = 0; m < rows; m += kRows) {
+      for_each_block<4, 3, 2, 1>(p.columns, [&](auto columns, int64_t n) GRADOPS_INLINE_LAMBDA {
+        ahead.advance(kRows * columns * ceil_div(p.terms, kLanes<V>));
+        T totals[kRows * kColumns];
+        microkernel<T, columns>(p, a + (top + m) * p.a_stride, rows - m, b + n * p.b_stride,
+                                totals);
+        unroll<kRows>([&](auto k) GRADOPS_INLINE_LAMBDA {
+          memcpy(&band[m + k][n], totals + k * kColumns, kColumns * sizeof(T));
+        });
+      });
+    }
+    for (int64_t m = 0; m < rows; ++m) {
+      const int64_t at = (top + m) * p.c_stride;
+      V sum = lanes.load(band[m]) + bias;
+      if (p.finish.residual) sum += lanes.load(static_cast<const T*>(p.finish.residual) + at);
+      lanes.store(static_cast<T*>(p.c) + at, p.finish.relu ? relu(sum) : sum);
+    }
+  }
+}
+
+}  // namespace
+
+bool suits_dots(int64_t columns, int64_t terms, DType dtype) {
+  constexpr int64_t kAddingLanes = 3;
+  const int64_t vectors = ceil_div(terms, lanes_of(dtype));
+  return vectors <= longest_run(terms) && columns * (vectors + kAddingLanes) < terms;
+}
+
+void multiply(const Dots& dots, Lookahead& ahead) {
+  dispatch_accumulator(dots.dtype, [&]<class T>(T) { multiply_as<T>(dots, ahead); });
+}
+
+}  // namespace gradops::nhwc_conv

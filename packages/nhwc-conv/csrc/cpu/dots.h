@@ -1,0 +1,25 @@
+// A matrix product of fewer columns than a vector has lanes. The microkernel of gemm.h would leave
+// most lanes empty, so here they run along the terms, and are added up at the end.
+#pragma once
+
+#include <gradops/cpu/finish.h>
+#include <gradops/cpu/lookahead.h>
+
+namespace gradops::nhwc_conv {
+
+// c[m, n] = a[m, :] . b[n, :]. Rows are contiguous, and those of b have zeros up to whole vectors.
+struct Dots {
+  DType dtype;  // float32 or float64.
+  const void *a, *b;
+  void* c;
+  int64_t rows, columns, terms;
+  int64_t a_stride, b_stride, c_stride;
+  cpu::Finish finish;
+};
+
+// Whether they are accurate for so many terms, and faster than a vector of gemm.h.
+bool suits_dots(int64_t columns, int64_t terms, DType dtype);
+
+void multiply(const Dots& dots, cpu::Lookahead& ahead);
+
+}  // namespace gradops::nhwc_conv
