@@ -23,13 +23,9 @@ def build_info(call):
     return importlib.import_module(call.op.package).build_info()
 
 
-def extension_of(call):
-    return importlib.import_module(f"{call.op.package}._ops")._extension
-
-
 def recorded_calls(call, backend="cuda"):
     """The compiled ops of a step on the CPU, when it is routed as on `backend`."""
-    routing = mock.patch.dict(extension_of(call)._backends, cpu=backend)
+    routing = mock.patch.dict(call.op.extension._backends, cpu=backend)
     with routing, Recorder(call.op.package, kernels=True) as recorder:
         results(call, call.inputs(), call.grad_output())
     assert recorder.calls
@@ -71,7 +67,7 @@ def test_fake_cuda_tensors_follow_layout_and_autocast(call, monkeypatch):
 def test_without_cuda_kernels_the_reference_runs_with_one_warning(call, monkeypatch):
     if build_info(call)["cuda_loaded"]:
         pytest.skip("the CUDA kernels are loaded")
-    monkeypatch.setattr(extension_of(call), "_warned", False)
+    monkeypatch.setattr(call.op.extension, "_warned", False)
     cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

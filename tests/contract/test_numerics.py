@@ -21,6 +21,8 @@ def test_accuracy(call, dtype, device):
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
 def test_accuracy_when_rounding_errors_do_not_cancel(call, layout, device):
     """All terms are equal, so they round the same way. How far depends on the value."""
+    if call.convolves_in_torch(torch.device(device)) and call.name.startswith("sums"):
+        pytest.skip("these sums are torch's")
     tensors = [*call.inputs(device), call.grad_output(device)]
     for _ in range(4):
         *inputs, grad_output = (layout(t.fill_(torch.rand(()).item())) for t in tensors)
@@ -72,6 +74,8 @@ def test_a_non_finite_value_reaches_what_depends_on_it_and_no_more(call, value, 
         for k, (got, want, old, new) in enumerate(zip(actual, exact, before, after, strict=True)):
             finite = got.isfinite().cpu()
             assert not finite[old != new].any()
-            assert index in call.op.filters or finite[want.isfinite()].all()
+            # In bfloat16, oneDNN's weight gradient also multiplies pixels by zeros that pad rows.
+            is_torchs_sum = k - 1 in call.op.filters and call.convolves_in_torch(got.device)
+            assert index in call.op.filters or is_torchs_sum or finite[want.isfinite()].all()
             if index not in unbatched and (k - 1) % len(clean) not in unbatched:
                 assert finite[1:].all()

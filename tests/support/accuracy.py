@@ -40,8 +40,16 @@ def assert_accurate(call, inputs, grad_output, actual=None):
         names, owners, actual, exact, magnitudes, terms, strict=True
     ):
         assert (got.shape, got.dtype, got.device) == (want.shape, owner.dtype, owner.device), name
-        assert_within_bound(got, want, magnitude, call.sample.factors or C * n.sqrt(), name)
+        roundings = call.sample.factors or C * n.sqrt()
+        if call.convolves_in_torch(got.device):
+            roundings = staged_roundings(roundings, owners[0].dtype)
+        assert_within_bound(got, want, magnitude, roundings, name)
     return actual
+
+
+def staged_roundings(roundings, dtype):
+    """Between torch's convolution and our passes, 16-bit tensors are rounded up to twice more."""
+    return roundings + (torch.finfo(dtype).eps / torch.finfo().eps if dtype.itemsize == 2 else 0)
 
 
 def assert_sum_accurate(got, reference, tensors, name):

@@ -1,5 +1,6 @@
 """How an op joins the contract suite: its package's tests/samples.py lists it in `OPS`."""
 
+import importlib
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,6 +64,10 @@ class Op:
     def package(self):
         return self.function.__module__.split(".")[0]
 
+    @property
+    def extension(self):
+        return importlib.import_module(f"{self.package}._ops")._extension
+
     def call(self, name):
         return Call(self, self.samples[name], name)
 
@@ -106,6 +111,9 @@ class Call:
         device = tensors[0].device.type if torch.is_tensor(tensors[0]) else "cpu"
         options = self._placed[device] if device in self._placed else self._options_on(device)
         return dict(zip(self.op.tensor_names, tensors, strict=True), **options)
+
+    def convolves_in_torch(self, device):
+        return self.op.convolves_in_torch_on_cuda and self.op.extension.backend(device) == "cuda"
 
     def module(self):
         """The op's own module, or else one that calls its function."""

@@ -33,7 +33,17 @@ class Staged:
         layer: Layer,
     ) -> Tensor:
         x, weight = _padded(x, layer), _padded_weight(weight, layer)
-        sums = aten.output(as_nchw(x), as_nchw(weight), None, layer.geometry, True)
+        early = None
+        # oneDNN adds a bias as it goes, where torch follows cuDNN with a pass of its own.
+        if (
+            x.is_cpu
+            and layer.multiple == 1
+            and not relu
+            and scale is residual is None
+            and bias is not None
+        ):
+            early, bias = bias.to(x.dtype), None
+        sums = aten.output(as_nchw(x), as_nchw(weight), early, layer.geometry, True)
         return self._finished(sums, layer.y[3], layer, bias, scale, residual, relu)
 
     def conv_transpose2d(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conv.geometry import Ints, Padding, PaddingMode
 
-from ._layer import as_nchw, as_nhwc
+from ._layer import as_nchw, as_nhwc, check_channels
 from .functional import Activation, check_activation, conv_transpose2d, layer_conv2d
 from .layout import check_rank
 from .resampling import max_pool2d
@@ -134,7 +134,7 @@ class Conv2d(_Convolution):
 
 
 class ConvTranspose2d(_Convolution):
-    """`torch.nn.ConvTranspose2d` on `conv_transpose2d`, with a weight (Cin, R, S, Cout / groups)."""
+    """`torch.nn.ConvTranspose2d`, with a weight of (Cin, R, S, Cout / groups)."""
 
     _TORCH = nn.ConvTranspose2d
     _SETTINGS = (*_Convolution._SETTINGS, "output_padding")
@@ -168,6 +168,7 @@ class ConvTranspose2d(_Convolution):
         extra: Ints = self.output_padding
         if output_size is not None:
             check_rank(x, "(N, H, W, C)")
+            check_channels(x.shape, self.in_channels, self.weight.shape)
             size = output_size[1:3] if len(output_size) == 4 else output_size
             geometry = self.stride, self.padding, self.kernel_size, 2, self.dilation
             extra = self._TORCH._output_padding(self, as_nchw(x), list(size), *geometry)
@@ -207,7 +208,8 @@ def _check_kind(layer: Any, kind: type[nn.Module]) -> None:
         raise TypeError(
             f"layer must be a torch.nn.{kind.__name__}, but is a {type(layer).__name__}"
         )
-    if type(layer).forward is not kind.forward:
+    methods = "forward", "_conv_forward"
+    if any(getattr(type(layer), name, None) is not getattr(kind, name, None) for name in methods):
         raise TypeError(f"layer is a {type(layer).__name__}, whose own forward would be lost")
 
 

@@ -22,11 +22,18 @@ class ColumnSums {
            int64_t stride) const {
     using V = Vec<double>;
     for_each_vector_split<V>(columns, [&](int64_t column, auto lanes) GRADOPS_INLINE_LAMBDA {
-      for (int64_t top = 0; top < rows; top += kTermsPerRun) {
+      const auto row_at = [&](int64_t row) GRADOPS_INLINE_LAMBDA {
+        return lanes.load(corner + row * stride + column);
+      };
+      // Rows go in fours, to hide the latency of the sum.
+      for (int64_t top = 0; top < rows; top += 4 * kTermsPerRun) {
+        const int64_t end = lesser(top + 4 * kTermsPerRun, rows);
         V run{};
-        for (int64_t row = top; row < lesser(top + kTermsPerRun, rows); ++row) {
-          run += lanes.load(corner + row * stride + column);
+        int64_t row = top;
+        for (; row + 4 <= end; row += 4) {
+          run += (row_at(row) + row_at(row + 1)) + (row_at(row + 2) + row_at(row + 3));
         }
+        for (; row < end; ++row) run += row_at(row);
         for (int k = 0; k < lanes.count(); ++k) sums_[worker][first + column + k].add(run[k]);
       }
     });
