@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from gradops_utils.arguments import accumulator_dtype
+from gradops_utils.conv.geometry import padding_of
 
 from . import _ops
 from ._problem import Problem
 from .gradients import weight_problem
-from .modules import COUNTERPARTS, padding_of
+from .modules import COUNTERPARTS
 
 __all__ = ["register"]
 

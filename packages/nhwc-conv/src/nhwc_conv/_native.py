@@ -72,7 +72,7 @@ class _Conv2d(InnerOperator):
     @staticmethod
     def reference(*args: Any) -> Tensor:
         layer = _layer(args[0].shape, args[1].shape, *args[5:-1])
-        operands = *_in_float64(*args[:5]), args[-1], layer
+        operands: Any = *_in_float64(*args[:5]), args[-1], layer
         return TORCH.conv2d(*operands).to(args[0].dtype)
 
     fake = reference
@@ -86,7 +86,7 @@ class _ConvTranspose2d(InnerOperator):
 
     @staticmethod
     def reference(*args: Any) -> Tensor:
-        operands = *_in_float64(*args[:3]), _layer(args[3], args[1].shape, *args[4:])
+        operands: Any = *_in_float64(*args[:3]), _layer(args[3], args[1].shape, *args[4:])
         return TORCH.conv_transpose2d(*operands).to(args[0].dtype)
 
     fake = reference
@@ -100,7 +100,7 @@ class _Conv2dBackward(InnerOperator):
 
     @staticmethod
     def reference(*args: Any) -> tuple[Tensor, ...]:
-        operands = *_in_float64(*args[:5]), args[-5:], _layer(*args[5:-5])
+        operands: Any = *_in_float64(*args[:5]), args[-5:], _layer(*args[5:-5])
         grads = zip(TORCH.conv2d_backward(*operands), gradient_dtypes(args[0]), strict=True)
         return tuple(args[0].new_empty(0, dtype=d) if g is None else g.to(d) for g, d in grads)
 

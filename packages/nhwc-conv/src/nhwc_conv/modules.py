@@ -94,7 +94,7 @@ class _Convolution(nn.Module):
 class Conv2d(_Convolution):
     """`torch.nn.Conv2d` on `nhwc_conv.conv2d`. Its weight is (K, R, S, C / groups)."""
 
-    _TORCH = nn.Conv2d
+    _TORCH: ClassVar[Any] = nn.Conv2d
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class Conv2d(_Convolution):
 class ConvTranspose2d(_Convolution):
     """`torch.nn.ConvTranspose2d`, with a weight of (Cin, R, S, Cout / groups)."""
 
-    _TORCH = nn.ConvTranspose2d
+    _TORCH: ClassVar[Any] = nn.ConvTranspose2d
     _SETTINGS = (*_Convolution._SETTINGS, "output_padding")
 
     output_padding: tuple[int, int]

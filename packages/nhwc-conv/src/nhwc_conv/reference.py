@@ -1,5 +1,7 @@
 """The definitions, in plain torch: unchecked, and slow. Tests compare against them."""
 
+from typing import Any
+
 from torch import Tensor
 
 from gradops_utils.conv import reference
@@ -40,7 +42,7 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
-    geometry = stride, padding, output_padding, groups, dilation
+    geometry: Any = stride, padding, output_padding, groups, dilation
     return as_nhwc(reference.conv_transpose(*_for_torch(x, weight), bias, *geometry))
 
 

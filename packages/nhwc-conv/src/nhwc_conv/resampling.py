@@ -23,8 +23,8 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """As in `torch.nn.functional`. Indices are (N, Ho, Wo, C) too, and count h * W + w."""
-    geometry = kernel_size, stride, padding, dilation
-    result = F.max_pool2d(to_nchw(x), *geometry, ceil_mode=ceil_mode, return_indices=return_indices)
+    options: Any = kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    result = F.max_pool2d(to_nchw(x), *options)
     return (to_nhwc(result[0]), to_nhwc(result[1])) if return_indices else to_nhwc(result)
 
 

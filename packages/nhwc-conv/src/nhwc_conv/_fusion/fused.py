@@ -47,7 +47,7 @@ class Fused:
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[misc]
+        state: Any = super().__getstate__()
         return {name: value for name, value in state.items() if name != "_fused_programs"}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:

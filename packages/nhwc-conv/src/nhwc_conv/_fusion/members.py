@@ -23,7 +23,7 @@ def why_not_conv(conv: nn.Conv2d) -> str | None:
     return None
 
 
-def is_norm(module: nn.Module) -> bool:
+def is_norm(module: nn.Module | None) -> bool:
     return hasattr(module, "running_var")
 
 
