@@ -64,7 +64,11 @@ def test_bad_geometry(name):
             ValueError,
             "padding must not be",
         ),
-        (lambda: convgrad.conv_transpose2d(X, W, padding=4), ValueError, "padding 4 leaves"),
+        (
+            lambda: convgrad.conv_transpose2d(X, W, padding=4),
+            ValueError,
+            r"padding \(4, 4\) leaves",
+        ),
         (lambda: convgrad.conv_transpose2d(X, W[:2]), ValueError, "input must have 2 channels"),
         (
             lambda: convgrad.conv_transpose2d(X, W, stride=2, dilation=3, output_padding=3),

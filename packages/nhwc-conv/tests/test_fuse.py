@@ -1,9 +1,12 @@
 """`fuse` keeps what a model computes and holds, and says what it left."""
 
 import copy
+import inspect
 import pickle
 import random
 import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -106,6 +109,7 @@ def test_torchvisions_detection_backbone(torchvision):
     assert len(fused.fusion_report.fused) == 20
     x = torch.randn(1, 3, 64, 64).double()
     torch.testing.assert_close(fused(x), model(x))
+    assert type(fused.body(x)) is type(model.body(x))
 
 
 def test_it_shares_parameters_keeps_keys_and_trains():
@@ -130,9 +134,12 @@ def test_it_shares_parameters_keeps_keys_and_trains():
 
 
 class LibrarysFrozenNorm(nn.Module):
-    def __init__(self, eps_used=1e-5):
+    def __init__(self, eps_used=1e-5, names_eps=True):
         super().__init__()
-        self.eps, self.eps_used = 1e-5, eps_used
+        self.eps_used = eps_used
+        if names_eps:
+            self.eps = 1e-5
+        self.register_buffer("num_batches_tracked", None)
         for name in ("weight", "bias", "running_mean", "running_var"):
             self.register_buffer(name, torch.ones(4))
 
@@ -158,6 +165,7 @@ FUSIBLE = {
     "sequential": (lambda: unit(nn.Identity(), nn.ReLU(True)), {"0": "conv -> norm -> relu"}),
     "no affine": (lambda: Block(residual, norm=nn.BatchNorm2d(4, affine=False)), {"conv": WHOLE}),
     "frozen class": (lambda: Block(residual, norm=LibrarysFrozenNorm()), {"conv": WHOLE}),
+    "no eps": (lambda: Block(residual, norm=LibrarysFrozenNorm(names_eps=False)), {"conv": WHOLE}),
     "reflection": (
         lambda: Block(residual, conv=conv(padding_mode="reflect", groups=2)),
         {"conv": WHOLE},
@@ -243,7 +251,7 @@ def test_what_is_left_is_reported(reason):
     "change", [lambda x: x.mul_(2), lambda x: F.relu(x, True), lambda x: x[:1].zero_() + x]
 )
 def test_a_convolution_does_not_move_past_a_change_of_its_input(change):
-    model = prepared(Block(lambda m, x: m.norm(m.conv(x)) + change(x)))
+    model = prepared(Block(lambda m, x: m.norm(m.conv(x)) + m.change(x), change=change))
     with pytest.warns(FusionWarning, match="may change in place"):
         fused = fuse(model)
     x = torch.randn(2, 4, 6, 6).double()
@@ -280,30 +288,80 @@ def recording(m, x):
     return m.inner(residual(m, x))
 
 
+def pruning(m, x):
+    m.conv.weight.data *= m.conv.weight > 0
+    return m.inner(residual(m, x))
+
+
+def clipping(m, x):
+    for parameter in m.conv.parameters():
+        parameter.data.clamp_(-0.01, 0.01)
+    return m.inner(residual(m, x))
+
+
+def forgiving(m, x):
+    try:
+        count = len(x)
+    except Exception:
+        count = 1
+    return m.inner(residual(m, x)) / count
+
+
+class Sometimes(nn.Module):
+    def forward(self, x):
+        return x if len(x) > 8 else None
+
+
+OUTSIDE = []
+
+
+def scaled(factor):
+    return lambda m, x: m.inner(residual(m, x) * factor)
+
+
 UNTRACEABLE = {
     "control flow": lambda m, x: m.inner(residual(m, x) if x.sum() < 1e9 else x),
-    "switches gradients": without_gradients,
-    "or autocast": without_autocast,
-    "changes Python state": counting,
-    "Python state": recording,
-    "draws random numbers": lambda m, x: m.inner(residual(m, x) if random.random() < 2 else x),
-    "makes a constant": lambda m, x: m.inner(residual(m, x) + torch.rand(1, 1, 1, 1)),
+    "has a `with`": without_gradients,
+    "a `with`": without_autocast,
+    "or a `try`": forgiving,
+    "assigns to calls": counting,
+    "assigns to data": pruning,
+    "alters seen": recording,
+    "uses parameters": clipping,
+    "uses OUTSIDE": lambda m, x: m.inner(residual(m, OUTSIDE.append(x) or x)),
+    "uses factor": scaled(2),
+    "uses config": lambda m, x: m.inner(residual(m, x) * m.config.gain),
+    "uses plain": lambda m, x: m.inner(residual(m, x) * float(m.plain)),
+    "uses random": lambda m, x: m.inner(residual(m, x) if random.random() < 2 else x),
+    "uses rand": lambda m, x: m.inner(residual(m, x) + torch.rand(1, 1, 1, 1)),
+    "uses type": lambda m, x: m.inner(residual(m, x) * (2 if type(x) is torch.Tensor else 3)),
+    "uses is_grad_enabled": lambda m, x: m.inner(residual(m, x) * torch.is_grad_enabled()),
+    "uses is_autocast_enabled": lambda m, x: m.inner(residual(m, x) + torch.is_autocast_enabled()),
+    "uses checkpoint": lambda m, x: checkpoint(m.inner, residual(m, x), use_reentrant=False),
     "tests the type": lambda m, x: m.inner(
         residual(m, x) * (2 if isinstance(x, torch.Tensor) else 3)
     ),
     "type of a value": lambda m, x: m.inner(residual(m, x) * (2 if torch.is_tensor(x) else 3)),
-    "whether gradients are enabled": lambda m, x: m.inner(residual(m, x) * torch.is_grad_enabled()),
-    "checkpointing": lambda m, x: checkpoint(m.inner, residual(m, x), use_reentrant=False),
+    "for .mask": lambda m, x: m.inner(residual(m, x) * (2 if hasattr(x, "mask") else 3)),
+    "for .grad": lambda m, x: m.inner(residual(m, x) * (2 if m.conv.bias.grad is None else 3)),
+    "by identity": lambda m, x: m.inner(residual(m, x) * (2 if x.dtype is torch.double else 3)),
+    "which maybe may return": lambda m, x: m.inner(
+        residual(m, x) * (2 if m.maybe(x) is None else 3)
+    ),
 }
 
 
 @pytest.mark.parametrize("reason", UNTRACEABLE)
 def test_a_forward_that_a_graph_would_change_is_kept_and_its_parts_are_fused(reason):
-    model = prepared(Block(UNTRACEABLE[reason], inner=Block(residual), seen=[]))
+    state = {"seen": [], "config": SimpleNamespace(gain=2), "plain": torch.tensor(2)}
+    model = prepared(Block(UNTRACEABLE[reason], inner=Block(residual), maybe=Sometimes(), **state))
+    before = copy.deepcopy(model.state_dict())
+    OUTSIDE.clear()
     with pytest.warns(FusionWarning, match=f"Not traced: the model: .*{reason}"):
         fused = fuse(model)
     assert fused.fusion_report.fused == {"inner.conv": WHOLE}
-    assert (fused.seen, hasattr(fused, "calls")) == ([], False)
+    assert (fused.seen, model.seen, OUTSIDE, hasattr(fused, "calls")) == ([], [], [], False)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert assert_equivalent(fused, model) == 1
 
 
@@ -351,6 +409,100 @@ def test_later_changes_take_effect(name):
     CHANGES[name](fused)
     breaks_the_chain = name in ("a hook on a member", "a longer container", "a thawed norm")
     assert assert_equivalent(fused, model) == breaks_the_chain
+
+
+GAIN = 2
+
+
+def configurable(m, x):
+    y = m.act(residual(m, x)) * m.gains[0] * m.options["gain"] * getattr(m, "extra", 1) * GAIN
+    for layer in m.layers:
+        y = layer(y)
+    return y * m.drop.p * (2 if m.conv.bias is None else 3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.gains.insert(0, 5),
+        lambda m: m.options.update(gain=5),
+        lambda m: setattr(m, "act", torch.sigmoid),
+        lambda m: setattr(m, "extra", 5),
+        lambda m: setattr(m.drop, "p", 0.1),
+        lambda m: setattr(m.conv, "bias", None),
+        lambda m: m.layers.append(nn.Tanh()),
+        lambda m: globals().update(GAIN=5),
+    ],
+)
+def test_whatever_a_forward_read_is_watched(change, monkeypatch):
+    monkeypatch.setitem(globals(), "GAIN", 2)
+    state = {"act": torch.tanh, "gains": [2], "options": {"gain": 2}, "drop": nn.Dropout()}
+    model = prepared(Block(configurable, layers=nn.ModuleList([nn.Softplus()]), **state))
+    fused = fuse(model)
+    assert assert_equivalent(fused, model) == 0
+    change(model)
+    change(fused)
+    assert assert_equivalent(fused, model) == 1
+
+
+def test_an_argument_that_may_hold_none():
+    model = prepared(Block(lambda m, x: residual(m, x[0]) * (2 if x[1] is None else 3)))
+    x = torch.randn(2, 4, 6, 6).double()
+    torch.testing.assert_close(fuse(model)([x, None]), model([x, None]))
+
+
+def test_global_hooks_and_those_bound_to_the_model():
+    model = prepared(Block(lambda m, x: m.last(residual(m, x)), last=nn.Tanh(), gain=1))
+    model.last.register_forward_hook(partial(lambda owner, _, args, y: y * owner.gain, model))
+    fused, expected = fuse(model), copy.deepcopy(model)
+    fused.gain = expected.gain = 3
+    assert assert_equivalent(fused, expected) == 0
+    with nn.modules.module.register_module_forward_hook(lambda module, args, y: 2 * y):
+        assert assert_equivalent(fused, expected) == 1
+
+
+def through_a_view(m, x):
+    y = residual(m, x) * 1
+    y.flatten(1).add_(1)
+    return y
+
+
+@pytest.mark.parametrize("function", [through_a_view, lambda m, x: residual(m, x.mul_(2))])
+def test_a_change_in_place_reaches_what_it_did(function):
+    model = prepared(Block(function))
+    fused, (ours, theirs) = fuse(model), torch.randn(2, 4, 6, 6).double().repeat(2, 1, 1, 1, 1)
+    assert "changes in place" in fused.fusion_report.needs_channels_last
+    torch.testing.assert_close((fused(ours), ours), (model(theirs), theirs))
+
+
+def test_a_later_hook_sees_the_layout_that_it_would_have():
+    fused, seen = fuse(prepared(unit(nn.ReLU(), nn.Tanh()))), []
+    fused[3].register_forward_hook(lambda module, args, y: seen.append(y.is_contiguous()))
+    fused(torch.randn(2, 4, 6, 6).double())
+    assert seen == [True]
+
+
+def test_calls_of_a_parametrized_convolution_keep_their_order():
+    normed = nn.utils.parametrizations.spectral_norm(conv())
+    model = Block(lambda m, x: F.relu(m.conv(x) + m.conv(x * x)), conv=normed).double()
+    normed.parametrizations.weight.original.data.normal_()
+    expected, x = copy.deepcopy(model), torch.randn(2, 4, 6, 6).double()
+    fused = fuse(model)
+    assert fused.fusion_report.fused == {"conv": "conv -> add -> relu"}
+    torch.testing.assert_close(fused(x), expected(x))
+
+
+def test_compiled_parts_are_left_alone():
+    model = prepared(nn.Sequential(unit(nn.ReLU()), torch.fx.symbolic_trace(unit(nn.ReLU()))))
+    with pytest.warns(FusionWarning, match=r"Not traced: 1: .*torch\.fx"):
+        fused = fuse(model)
+    assert assert_equivalent(fused, model) == 1
+
+
+def test_vmap_and_the_signature():
+    model, x = prepared(WithMask(None)), torch.randn(3, 2, 4, 6, 6).double()
+    torch.testing.assert_close(torch.vmap(fuse(model))(x), torch.vmap(model)(x))
+    assert inspect.signature(fuse(model).forward) == inspect.signature(model.forward)
 
 
 @pytest.mark.parametrize("remake", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), fuse])

@@ -86,10 +86,19 @@ def test_from_torch_refuses_what_it_would_change():
         def _conv_forward(self, x, weight, bias):
             return super()._conv_forward(x, weight - weight.mean(), bias)
 
+    class Activated(nn.BatchNorm2d):
+        def forward(self, x):
+            return super().forward(x).relu()
+
     with pytest.raises(TypeError, match="own forward would be lost"):
         nhwc_conv.Conv2d.from_torch(Standardised(2, 2, 1))
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Conv2d"):
         nhwc_conv.Conv2d.from_torch(nn.ConvTranspose2d(2, 2, 1))
+    for wrap in (nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm):
+        with pytest.raises(TypeError, match="hooks or parametrizations"):
+            nhwc_conv.Conv2d.from_torch(wrap(nn.Conv2d(2, 2, 1)))
+    with pytest.raises(TypeError, match="forward or hooks would be lost"):
+        nhwc_conv.FrozenBatchNorm2d.from_torch(Activated(2))
     with pytest.raises(TypeError, match="running_var"):
         nhwc_conv.FrozenBatchNorm2d.from_torch(nn.BatchNorm2d(2, track_running_stats=False))
 

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -57,10 +58,17 @@ def _to_share(model: nn.Module) -> list[Any]:
             if isinstance(value, Tensor):
                 shared.append(value)
             elif name.startswith(("_forward", "_backward")) and isinstance(value, dict):
-                # A hook that is a method of the model must follow the copy.
-                shared += [
-                    h
-                    for h in value.values()
-                    if not isinstance(getattr(h, "__self__", None), nn.Module)
-                ]
+                for hook in value.values():
+                    parts = _parts_of(hook)
+                    # One that is bound to a module must follow the copy.
+                    is_bound = any(isinstance(part, nn.Module) for part in parts)
+                    shared += (
+                        [p for p in parts if not isinstance(p, nn.Module)] if is_bound else [hook]
+                    )
     return shared
+
+
+def _parts_of(hook: Any) -> list[Any]:
+    if isinstance(hook, partial):
+        return [*_parts_of(hook.func), *hook.args, *hook.keywords.values()]
+    return [getattr(hook, "__self__", hook)]

@@ -9,7 +9,9 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
+from gradops_utils._torch_internals import has_hooks
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conv.geometry import Ints, Padding, PaddingMode
 
@@ -211,6 +213,10 @@ def _check_kind(layer: Any, kind: type[nn.Module]) -> None:
     methods = "forward", "_conv_forward"
     if any(getattr(type(layer), name, None) is not getattr(kind, name, None) for name in methods):
         raise TypeError(f"layer is a {type(layer).__name__}, whose own forward would be lost")
+    if has_hooks(layer) or parametrize.is_parametrized(layer):
+        raise TypeError(
+            "layer has hooks or parametrizations, which would be lost: remove them first"
+        )
 
 
 def _settings(layer: Any, names: Sequence[str]) -> dict[str, Any]:

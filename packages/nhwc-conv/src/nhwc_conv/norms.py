@@ -5,28 +5,16 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gradops_utils._torch_internals import has_hooks
 from gradops_utils.arguments import accumulator_dtype
 
+from ._folding import fold_norm, follows_mode, frozen_eps
 from ._layer import check_channels
 from .layout import check_rank
 
 __all__ = ["FrozenBatchNorm2d", "FrozenBatchNorm2d_NHWC"]
 
 Norm = TypeVar("Norm", bound="FrozenBatchNorm2d")
-
-
-def fold_norm(norm: Any, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The scale and the bias that stand for adding `bias`, and then a norm of fixed statistics."""
-    scale = (norm.running_var.to(dtype) + norm.eps).rsqrt()
-    scale = scale if norm.weight is None else scale * norm.weight.to(dtype)
-    shift = (
-        -norm.running_mean.to(dtype)
-        if bias is None
-        else bias.to(dtype) - norm.running_mean.to(dtype)
-    )
-    return scale, shift * scale if norm.bias is None else torch.addcmul(
-        norm.bias.to(dtype), shift, scale
-    )
 
 
 class FrozenBatchNorm2d(nn.Module):
@@ -54,7 +42,7 @@ class FrozenBatchNorm2d(nn.Module):
 
     def scale_and_bias(self) -> tuple[Tensor, Tensor]:
         """What `conv2d` takes to apply this norm itself."""
-        return fold_norm(self, None, accumulator_dtype(self.running_var))
+        return fold_norm(self, self.eps, None, accumulator_dtype(self.running_var))
 
     def forward(self, x: Tensor) -> Tensor:
         check_rank(x, "(N, H, W, C)")
@@ -65,10 +53,19 @@ class FrozenBatchNorm2d(nn.Module):
     @classmethod
     def from_torch(cls: type[Norm], layer: Any) -> Norm:
         """With copies of the state, and the epsilon, of a `BatchNorm2d` or a frozen one."""
-        if getattr(layer, "running_var", None) is None or not hasattr(layer, "eps"):
-            raise TypeError(f"layer must be a norm with running_var and eps, but is {layer!r}")
-        variance = layer.running_var
-        ours = cls(len(variance), layer.eps, device=variance.device, dtype=variance.dtype)
+        variance = getattr(layer, "running_var", None)
+        if variance is None:
+            raise TypeError(f"layer must be a norm with a running_var, but is {layer!r}")
+        eps = (
+            layer.eps
+            if follows_mode(layer) or isinstance(layer, FrozenBatchNorm2d)
+            else frozen_eps(layer)
+        )
+        if eps is None or has_hooks(layer):
+            raise TypeError(
+                f"layer is a {type(layer).__name__} whose forward or hooks would be lost"
+            )
+        ours = cls(len(variance), eps, device=variance.device, dtype=variance.dtype)
         _copy_buffers(layer, ours)
         return ours
 

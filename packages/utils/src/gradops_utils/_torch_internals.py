@@ -108,6 +108,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def is_wanted(node: Any) -> bool:
     """Whether the running backward pass will use the gradient that flows to `node`."""
     try:

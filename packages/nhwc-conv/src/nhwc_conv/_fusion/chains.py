@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
+from torch.nn.utils import parametrize
 
 from .members import is_known, is_norm, is_relu, why_not_conv, why_not_norm
-from .tracing import IN_PLACE
+from .stand_ins import IN_PLACE
 
 _ADDS = operator.add, torch.add, "add"
 ADDS_IN_PLACE = operator.iadd, "add_"
@@ -30,10 +31,15 @@ class Chain:
 
     def overtaken(self) -> list[fx.Node]:
         """The fused call takes the place of the add, so these then run before the convolution."""
-        nodes, node = [], self.conv
-        while self.add is not None and (node := node.next) is not self.add:
-            nodes.append(node)
-        return [node for node in nodes if node is not self.norm]
+        between = _between(self.conv, self.add) if self.add is not None else []
+        return [node for node in between if node is not self.norm]
+
+
+def _between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
+    nodes, node = [], first
+    while (node := node.next) is not last:
+        nodes.append(node)
+    return nodes
 
 
 def find_chains(graph: fx.Graph, root: nn.Module, may_pin: bool) -> list[Chain]:
@@ -67,6 +73,8 @@ class _Finder:
     def _take_norm(self, chain: Chain, last: fx.Node, node: fx.Node) -> None:
         if is_norm(self.module(node)) and node.args == (last,) and not node.kwargs:
             reason = why_not_norm(self.module(node), self._may_pin)
+            if reason is None and self._may_change_old_tensors(_between(last, node)):
+                reason = "may change in place after the convolution"
             chain.norm, chain.obstacle = (None, f"its norm {reason}") if reason else (node, None)
 
     def _take_add(self, chain: Chain, last: fx.Node, node: fx.Node) -> None:
@@ -76,7 +84,10 @@ class _Finder:
             return
         chain.add = node
         overtaken = chain.overtaken()
-        if any(self._may_change_old_tensors(other, overtaken) for other in overtaken):
+        # A parametrization, like the spectral norm, can have state that each call moves on.
+        repeats = any(self.module(other) is self.module(chain.conv) for other in overtaken)
+        has_state = parametrize.is_parametrized(self.module(chain.conv))
+        if (repeats and has_state) or self._may_change_old_tensors(overtaken):
             chain.add, chain.obstacle = None, "its input may change in place before the add"
         else:
             self._taken.add(node)
@@ -88,21 +99,29 @@ class _Finder:
     def _is_relu(self, node: fx.Node) -> bool:
         return _calls(node, _RELUS) or is_relu(self.module(node))
 
-    def _may_change_old_tensors(self, node: fx.Node, recent: list[fx.Node]) -> bool:
-        if is_opaque(node, self.module(node)) or "out" in node.kwargs:
-            return True
-        name = node.target if isinstance(node.target, str) else node.target.__name__
-        is_in_place = (
-            getattr(self.module(node), "inplace", False)
-            or node.kwargs.get("inplace", False)
-            or (
-                node.op.startswith("call_")
-                and (name.endswith("_") or name in (*IN_PLACE, "setitem"))
-            )
-        )
-        first: Any = next(iter(node.all_input_nodes), None)
-        maker = self.module(first) if first in recent else None
-        return bool(is_in_place) and not (isinstance(maker, nn.Conv2d) or is_norm(maker))
+    def _may_change_old_tensors(self, nodes: list[fx.Node]) -> bool:
+        for node in nodes:
+            first: Any = next(iter(node.all_input_nodes), None)
+            maker = self.module(first) if first in nodes else None
+            is_new = isinstance(maker, nn.Conv2d) or is_norm(maker)
+            if is_opaque(node, self.module(node)) or "out" in node.kwargs:
+                return True
+            if is_in_place(node, self.module(node)) and not is_new:
+                return True
+        return False
+
+
+def name_of(node: fx.Node) -> str:
+    """That of the function or the method that it calls, if it does."""
+    is_call = node.op in ("call_function", "call_method")
+    return str(getattr(node.target, "__name__", node.target)) if is_call else ""
+
+
+def is_in_place(node: fx.Node, module: nn.Module | None) -> bool:
+    """Whether it changes its first tensor."""
+    name = name_of(node)
+    is_flagged = getattr(module, "inplace", False) or node.kwargs.get("inplace", False)
+    return bool(is_flagged) or name.endswith("_") or name in (*IN_PLACE, "setitem")
 
 
 def _calls(node: fx.Node, targets: tuple[Any, ...]) -> bool:

@@ -1,13 +1,18 @@
 """Changes what a module does by changing its class, which keeps everything that it holds."""
 
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
-from torch import nn
+import torch
+from torch import fx, nn
 
 
 def stock_class(module: nn.Module) -> Any:
     return getattr(type(module), "_stock", type(module))
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, (torch.jit.ScriptModule, fx.GraphModule))
 
 
 def mix_in(mixin: type, module: nn.Module) -> None:
@@ -21,6 +26,9 @@ def _mixed(mixin: Any, stock: Any) -> type:
         return _blank, (mixin, stock), self.__getstate__()
 
     members = {"__reduce_ex__": reduce, "__doc__": stock.__doc__, "_stock": stock}
+    if hasattr(mixin, "forward"):
+        # Trainers read the signature to choose what to pass.
+        members["forward"] = wraps(stock.forward)(lambda *a, **kw: mixin.forward(*a, **kw))
     return type(stock.__name__, (mixin, stock), members)
 
 

@@ -4,14 +4,19 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradops_utils._torch_internals import map_tensors
 
+from .._layer import as_nchw, as_nhwc
+from .audit import Untraceable
+from .conditions import Conditions
+from .layout import layout_conditions
 from .program import Program
 from .report import FusionWarning
-from .tracing import Untraceable
+
+MODES = False, True
+_TRACED = "_fused_programs", "_fused_layouts"
 
 
 @dataclass
@@ -30,25 +35,29 @@ class Fused:
 
     _fused_recipe: Recipe | None = None
     _fused_programs: dict[bool, Program] | None = None
+    _fused_layouts: dict[bool, Conditions] | None = None
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        recipe = self._fused_recipe
-        if recipe is None or not recipe.converts_layout or not any(map(_is_planar, args)):
+        layout = (self._fused_layouts or {}).get(self.training)
+        if (
+            layout is None
+            or kwargs
+            or not any(map(_is_planar, args))
+            or not layout.hold(self, args)
+        ):
             return self._fused_forward(args, kwargs)
-        args = tuple(
-            arg.to(memory_format=torch.channels_last) if _is_planar(arg) else arg for arg in args
-        )
+        args = tuple(as_nchw(as_nhwc(arg).contiguous()) if _is_planar(arg) else arg for arg in args)
         return map_tensors(_planar, self._fused_forward(args, kwargs))
 
     def _fused_forward(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         program = (self._fused_programs or {}).get(self.training)
-        if program is not None and not kwargs and program.applies(self, args):
+        if program is not None and not kwargs and program.conditions.hold(self, args):
             return program(self, args)
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         state: Any = super().__getstate__()
-        return {name: value for name, value in state.items() if name != "_fused_programs"}
+        return {name: value for name, value in state.items() if name not in _TRACED}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
@@ -66,6 +75,8 @@ def compile_programs(module: nn.Module) -> None:
         mode: Program(module, inline, mode, recipe.engine) for mode, inline in modes.items()
     }
     vars(module)["_fused_programs"] = programs
+    if recipe is not None and recipe.converts_layout:
+        vars(module)["_fused_layouts"] = {mode: layout_conditions(module, mode) for mode in MODES}
 
 
 def _is_planar(arg: Any) -> bool:

@@ -1,6 +1,6 @@
 // Long sums. When terms are alike, as in a box filter on a flat region, their rounding errors all
-// have one sign, and a running sum of more than 64 can break the accuracy contract. So kernels sum
-// runs of terms, and then the runs.
+// have one sign, and one long running sum breaks the accuracy contract. So kernels sum runs of
+// terms, and then the runs.
 #pragma once
 
 #include <gradops/core/base.h>
