@@ -1,8 +1,8 @@
-# gradops_add_libraries(CPU <sources>... CUDA <sources>... [CPU_OPS <sources>...])
+# gradops_add_libraries(CPU <sources>... CUDA <sources>...)
 #
 # Turns csrc/ops.cpp and a package's kernels into what its loader looks for, in <package>/lib:
 # one library for each CPU instruction set, one for CUDA, and build.json, which describes them.
-# CPU_OPS are further files like ops.cpp, for ops that only the CPU has.
+# Ops that only one device has are in csrc/cpu_ops.cpp or csrc/cuda_ops.cpp.
 
 include(${CMAKE_CURRENT_LIST_DIR}/Targets.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
@@ -13,7 +13,9 @@ file(GLOB GRADOPS_CONV_ENGINE CONFIGURE_DEPENDS
   ${GRADOPS_INCLUDE}/gradops/conv/*.cpp)
 
 function(gradops_add_libraries)
-  cmake_parse_arguments(PARSE_ARGV 0 sources "" "" "CPU;CPU_OPS;CUDA")
+  cmake_parse_arguments(PARSE_ARGV 0 sources "" "" "CPU;CUDA")
+  file(GLOB cpu_ops CONFIGURE_DEPENDS csrc/ops.cpp csrc/cpu_ops.cpp)
+  file(GLOB cuda_ops CONFIGURE_DEPENDS csrc/ops.cpp csrc/cuda_ops.cpp)
   set(destination ${PROJECT_NAME}/lib)
 
   # A library each, or the linker could merge an AVX-512 inline function into baseline code.
@@ -24,8 +26,7 @@ function(gradops_add_libraries)
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
-  gradops_target(cpu_ops OBJECT
-    csrc/ops.cpp ${sources_CPU_OPS} ${GRADOPS_INCLUDE}/gradops/torch/cpu_runtime.cpp)
+  gradops_target(cpu_ops OBJECT ${cpu_ops} ${GRADOPS_INCLUDE}/gradops/torch/cpu_runtime.cpp)
   gradops_use_torch(cpu_ops)
   foreach(isa IN LISTS isas)
     gradops_target(${isa} MODULE ${sources_CPU} ${GRADOPS_INCLUDE}/gradops/cpu/tile.cpp)
@@ -37,7 +38,7 @@ function(gradops_add_libraries)
   set(cuda_version "")
   set(cuda_archs "")
   if(CMAKE_CUDA_COMPILER_LOADED)
-    gradops_target(cuda_ops OBJECT csrc/ops.cpp)
+    gradops_target(cuda_ops OBJECT ${cuda_ops})
     gradops_use_torch(cuda_ops)
     target_compile_definitions(cuda_ops PRIVATE USE_CUDA)
     gradops_target(cuda_kernels MODULE ${sources_CUDA})

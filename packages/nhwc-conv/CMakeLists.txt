@@ -7,7 +7,4 @@ include(cmake/Gradops.cmake)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
-gradops_add_libraries(
-  CPU ${cpu_sources} ${GRADOPS_CONV_ENGINE}
-  CPU_OPS csrc/cpu_ops.cpp
-  CUDA ${cuda_sources})
+gradops_add_libraries(CPU ${cpu_sources} ${GRADOPS_CONV_ENGINE} CUDA ${cuda_sources})

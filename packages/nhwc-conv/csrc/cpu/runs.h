@@ -51,7 +51,8 @@ class Runs {
 
  private:
   static int64_t pixels_that_fit(int64_t channels, DType dtype) {
-    constexpr int64_t kRunBytes = 160 << 10;
+    // Two runs stay in the L2 cache, which is half as large on most cores without AVX-512.
+    constexpr int64_t kRunBytes = (cpu::kVectorBytes == 64 ? 160 : 72) << 10;
     const int64_t pixels = kRunBytes / (channels * size_of(accumulator_of(dtype)));
     return lesser(round_up(greater(pixels, 2 * kFewestPixels), kFewestPixels), 8 * kFewestPixels);
   }
@@ -78,11 +79,12 @@ class Rows {
   Blocked operator[](int64_t run) const { return runs_.of(features_, run); }
 
   // Whether it is a result in whole cache lines, and too large to be found in a cache again.
+  // Streaming half a line at a time is twice as slow as storing it.
   bool suits_streaming() const {
     constexpr int64_t kLargeBytes = 16 << 20;
     const int64_t size = size_of(features_.dtype);
-    return in_place_ && features_.numel() * size >= kLargeBytes &&
-           stride() * size % cpu::kCacheLine == 0 &&
+    return cpu::kVectorBytes == cpu::kCacheLine && in_place_ &&
+           features_.numel() * size >= kLargeBytes && stride() * size % cpu::kCacheLine == 0 &&
            reinterpret_cast<uintptr_t>(features_.data) % cpu::kCacheLine == 0;
   }
 

@@ -74,15 +74,13 @@ template <class V>
 GRADOPS_INLINE void stream(void* to, V v) {
 #if defined(__AVX512F__)
   _mm512_stream_ps(static_cast<float*>(to), __m512(v));
-#elif defined(__AVX2__)
-  _mm256_stream_ps(static_cast<float*>(to), __m256(v));
 #else
   store(to, v);
 #endif
 }
 
 inline void publish_streams() {
-#ifdef __AVX2__
+#ifdef __AVX512F__
   _mm_sfence();
 #endif
 }
