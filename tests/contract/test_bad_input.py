@@ -61,6 +61,8 @@ def spoiled(argument, any_rank):
     """Values that no registered op may take in place of a valid one."""
     if torch.is_tensor(argument):
         return [argument.short(), *([] if any_rank else [argument[0], argument[None]])]
+    if isinstance(argument, list) and isinstance(argument[0], bool):
+        return [[]]
     if isinstance(argument, list):
         return [[-1] * len(argument), [2**63 - 1] * len(argument), [-(2**63)] * len(argument), []]
     if isinstance(argument, str):

@@ -23,7 +23,7 @@ def fresh_compiler():
 
 def as_leaf(argument):
     if not torch.is_tensor(argument):
-        return argument
+        return list(map(as_leaf, argument)) if isinstance(argument, list) else argument
     return argument.detach().clone().requires_grad_(argument.is_floating_point())
 
 

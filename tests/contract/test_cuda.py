@@ -38,11 +38,15 @@ def registered_by(op, key):
     return next(line for line in table.splitlines() if line.startswith(f"{key}:"))
 
 
+shares_inner_ops = pytest.mark.ops(where=lambda op: not op.recurrent)
+
+
 def test_cpu_tensors_reach_the_compiled_kernels(call):
     assert all("ops.cpp" in registered_by(op, "CPU") for op, *_ in recorded_calls(call, "cpu"))
 
 
 @needs_cuda_torch
+@shares_inner_ops
 def test_the_cuda_library_loads_and_registers_every_op(call):
     info = build_info(call)
     if (info["cuda_version"] or "").split(".")[0] != torch.version.cuda.split(".")[0]:
@@ -64,6 +68,7 @@ def test_fake_cuda_tensors_follow_layout_and_autocast(call, monkeypatch):
     assert (output.shape, output.stride()) == (expected.shape, expected.stride())
 
 
+@shares_inner_ops
 def test_without_cuda_kernels_the_reference_runs_with_one_warning(call, monkeypatch):
     if build_info(call)["cuda_loaded"]:
         pytest.skip("the CUDA kernels are loaded")

@@ -64,6 +64,6 @@ def test_when_openmp_gives_fewer_threads_than_torch_reports(call, tmp_path):
     inputs, grad_output, file = call.inputs(), call.grad_output(), tmp_path / "step.pt"
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     torch.save((call.op.function, call.arguments(leaves), leaves, grad_output), file)
-    environment = {**os.environ, "OMP_THREAD_LIMIT": "1"}
+    environment = {**os.environ, "OMP_THREAD_LIMIT": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", STEP, file], env=environment, check=True, timeout=120)
     assert_accurate(call, inputs, grad_output, torch.load(file))

@@ -17,6 +17,7 @@ def test_accuracy(call, dtype, device):
 
 
 @pytest.mark.revalued
+@pytest.mark.ops(where=lambda op: not op.recurrent)
 @pytest.mark.samples("typical", "sums")
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
 def test_accuracy_when_rounding_errors_do_not_cancel(call, layout, device):

@@ -9,7 +9,10 @@ def results(function, inputs, grad_output):
     """The output, then each input's gradient."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     output = function(*leaves)
-    return [output.detach(), *torch.autograd.grad(output, leaves, grad_output)]
+    return [
+        output.detach(),
+        *torch.autograd.grad(output, leaves, grad_output, materialize_grads=True),
+    ]
 
 
 def exact_results(function, inputs, grad_output, prepare=lambda tensor: tensor):
@@ -31,20 +34,37 @@ def assert_accurate(call, inputs, grad_output, actual=None):
     """
     actual = actual or results(call, inputs, grad_output)
     exact = exact_results(call.reference, inputs, grad_output)
-    magnitudes = exact_results(call.unsigned, inputs, grad_output, torch.abs)
-    terms = exact_results(call.unsigned, inputs, grad_output, torch.ones_like)
     names = ["output", *(f"gradient of {name}" for name in call.op.tensor_names)]
     owners = [grad_output, *inputs]
-
-    for name, owner, got, want, magnitude, n in zip(
-        names, owners, actual, exact, magnitudes, terms, strict=True
-    ):
+    for name, owner, got, want in zip(names, owners, actual, exact, strict=True):
         assert (got.shape, got.dtype, got.device) == (want.shape, owner.dtype, owner.device), name
+    if call.op.recurrent:
+        assert_normwise(actual, exact)
+        return actual
+
+    magnitudes = exact_results(call.unsigned, inputs, grad_output, torch.abs)
+    terms = exact_results(call.unsigned, inputs, grad_output, torch.ones_like)
+    for name, got, want, magnitude, n in zip(names, actual, exact, magnitudes, terms, strict=True):
         roundings = call.sample.factors or C * n.sqrt()
         if call.convolves_in_torch(got.device):
             roundings = staged_roundings(roundings, owners[0].dtype)
         assert_within_bound(got, want, magnitude, roundings, name)
     return actual
+
+
+def assert_normwise(actual, exact):
+    """A recurrence's results are within 16 eps of their norm, or 4 in 16 bits.
+
+    One that cancels to less than the others is measured by their root mean square.
+    """
+    exact = [want.detach().cpu().double() for want in exact]
+    typical = torch.cat([want.flatten() for want in exact]).square().mean().sqrt().nan_to_num()
+    for index, (got, want) in enumerate(zip(actual, exact, strict=True)):
+        assert got.shape == want.shape, index
+        size = max(want.norm(), typical * want.numel() ** 0.5)
+        error = torch.dist(got.detach().cpu().double(), want)
+        bound = (4 if got.dtype.itemsize == 2 else 16) * torch.finfo(got.dtype).eps * size
+        assert error <= bound, f"result {index} is off by {error:.3g}, beyond {bound:.3g}"
 
 
 def staged_roundings(roundings, dtype):

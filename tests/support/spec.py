@@ -54,6 +54,12 @@ class Op:
     variant: str = ""
     """Tells apart the entries of one function."""
 
+    recurrent: bool = False
+    """Its bound is normwise, it keeps a reserve, and each of its engines has its own inner ops."""
+
+    package_name: str = ""
+    """If `function` is an adapter."""
+
     autocast_lowers: bool = True
     has_own_non_finite_rule: bool = False
 
@@ -62,7 +68,7 @@ class Op:
 
     @property
     def package(self):
-        return self.function.__module__.split(".")[0]
+        return self.package_name or self.function.__module__.split(".")[0]
 
     @property
     def extension(self):

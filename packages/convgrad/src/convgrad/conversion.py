@@ -1,13 +1,12 @@
 """Moves a model's convolutions onto convgrad by changing their class, which keeps all they hold."""
 
-from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.utils import parametrize
 
 from gradops_utils.conv.engines import Engine, check_engine
+from gradops_utils.conversion import converted_class, has_own, swap_class
 
 from .modules import COUNTERPARTS
 
@@ -36,19 +35,12 @@ def convert(model: Model, *, engine: Engine | None = None) -> Model:
         if stock is None:
             continue
         if not isinstance(module, COUNTERPARTS[stock]):
-            if _has_own_forward(module, stock) or _has_own_engine(module):
+            if has_own(module, stock, "forward", "_conv_forward") or _has_own_engine(module):
                 continue
             _swap_class(module, stock)
         if engine is not None:
             module.engine = engine
     return model
-
-
-def _has_own_forward(module: nn.Module, stock: type) -> bool:
-    return any(
-        name in vars(module) or getattr(type(module), name) is not getattr(stock, name)
-        for name in ("forward", "_conv_forward")
-    )
 
 
 def _has_own_engine(module: nn.Module) -> bool:
@@ -57,37 +49,13 @@ def _has_own_engine(module: nn.Module) -> bool:
 
 
 def _swap_class(module: Any, stock: type) -> None:
-    kind: Any = type(module)
     if isinstance(module, LazyModuleMixin) and module.cls_to_become is not None:
-        module.cls_to_become = _converted(cast(Any, module).cls_to_become, stock)
-    elif parametrize.is_parametrized(module):
-        # Its class was made for it, holds its properties, and gives way to its base on removal.
-        module.__class__ = type(
-            kind.__name__, (_converted(kind.__base__, stock),), dict(vars(kind))
-        )
+        future: Any = module.cls_to_become
+        module.cls_to_become = converted_class(future, stock, COUNTERPARTS[stock])
     else:
-        module.__class__ = _converted(kind, stock)
-
-
-@cache
-def _converted(kind: Any, stock: Any) -> type:
-    """A class that is both `kind`, a subclass of `stock`, and our version of `stock`."""
-    if kind is stock:
-        return COUNTERPARTS[stock]
-    if issubclass(kind, COUNTERPARTS[stock]):
-        return kind
-
-    # Pickle could not find the new class by its name, so it is told how to make it again.
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        if type(self) is not converted:
-            return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
-        return _blank, (kind, stock), self.__getstate__()
-
-    members = {"__reduce_ex__": reduce, "__doc__": kind.__doc__}
-    converted = type(kind.__name__, (kind, COUNTERPARTS[stock]), members)
-    return converted
+        swap_class(module, stock, COUNTERPARTS[stock])
 
 
 def _blank(kind: Any, stock: Any) -> Any:
-    """Pickles name this function, so it must stay here."""
-    return object.__new__(_converted(kind, stock))
+    """Pickles from the first release name this function, so it must stay here."""
+    return object.__new__(converted_class(kind, stock, COUNTERPARTS[stock]))

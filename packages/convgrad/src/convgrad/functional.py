@@ -6,7 +6,7 @@ They take the same arguments, and `engine`. The ordinary ones also take `padding
 
 from torch import Tensor
 
-from gradops_utils.arguments import KERNEL_DTYPES, check_dense
+from gradops_utils.arguments import KERNEL_DTYPES, alike, autocast, check_dense
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conv.geometry import (
     Ints,
@@ -16,7 +16,7 @@ from gradops_utils.conv.geometry import (
     output_shape,
     transposed_size,
 )
-from gradops_utils.conv.tensors import SHAPES, alike, autocast, check_bias, gives_channels_last
+from gradops_utils.conv.tensors import SHAPES, check_bias, gives_channels_last
 
 from . import _ops, reference
 

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gradops_utils.arguments import check_tensor, is_channels_last
+from gradops_utils.arguments import alike, autocast, check_tensor, is_channels_last
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conv.geometry import Ints, Padding, PaddingMode, Shape
-from gradops_utils.conv.tensors import alike, autocast
 
 from . import _ops
 from ._problem import Problem, as_shape, check_rank

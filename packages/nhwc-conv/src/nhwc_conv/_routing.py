@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gradops_utils._torch_internals import onednn_takes_bfloat16
+from gradops_utils.arguments import cudnn_allows_tf32
 from gradops_utils.conv.engines import check_engine
 
 from . import _native
@@ -42,9 +43,4 @@ def tensor_core_multiple(layer: Layer, dtype: torch.dtype) -> int:
         return 1
     if dtype.itemsize == 2:
         return 8
-    return 4 if dtype == torch.float32 and _allows_tf32() else 1
-
-
-def _allows_tf32() -> bool:
-    cudnn: Any = torch.backends.cudnn
-    return cudnn.conv.fp32_precision == "tf32"
+    return 4 if dtype == torch.float32 and cudnn_allows_tf32("conv") else 1

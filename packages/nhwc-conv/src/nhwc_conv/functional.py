@@ -4,11 +4,16 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from gradops_utils.arguments import accumulator_dtype, check_same_device, check_tensor
+from gradops_utils.arguments import (
+    accumulator_dtype,
+    alike,
+    autocast,
+    check_same_device,
+    check_tensor,
+)
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conv.geometry import Ints, Padding, make_geometry, transposed_size
 from gradops_utils.conv.padding import pad
-from gradops_utils.conv.tensors import alike, autocast
 
 from . import _ops
 from ._layer import (

@@ -66,11 +66,31 @@ def may_be_differentiated(grads: Sequence[torch.Tensor | None]) -> bool:
         torch.is_grad_enabled()
         or is_transformed()
         or any(
-            _functorch.is_legacy_batchedtensor(grad) or torch._unpack_dual(grad, 0)[1] is not None
+            is_legacy_batched(grad) or torch._unpack_dual(grad, 0)[1] is not None
             for grad in grads
             if grad is not None
         )
     )
+
+
+def is_legacy_batched(tensor: torch.Tensor) -> bool:
+    """As under `is_grads_batched`, whose own vmap cannot batch an op that takes a list."""
+    return _functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_last_backward_pass() -> bool:
+    """Whether the running one frees what its graph saved."""
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode is looking at ops, or standing in for them."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_transformed() -> bool:
@@ -106,6 +126,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def run_forward_pre_hooks(module: torch.nn.Module, *args: Any) -> bool:
+    """Such as that of `weight_norm`, which sets a weight. Returns whether any gave arguments."""
+    with_keywords = module._forward_pre_hooks_with_kwargs
+    results = [
+        hook(module, args, {}) if key in with_keywords else hook(module, args)
+        for key, hook in list(module._forward_pre_hooks.items())
+    ]
+    return any(result is not None for result in results)
 
 
 def has_global_hooks() -> bool:

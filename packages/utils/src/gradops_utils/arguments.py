@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,14 +13,18 @@ __all__ = [
     "IntOrPair",
     "Pair",
     "accumulator_dtype",
+    "alike",
+    "autocast",
     "autocast_dtype",
     "check_dense",
     "check_same_device",
     "check_tensor",
+    "cudnn_allows_tf32",
     "ints",
     "is_channels_last",
     "memory_format",
     "pair",
+    "without_autocast",
 ]
 
 Pair = tuple[int, int]
@@ -95,6 +100,31 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
         return tensor.dtype
     return torch.get_autocast_dtype(device)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    dtype = autocast_dtype(tensor) if tensor.is_floating_point() else tensor.dtype
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+
+
+def alike(tensor: Any, name: str, first: Tensor, first_name: str) -> Tensor:
+    """`tensor` after autocast, which must then agree with `first`."""
+    check_same_device(tensor, name, first, first_name)
+    tensor = autocast(tensor)
+    if tensor.dtype != first.dtype:
+        raise TypeError(f"{name} must be {first.dtype} like {first_name}, but is {tensor.dtype}")
+    return tensor
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """For work whose dtypes are settled. A float32 tensor may have been widened on purpose."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
+def cudnn_allows_tf32(kind: str) -> bool:
+    """By torch's flags, for "conv" or "rnn"."""
+    return getattr(torch.backends.cudnn, kind).fp32_precision == "tf32"
 
 
 def is_channels_last(tensor: Tensor) -> bool:

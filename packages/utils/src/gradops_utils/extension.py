@@ -35,7 +35,7 @@ class Extension:
         self._library = torch.library.Library(package, "DEF")
         self._warned = False
 
-        folder = loader.library_folder(package)
+        folder = self.folder = loader.library_folder(package)
         self._build = json.loads((folder / "build.json").read_text())
         self._cpu_isa = loader.cpu_isa()
         self._backends = {"cpu": loader.load_cpu(folder, self._cpu_isa), "cuda": "cuda"}
@@ -77,7 +77,16 @@ class Extension:
         torch.library.register_vmap(op, vmap_rule(op, rules), lib=library)
         return op
 
+    def lacks_kernels(self, device: torch.device) -> bool:
+        """Whether the device is a GPU that this build cannot serve."""
+        return device.type == "cuda" and self._cuda_problem is not None
+
     def _without_cuda_kernels(self, reference: Callable[..., Any], *args: Any) -> Any:
+        self.report_missing_kernels()
+        return reference(*args)
+
+    def report_missing_kernels(self) -> None:
+        """Warns, once. If the CUDA library is there but broken, it raises."""
         problem = f"{self._package} has no CUDA kernels here: {self._cuda_problem}."
         remedy = (
             "To get them, reinstall it from source with GRADOPS_CUDA=on and the nvcc of CUDA "
@@ -88,5 +97,4 @@ class Extension:
         if not self._warned:
             self._warned = True
             message = f"{problem} It is running its slow reference instead. {remedy}"
-            warnings.warn(message, MissingKernelsWarning, stacklevel=2)
-        return reference(*args)
+            warnings.warn(message, MissingKernelsWarning, stacklevel=3)

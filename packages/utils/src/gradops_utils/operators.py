@@ -22,13 +22,16 @@ Needs = Sequence[bool]
 Gradients = Sequence[Tensor | None]
 
 Context = Any
-"""A Function's `ctx`. Its `options` are the op's arguments after the tensors."""
+"""A Function's `ctx`. Its `options` are the op's arguments after the tensors.
+
+In `backward`, `is_ordinary` says that nothing is differentiating or transforming the pass.
+"""
 
 
 class Operator:
     """Subclass this, and hand the class to `Extension.define`. Tensors come first in the schema.
 
-    All but the first tensor may be optional.
+    All but the first may be optional. The last may be a list, whose items the rules get one by one.
     """
 
     schema: ClassVar[str]
@@ -39,8 +42,11 @@ class Operator:
     parameters: ClassVar[Sequence[int]] = ()
     """The tensors that a whole batch shares. Unless one varies, `vmap` gets them as they are."""
 
+    on_host: ClassVar[Sequence[int]] = ()
+    """The tensors that may be on the CPU, wherever the others are."""
+
     reads_output: ClassVar[bool] = False
-    """Whether `save`'s tensors and `jvp`'s primals end with the output."""
+    """Whether `save`'s tensors and `jvp`'s primals end with the outputs."""
 
     fake: ClassVar[Callable[..., Any]]
     """(*args): empty outputs with the kernels' shapes, dtypes and strides."""
@@ -101,84 +107,103 @@ class InnerOperator(Operator):
         pass
 
 
+class _Signature:
+    """Between an op's arguments and the flat ones of its rules."""
+
+    def __init__(self, rules: type[Operator]) -> None:
+        arguments, results = rules.schema.split("->")
+        self.count = arguments.count("Tensor")
+        self.has_list, self.returns_list = "Tensor[]" in arguments, "Tensor[]" in results
+
+    def split(self, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The tensors and the options."""
+        tensors = args[: self.count]
+        return (*tensors[:-1], *tensors[-1]) if self.has_list else tensors, args[self.count :]
+
+    def nest(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        last = self.count - 1
+        return (*tensors[:last], list(tensors[last:])) if self.has_list else tensors
+
+
 def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any]:
-    count = _tensor_count(rules)
+    signature = _Signature(rules)
 
     def forward(ctx: Context, *args: Any) -> Any:
-        tensors, ctx.options, (keys, modes, originals) = args[:count], args[count:-1], args[-1]
-        result = internals.redispatch(op, keys, modes, *tensors, *ctx.options)
+        tensors, (keys, modes, originals, ctx.options) = args[:-1], args[-1]
+        result = internals.redispatch(op, keys, modes, *signature.nest(tensors), *ctx.options)
+        result = tuple(result) if signature.returns_list else result
         ctx.had_tangents = False
         ctx.is_given = [tensor is not None for tensor in tensors]
         ctx.set_materialize_grads(False)
-        outputs = (result,) if rules.reads_output else ()
+        outputs = () if not rules.reads_output else result if type(result) is tuple else (result,)
         ctx.save_for_forward(*tensors, *outputs)
         if modes[0]:
-            rules.save(ctx, ctx.needs_input_grad[:count], *originals, *outputs)
+            rules.save(ctx, ctx.needs_input_grad[:-1], *originals, *outputs)
         return result
 
     def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        constants = (None,) * (len(ctx.options) + 1)
         if all(grad is None for grad in grads):
-            return (None,) * count + constants
+            return (None,) * (len(ctx.is_given) + 1)
         # Unpacking can rerun a checkpointed forward pass, so it must happen with autograd on.
-        needs, saved = _wanted_gradients(ctx, count), ctx.saved_tensors
+        needs, saved = _wanted_gradients(ctx), ctx.saved_tensors
         # An ordinary backward pass spares its ops their own trips through a Function.
-        ordinary = not (ctx.had_tangents or internals.may_be_differentiated(grads))
-        with internals.below_autograd() if ordinary else nullcontext():
-            return *rules.backward(ctx, needs, saved, *grads), *constants
+        ctx.is_ordinary = not (ctx.had_tangents or internals.may_be_differentiated(grads))
+        with internals.below_autograd() if ctx.is_ordinary else nullcontext():
+            return *rules.backward(ctx, needs, saved, *grads), None
 
     def jvp(ctx: Context, *tangents: Tensor | None) -> Any:
         ctx.had_tangents = True
         with internals.nested_forward_mode(ctx.saved_tensors) as primals:
-            return rules.jvp(op, primals, tangents[:count], ctx.options)
+            return rules.jvp(op, primals, tangents[:-1], ctx.options)
 
     function = internals.single_level_function(rules.__name__, forward, backward, jvp)
 
     def kernel(keys: internals.KeySet, *args: Any) -> Any:
-        modes, originals = internals.autograd_modes(), args[:count]
-        tensors = _without_leaves(originals) if count > 1 and modes[0] else originals
-        return internals.apply_at_this_level(
-            function, *tensors, *args[count:], (keys, modes, originals)
+        modes, (originals, options) = internals.autograd_modes(), signature.split(args)
+        tensors = _without_leaves(originals) if len(originals) > 1 and modes[0] else originals
+        result = internals.apply_at_this_level(
+            function, *tensors, (keys, modes, originals, options)
         )
+        return list(result) if signature.returns_list else result
 
     return kernel
 
 
 def vmap_rule(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any]:
-    count = _tensor_count(rules)
+    signature = _Signature(rules)
 
-    def rule(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, int]:
-        shared = rules.parameters if all(dims[k] is None for k in rules.parameters) else ()
+    def rule(info: Any, nested_dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
+        (tensors, options), (dims, _) = signature.split(args), signature.split(nested_dims)
+        places = [k for k in range(len(tensors)) if min(k, signature.count - 1) in rules.parameters]
+        shared = places if all(dims[k] is None for k in places) else ()
 
         def batched(index: int) -> Any:
-            tensor, dim = args[index], dims[index]
+            tensor, dim = tensors[index], dims[index]
             if dim is not None:
                 return tensor.movedim(dim, 0)
             is_data = tensor is not None and tensor.is_floating_point() and index not in shared
             return tensor.expand(info.batch_size, *tensor.shape) if is_data else tensor
 
-        tensors = list(map(batched, range(count)))
-        return rules.vmap(op, info.batch_size, tensors, args[count:]), 0
+        return rules.vmap(op, info.batch_size, list(map(batched, range(len(tensors)))), options), 0
 
     return rule
 
 
 def fake_kernel(rules: type[Operator]) -> Callable[..., Any]:
-    count = _tensor_count(rules)
+    signature = _Signature(rules)
 
     def kernel(*args: Any) -> Any:
         # One meta tensor is enough to dispatch here, and real ones would get an unwritten result.
-        devices = [tensor.device for tensor in args[:count] if tensor is not None]
+        devices = [
+            tensor.device
+            for index, tensor in enumerate(signature.split(args)[0])
+            if tensor is not None and not (index in rules.on_host and tensor.is_cpu)
+        ]
         if any(device != devices[0] for device in devices):
             raise RuntimeError(f"the tensors must be on one device, but are on {devices}")
         return rules.fake(*args)
 
     return kernel
-
-
-def _tensor_count(rules: type[Operator]) -> int:
-    arguments, _ = rules.schema.split("->")
-    return arguments.count("Tensor")
 
 
 def _without_leaves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -195,9 +220,9 @@ def _without_leaves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     ]
 
 
-def _wanted_gradients(ctx: Context, count: int) -> Sequence[bool]:
+def _wanted_gradients(ctx: Context) -> Sequence[bool]:
     """`needs_input_grad`, less what this pass would throw away, as in `autograd.grad(y, x)`."""
-    needs: Sequence[bool] = ctx.needs_input_grad[:count]
+    needs: Sequence[bool] = ctx.needs_input_grad[:-1]
     if sum(needs) < 2 or torch.compiler.is_compiling():
         return needs
     edges = iter(ctx.next_functions)

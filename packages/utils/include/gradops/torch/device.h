@@ -13,27 +13,38 @@ namespace gradops {
 
 #define GRADOPS_LIBRARY_IMPL(ns, library) STABLE_TORCH_LIBRARY_IMPL(ns, CUDA, library)
 
-// Runs kernel(params, stream) on the tensor's device and torch's current stream there.
-template <class Params>
-void run(void (*kernel)(const Params&, Stream), const Params& params,
-         const torch::stable::Tensor& tensor) {
-  const auto device = tensor.get_device_index();
-  const torch::stable::accelerator::DeviceGuard guard(device);
-  Stream stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
-  kernel(params, stream);
-}
+// While it lives, the tensor's device is the current one.
+class OnDevice {
+ public:
+  explicit OnDevice(const torch::stable::Tensor& tensor) : guard_(tensor.get_device_index()) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(tensor.get_device_index(), &stream_));
+  }
+
+  // Torch's current one there.
+  Stream stream() const { return stream_; }
+
+ private:
+  torch::stable::accelerator::DeviceGuard guard_;
+  Stream stream_ = nullptr;
+};
 
 #else
 
 #define GRADOPS_LIBRARY_IMPL(ns, library) STABLE_TORCH_LIBRARY_IMPL(ns, CPU, library)
 
-template <class Params>
-void run(void (*kernel)(const Params&, Stream), const Params& params,
-         const torch::stable::Tensor&) {
-  kernel(params, nullptr);
-}
+struct OnDevice {
+  explicit OnDevice(const torch::stable::Tensor&) {}
+  Stream stream() const { return nullptr; }
+};
 
 #endif
+
+// Runs kernel(params, stream) on the tensor's device.
+template <class Params>
+void run(void (*kernel)(const Params&, Stream), const Params& params,
+         const torch::stable::Tensor& tensor) {
+  const OnDevice device(tensor);
+  kernel(params, device.stream());
+}
 
 }  // namespace gradops

@@ -5,7 +5,6 @@ Their arguments have been checked, and none is empty.
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import lru_cache, wraps
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import runs_on_onednn
-from ..arguments import memory_format
+from ..arguments import memory_format, without_autocast
 from .geometry import Geometry, Shape
 from .padding import grad_input_through_padding, pad
 from .tensors import empty
@@ -26,10 +25,7 @@ def as_kernel(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @wraps(function)
     def wrapper(first: Tensor, *rest: Any) -> Tensor:
-        device = first.device.type
-        # Dtypes are settled by now, and a float32 tensor may be one that was widened on purpose.
-        casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if casts else nullcontext():
+        with without_autocast(first.device):
             # Autograd would forbid changing a view in place, and ATen's 1-D results are views.
             return function(first, *rest).detach()
 

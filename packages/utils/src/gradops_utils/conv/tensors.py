@@ -1,33 +1,15 @@
 """Checks, casts and layouts of a convolution's tensors."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..arguments import (
-    autocast_dtype,
-    check_same_device,
     is_channels_last,
     memory_format,
 )
 from .geometry import Shape
 
 SHAPES = {3: "(N, C, L)", 4: "(N, C, H, W)", 5: "(N, C, D, H, W)"}
-
-
-def autocast(tensor: Tensor) -> Tensor:
-    dtype = autocast_dtype(tensor) if tensor.is_floating_point() else tensor.dtype
-    return tensor if dtype == tensor.dtype else tensor.to(dtype)
-
-
-def alike(tensor: Any, name: str, first: Tensor, first_name: str) -> Tensor:
-    """`tensor` after autocast, which must then agree with `first`."""
-    check_same_device(tensor, name, first, first_name)
-    tensor = autocast(tensor)
-    if tensor.dtype != first.dtype:
-        raise TypeError(f"{name} must be {first.dtype} like {first_name}, but is {tensor.dtype}")
-    return tensor
 
 
 def gives_channels_last(features: Tensor, weight: Tensor) -> bool:

@@ -1,0 +1,46 @@
+"""Rows are named: cell, steps, batch, inputs, hidden units."""
+
+import torch
+from cases import Network, decaying, dense, packed, padded, per_sample, with_resets
+
+import cudnn_rnn
+from gradops_utils.benchmark import Group, main
+
+LSTMS = [
+    Network("LSTM", 100, 32, 256, 256, layers=2),
+    Network("LSTM", 35, 20, 650, 650, layers=2),
+    Network("LSTM", 500, 8, 32, 64),
+    Network("LSTM", 200, 32, 128, 256, directions=2),
+]
+OTHER_CELLS = [
+    Network("LSTM", 100, 16, 256, 512, projection=128),
+    Network("GRU", 100, 32, 256, 256, layers=2),
+    Network("GRU", 500, 8, 32, 64),
+    Network("RNN", 200, 32, 128, 256),
+]
+SHORT, LONG = (Network("LSTM", steps, 8, 32, 64) for steps in (400, 4000))
+OTHER_SHAPES = [
+    Network("LSTM", 200, 1, 80, 320),
+    Network("LSTM", 12, 600, 50, 100),
+    Network("GRU", 60, 5, 300, 1000),
+    Network("GRU", 150, 48, 7, 20, directions=2),
+    Network("LSTM", 50, 16, 128, 128, dtype=torch.float64),
+    Network("LSTM", 1, 4, 256, 256),
+]
+
+GROUPS = [
+    Group("dense LSTM", [*map(dense, LSTMS)], target=1.1),
+    Group("other cells", [*map(dense, OTHER_CELLS)], target=4),
+    Group("packed", [*map(packed, LSTMS + OTHER_CELLS)], target=5),
+    Group("resets", [with_resets(Network("GRU", 128, 128, 256, 256))], target=4),
+    Group("per-sample gradients", [per_sample(Network("LSTM", 128, 32, 100, 100))], target=4),
+    Group(
+        "long sequences",
+        [*(kind(n) for kind in (dense, padded) for n in (SHORT, LONG)), decaying(LONG)],
+    ),
+    Group("other shapes", [*map(dense, OTHER_SHAPES)]),
+    Group("call overhead", [dense(Network("GRU", 2, 2, 8, 8))]),
+]
+
+if __name__ == "__main__":
+    main("cudnn-rnn", cudnn_rnn.build_info(), GROUPS)

@@ -1,0 +1,76 @@
+// The three stages of one layer on the CPU. Views have any strides, and may be empty.
+#pragma once
+
+#include <gradops/core/view.h>
+
+#include "../dims.h"
+#include "../schedule.h"
+
+namespace gradops::rnn {
+
+// Rows are padded to a multiple of this on every instruction set, so that Python can size a
+// reserve.
+inline constexpr int64_t kUnit = 16;
+
+// The reserve has a row for each direction and real step, in the accumulator's type. A row starts
+// with the cell's slots, and holds all that the gradients of its step depend on. But a cell without
+// memory has only its slot, since its h would double the reserve: that is read from the output.
+struct RowLayout {
+  explicit RowLayout(const Dims& dims)
+      : pitch(round_up(dims.hidden, kUnit)),
+        output_pitch(round_up(dims.outputs, kUnit)),
+        entering(slots_of(dims.cell) * pitch),
+        memory(dims.cell == Cell::kLstm ? entering + output_pitch : entering),
+        grad_output(memory + pitch),
+        width(has_memory(dims.cell) ? grad_output + dims.projects() * output_pitch : pitch) {}
+
+  int64_t pitch, output_pitch;
+  int64_t entering;     // The h that entered the step.
+  int64_t memory;       // Likewise. With a projection, it makes way for what was projected.
+  int64_t grad_output;  // Only with a projection.
+  int64_t width;
+};
+
+// Of one direction. Those that it lacks have no data.
+struct Weights {
+  View<2> input, recurrent;
+  View<1> input_bias, recurrent_bias;
+  View<2> projection;
+};
+
+// Each is (directions, B, F). Only an LSTM's c has data.
+struct States {
+  View<3> h, c;
+};
+
+struct Layer : Dims {
+  Weights weights[2];
+  const Schedule& schedule;
+  const bool* resets;  // (T, B), or null.
+  void* reserve;       // Null if the forward pass is to keep nothing.
+
+  bool is_reset(int64_t rank, int64_t step) const {
+    return resets && resets[step * schedule.batch() + schedule.sequence(rank)];
+  }
+};
+
+// Sequences are (T, B, F), or (N, 1, F) if packed.
+void forward(const Layer& layer, const View<3>& input, const States& initial, const View<3>& output,
+             const States& final);
+
+// Leaves the gates' gradients in the reserve. `grad_input` may have no data.
+void backward_data(const Layer& layer, const View<3>& grad_output, const States& grad_final,
+                   const View<3>& grad_input, const States& grad_initial);
+
+// What the weights multiplied, beside what the reserve holds.
+struct Sources {
+  View<3> input, initial_h;
+  View<3> output;  // Only for a cell without memory.
+};
+
+// `grads` are the first of `sets` contiguous ones, in the accumulator's type, or have no data.
+// Sequence b adds to set b % sets.
+void backward_weight(const Layer& layer, const Sources& sources, int64_t sets,
+                     const Weights* grads);
+
+}  // namespace gradops::rnn

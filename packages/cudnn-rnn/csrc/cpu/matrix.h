@@ -1,0 +1,88 @@
+// The right-hand side of a product, packed for the microkernel of gemm.h.
+#pragma once
+
+#include <gradops/cpu/gemm.h>
+#include <gradops/cpu/runtime.h>
+
+#include "rows.h"
+
+namespace gradops::rnn {
+
+// The most rows that one call multiplies. They stay in the L2 cache while a matrix streams by.
+inline constexpr int64_t kBlockRows = 96;
+
+std::vector<cpu::Row> strided_rows(int64_t a_stride, int64_t c_stride);
+
+// A stride for rows of that width that spreads them over the sets of a cache.
+inline int64_t skewed(int64_t width) { return round_up(width, kUnit) | kUnit; }
+
+// The cycles that so many multiplications take at the processor's peak.
+inline double cycles_of(double products, DType dtype) {
+  return products / (2 * cpu::lanes_of(accumulator_of(dtype)));
+}
+
+// What a product does with the rows that it is to write.
+struct Into {
+  bool adds = false;
+  bool is_unpadded = false;
+};
+
+template <class T>
+class Matrix {
+ public:
+  // The left-hand rows hold the terms in `runs` runs of `run`, each padded to a multiple of kUnit.
+  Matrix(int64_t runs, int64_t run, int64_t columns);
+
+  void set_row(int64_t term, const View<1>& values) const;
+
+  // `values` is (columns, terms). It is followed by zeros up to a multiple of kUnit.
+  void set_columns(int64_t first, const View<2>& values) const;
+
+  void multiply(const T* a, std::span<const cpu::Row> rows, T* c, Into into = {}) const {
+    multiply(a, rows, c, into, terms_.size());
+  }
+
+  // Takes only the first `terms`.
+  void multiply(const T* a, std::span<const cpu::Row> rows, T* c, Into into, int64_t terms) const;
+
+ protected:
+  std::vector<T> bias_;
+
+ private:
+  T* at(int64_t term, int64_t column) const {
+    return panels_[0] + column / width_ * panel_stride_ + term * width_ + column % width_;
+  }
+
+  int64_t columns_, vectors_, width_, panel_stride_;
+  std::vector<cpu::Term> terms_;
+  cpu::Scratch<T> panels_;
+};
+
+// Some columns of a product with a weight of shape (gates * size, features).
+template <class T>
+class PackedWeight : public Matrix<T> {
+ public:
+  // a * weight^T + bias, for `columns` of each gate in turn.
+  static PackedWeight forward(const View<2>& weight, const View<1>& bias, int gates,
+                              Columns columns);
+
+  // a * weight, for `columns` of the features.
+  static PackedWeight backward(const View<2>& weight, int gates, Columns columns);
+
+  // None can multiply before this.
+  static void pack(std::initializer_list<const std::vector<PackedWeight>*> lists);
+
+ private:
+  struct Piece {
+    int64_t first;  // Its column, or its term.
+    View<2> rows;
+  };
+
+  using Matrix<T>::Matrix;
+  void add_pieces(int64_t first, const View<2>& rows);
+
+  bool is_forward_ = false;
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace gradops::rnn

@@ -1,0 +1,157 @@
+// The ops that _cpu.py defines: each checks its arguments, allocates, and runs a stage of a layer.
+#include <gradops/torch/device.h>
+
+#include <span>
+#include <tuple>
+
+#include "cpu/layer.h"
+#include "operands.h"
+
+namespace gradops::rnn {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+View<3> sequences_of(const Tensor& tensor, const char* name) {
+  if (tensor.dim() == 3) return view_of<3>(tensor, name);
+  const View<2> rows = view_of<2>(tensor, name);
+  return {
+      rows.data, rows.dtype, {rows.size[0], 1, rows.size[1]}, {rows.stride[0], 0, rows.stride[1]}};
+}
+
+States states_of(const Tensor& h, const Optional& c) {
+  return {view_of<3>(h, "h"), c && c->dim() == 3 ? view_of<3>(*c, "c") : View<3>{}};
+}
+
+// Calls f(index, name, view, shape) for each weight of each direction, in torch's order.
+template <class F>
+void for_each_weight(const Dims& dims, int64_t count, Weights* weights, F&& f) {
+  const int64_t least = dims.directions * (2 + dims.projects()), most = least + 2 * dims.directions;
+  check(count == least || count == most, "there must be ", least, " weights, or ", most,
+        " with biases, but there are ", count);
+  const int64_t rows = dims.gates() * dims.hidden;
+  int64_t index = 0;
+  for (Weights& each : std::span(weights, dims.directions)) {
+    f(index++, "weight_ih", each.input, Sizes{rows, dims.inputs});
+    f(index++, "weight_hh", each.recurrent, Sizes{rows, dims.outputs});
+    if (count == most) {
+      f(index++, "bias_ih", each.input_bias, Sizes{rows});
+      f(index++, "bias_hh", each.recurrent_bias, Sizes{rows});
+    }
+    if (dims.projects()) f(index++, "weight_hr", each.projection, Sizes{dims.outputs, dims.hidden});
+  }
+}
+
+// What the three ops have in common. `h` and `c` are states or their gradients.
+struct Call {
+  Call(const Tensor& input, const Tensor& h, const Optional& c, const Optional& lengths,
+       const Optional& batch_sizes, const Optional& resets, const Tensor& reserve,
+       const Tensors& weights, const std::string& cell, bool may_keep_nothing = false)
+      : dims(dims_of(parse_cell(cell), view_of<3>(h, "h").size[0], features_of(input, "input"), h,
+                     c)),
+        leading(leading_sizes(input, "input")),
+        schedule(schedule_of(leading, h.size(1), lengths, batch_sizes)),
+        layer{dims, {}, schedule, nullptr, nullptr} {
+    check_alike(input, "input", h, "h");
+    check(!resets || (dims.directions == 1 && !batch_sizes), "resets need one direction, unpacked");
+    layer.resets = dense_beside<bool>(resets, "resets", ScalarType::Bool, leading, h);
+    for_each_weight(dims, weights.size(), layer.weights,
+                    [&]<int Rank>(int64_t index, const char* name, View<Rank>& view, Sizes shape) {
+                      view = view_of<Rank>(weights[index], name);
+                      check_alike(weights[index], name, h, "h");
+                      check_shape(weights[index], name, shape);
+                    });
+
+    const int64_t bytes = reserve.defined() ? reserve.numel() : 0;
+    void* const data = dense_beside(reserve, "reserve", ScalarType::Byte, {bytes}, h);
+    if (bytes == 0 && may_keep_nothing) return;
+    const int64_t element = size_of(accumulator_of(dims.dtype));
+    const int64_t row = dims.directions * RowLayout(dims).width * element;
+    check(bytes / row >= schedule.rows() && reinterpret_cast<uintptr_t>(data) % element == 0,
+          "reserve must be aligned, and have ", schedule.rows(), " rows of ", row, " bytes");
+    layer.reserve = data;
+  }
+
+  std::vector<int64_t> output_shape() const {
+    return with_features(leading, dims.directions * dims.outputs);
+  }
+
+  View<3> like_output(const Tensor& tensor, const char* name, const Tensor& input) const {
+    check_alike(tensor, name, input, "input");
+    check_shape(tensor, name, output_shape());
+    return sequences_of(tensor, name);
+  }
+
+  const Dims dims;
+  const Sizes leading;
+  const Schedule schedule;
+  Layer layer;
+};
+
+std::tuple<Tensor, Tensor, Tensor> forward_op(Tensor input, Tensor h, Optional c, Optional lengths,
+                                              Optional batch_sizes, Optional resets, Tensor reserve,
+                                              Tensors weights, std::string cell) {
+  const Call call(input, h, c, lengths, batch_sizes, resets, reserve, weights, cell, true);
+  prefer_huge_pages(reserve);
+  const Tensor output = empty(call.output_shape(), h.scalar_type(), h);
+  const Tensor final_h = new_state(h, h), final_c = new_state(c, h);
+  forward(call.layer, sequences_of(input, "input"), states_of(h, c), sequences_of(output, "output"),
+          states_of(final_h, final_c));
+  return {output, final_h, final_c};
+}
+
+std::tuple<Tensor, Tensor, Tensor> backward_data_op(Tensor input, Tensor grad_h, Optional grad_c,
+                                                    Optional lengths, Optional batch_sizes,
+                                                    Optional resets, Tensor reserve,
+                                                    Tensor grad_output, Tensors weights,
+                                                    std::string cell, bool needs_input) {
+  const Call call(input, grad_h, grad_c, lengths, batch_sizes, resets, reserve, weights, cell);
+  const View<3> grads = call.like_output(grad_output, "grad_output", input);
+  const Tensor grad_input = new_state(needs_input ? Optional(input) : std::nullopt, input);
+  const Tensor initial_h = new_state(grad_h, input), initial_c = new_state(grad_c, input);
+  backward_data(call.layer, grads, states_of(grad_h, grad_c),
+                needs_input ? sequences_of(grad_input, "grad_input") : View<3>{},
+                states_of(initial_h, initial_c));
+  return {grad_input, initial_h, initial_c};
+}
+
+Tensors backward_weight_op(Tensor input, Tensor h, Optional c, Optional lengths,
+                           Optional batch_sizes, Optional resets, Tensor reserve, Optional output,
+                           Tensors weights, std::string cell, std::vector<bool> needs,
+                           std::optional<int64_t> sets) {
+  const Call call(input, h, c, lengths, batch_sizes, resets, reserve, weights, cell);
+  const int64_t batch = call.schedule.batch();
+  check(needs.size() == weights.size(), "needs must have one flag for each weight");
+  check(!sets || (*sets > 0 ? batch % *sets == 0 : *sets == batch),
+        "sets must divide the batch of ", batch);
+
+  Sources sources{sequences_of(input, "input"), view_of<3>(h, "h"), {}};
+  check(output || has_memory(call.dims.cell), "this cell needs its output");
+  if (output) sources.output = call.like_output(*output, "output", input);
+
+  Tensors results;
+  Weights grads[2]{};
+  const DType wide = accumulator_of(call.dims.dtype);
+  for_each_weight(call.dims, weights.size(), grads,
+                  [&]<int Rank>(int64_t index, const char*, View<Rank>& view, Sizes shape) {
+                    std::vector<int64_t> whole(shape.begin(), shape.end());
+                    if (sets) whole.insert(whole.begin(), *sets);
+                    if (!needs[index]) whole = {0};
+                    results.push_back(empty(whole, accumulator_type(wide), input));
+                    view = {
+                        needs[index] ? results.back().mutable_data_ptr() : nullptr, wide, {}, {}};
+                    std::ranges::copy(shape, view.size);
+                  });
+  backward_weight(call.layer, sources, sets.value_or(1), grads);
+  return results;
+}
+
+}  // namespace
+
+GRADOPS_LIBRARY_IMPL(cudnn_rnn, library) {
+  library.impl("_cpu_forward", TORCH_BOX(&forward_op));
+  library.impl("_cpu_backward_data", TORCH_BOX(&backward_data_op));
+  library.impl("_cpu_backward_weight", TORCH_BOX(&backward_weight_op));
+}
+
+}  // namespace gradops::rnn

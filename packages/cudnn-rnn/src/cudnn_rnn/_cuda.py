@@ -1,0 +1,166 @@
+"""The native engine on CUDA. Its time loops are in C++, and its other products are here."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradops_utils.arguments import accumulator_dtype
+
+from ._extension import define_inner
+from ._packing import Packing, outer_sum, to_device
+from ._stack import GATES, Kept, Stack, Values, WeightPass, group_weights
+from .reference import live_steps
+
+_STEPS = "Tensor? lengths, Tensor? batch_sizes, Tensor? resets"
+_THREE = "(Tensor, Tensor, Tensor)"
+_forward = define_inner(
+    "_cuda_forward(Tensor(a!) slots, Tensor(a!)? entering, Tensor(a!)? memory, Tensor h, "
+    f"Tensor? c, {_STEPS}, Tensor recurrent, Tensor? biases, Tensor? projection, str cell) "
+    f"-> {_THREE}"
+)
+_backward = define_inner(
+    "_cuda_backward(Tensor(a!) slots, Tensor entering, Tensor(a!)? memory, Tensor(a!)? projected, "
+    f"Tensor grad_output, Tensor grad_h, Tensor? grad_c, {_STEPS}, Tensor recurrent, "
+    f"Tensor? projection, str cell) -> {_THREE}"
+)
+
+# cuBLAS's fastest kernels need as much.
+_ALIGNMENT = 256
+
+
+class _Reserve(NamedTuple):
+    """As in csrc/cuda/steps.h."""
+
+    slots: Any
+    entering: Any
+    memory: Any
+    projected: Any
+
+
+def _parts(stack: Stack) -> list[tuple[tuple[int, ...], torch.dtype, int] | None]:
+    """The shape, the dtype and the bytes of each."""
+
+    def part(width: int, dtype: torch.dtype = stack.input.dtype) -> Any:
+        shape = stack.directions, *stack.input.shape[:-1], width
+        size = math.prod(shape) * dtype.itemsize
+        return shape, dtype, (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+    has_memory = GATES[stack.cell] > 1
+    return [
+        part((4 if has_memory else 1) * stack.hidden),
+        part(stack.outputs),
+        part(stack.hidden, accumulator_dtype(stack.input)) if has_memory else None,
+        part(stack.outputs) if stack.projects else None,
+    ]
+
+
+def reads_output(stack: Stack) -> bool:
+    return False
+
+
+def reserve_bytes(stack: Stack, trims: bool) -> int:
+    return sum(part[2] for part in _parts(stack) if part is not None)
+
+
+def _carve(stack: Stack, reserve: Tensor) -> _Reserve:
+    if len(reserve) != reserve_bytes(stack, False):
+        raise ValueError("reserve is not that of these layers")
+    views, start = [], 0
+    for part in _parts(stack):
+        shape, dtype, size = part or ((0,), torch.uint8, 0)
+        view = reserve[start : start + size].view(dtype)[: math.prod(shape)].view(shape)
+        views.append(None if part is None else view)
+        start += size
+    return _Reserve(*views)
+
+
+def forward(stack: Stack, keeps: bool, trims: bool) -> tuple[Values, Tensor]:
+    input, weights = stack.input, stack.grouped()
+    reserve = input.new_empty(reserve_bytes(stack, trims) if keeps else 0, dtype=torch.uint8)
+    first: Any = _parts(stack)[0]
+    kept = (
+        _carve(stack, reserve) if keeps else _Reserve(input.new_empty(first[0]), None, None, None)
+    )
+    rows = input.flatten(0, -2)
+    for slots, own in zip(kept.slots, weights, strict=True):
+        torch.mm(rows, own.input.T, out=slots.flatten(0, -2)[:, : len(own.input)])
+
+    biases = None
+    if weights[0].input_bias is not None:
+        biases = torch.stack([bias for own in weights for bias in own[2:4]]).unflatten(0, (-1, 2))
+    recurrent, projection = _stacked(stack)
+    transposed = recurrent.mT, biases, None if projection is None else projection.mT
+    output, h, memory = _forward(
+        *kept[:3], stack.h, stack.c, *_steps(stack), *transposed, stack.cell
+    )
+    return Values(output, h, memory.to(input.dtype)), reserve
+
+
+def backward_data(
+    stack: Stack, kept: Kept, grads: Values, needs_input: bool
+) -> tuple[Values, WeightPass]:
+    reserve, dtype = _carve(stack, kept.reserve), stack.input.dtype
+    given = grads.sequences.contiguous(), grads.h, grads.c
+    grad_h, returned, grad_memory = _backward(
+        *reserve, *given, *_steps(stack), *_stacked(stack), stack.cell
+    )
+    grad_h += returned
+    if stack.cell == "GRU":
+        grad_h += grad_memory
+
+    grad_input: Any = None
+    for slots, own in zip(reserve.slots, stack.grouped(), strict=True) if needs_input else ():
+        factors = slots.flatten(0, -2)[:, : len(own.input)], own.input
+        grad_input = torch.mm(*factors) if grad_input is None else grad_input.addmm_(*factors)
+    grad_input = grad_input.view(stack.input.shape).detach() if needs_input else None
+    results = Values(grad_input, grad_h.to(dtype), grad_memory.to(dtype))
+    return results, lambda needs, sets: _backward_weight(stack, reserve, needs, sets)
+
+
+def _backward_weight(
+    stack: Stack, reserve: _Reserve, needs: Sequence[bool], sets: int | None
+) -> list[Any]:
+    input, hidden, rows = stack.input, stack.hidden, GATES[stack.cell] * stack.hidden
+    if stack.lengths is not None:
+        # Its padding meets only zeros, but may hold NaN.
+        input = torch.where(live_steps(input, to_device(stack.lengths, input)), input, 0)
+    pad = Packing(stack).pad if sets is not None else lambda sequences: sequences
+
+    def outer(left: Tensor, right: Tensor | None) -> Tensor:
+        return outer_sum(pad(left), None if right is None else pad(right.to(left.dtype)), sets)
+
+    grads = []
+    for index, wanted in enumerate(group_weights(needs, stack.directions)):
+        slots, entering, memory, projected = (
+            part if part is None else part[index] for part in reserve
+        )
+        of_input = of_state = slots[..., :rows]
+        if stack.cell == "GRU" and (wanted.recurrent or wanted.recurrent_bias):
+            of_state = torch.cat([slots[..., : 2 * hidden], slots[..., rows:]], -1)
+        factors = [
+            (of_input, input),
+            (of_state, entering),
+            (of_input, None),
+            (of_state, None),
+            (projected, memory),
+        ]
+        grads += [
+            outer(*pair) if needed else None
+            for pair, needed in zip(factors, wanted, strict=True)
+            if needed is not None
+        ]
+    return grads
+
+
+def _stacked(stack: Stack) -> tuple[Tensor, Tensor | None]:
+    """The recurrent weights and the projections of all directions."""
+    weights = stack.grouped()
+    projections = torch.stack([own.projection for own in weights]) if stack.projects else None
+    return torch.stack([own.recurrent for own in weights]), projections
+
+
+def _steps(stack: Stack) -> tuple[Any, ...]:
+    return to_device(stack.lengths, stack.input), stack.batch_sizes, stack.resets

@@ -1,0 +1,128 @@
+"""The cuDNN engine. It takes a whole stack at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradops_utils.arguments import cudnn_allows_tf32
+
+from . import _cudnn_library  # noqa: F401 (it registers the kernels)
+from ._cudnn_weights import FlatLayout
+from ._extension import define_inner
+from ._packing import to_device
+from ._stack import Kept, Stack, Values, WeightPass
+
+_STACK = (
+    "Tensor input, Tensor h, Tensor? c, Tensor? batch_sizes, str cell, bool bidirectional, "
+    "bool allows_tf32"
+)
+_layout: Any = define_inner(f"_cudnn_layout({_STACK}) -> int[]")
+_forward = define_inner(
+    f"_cudnn_forward(Tensor weights, {_STACK}, bool keeps) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+_backward_data = define_inner(
+    "_cudnn_backward_data(Tensor(a!) reserve, Tensor output, Tensor grad_output, Tensor grad_h, "
+    f"Tensor? grad_c, Tensor weights, {_STACK}) -> (Tensor, Tensor, Tensor)"
+)
+_backward_weight = define_inner(
+    f"_cudnn_backward_weight(Tensor(a!) reserve, Tensor output, {_STACK}) -> Tensor"
+)
+
+DEVICES = tuple(
+    key.name.lower()
+    for key in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
+    if _layout.has_kernel_for_dispatch_key(key)
+)
+"""Those that the binding serves."""
+
+_layouts: dict[Any, FlatLayout] = {}
+
+
+class _Batch:
+    """A stack's tensors as cuDNN takes them: contiguous, and packed if their lengths differ.
+
+    It could take padding, but nothing promises that it ignores NaN there, or runs a length of 0.
+    """
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack, self._order, self._places = stack, None, None
+        batch_sizes, lengths = stack.batch_sizes, stack.lengths
+        if lengths is not None and lengths.min() < stack.steps:
+            lengths, order = lengths.sort(descending=True, stable=True)
+            order, times = order[lengths > 0], torch.arange(lengths[0], device="cpu").unsqueeze(1)
+            live = times < lengths[: len(order)]
+            batch_sizes, places = live.sum(1), (times * stack.batch + order)[live]
+            self._order, self._places = (to_device(each, stack.input) for each in (order, places))
+        options = stack.cell, stack.bidirectional, cudnn_allows_tf32("rnn")
+        self.arguments = *self.pack(Values(*stack[:3])), batch_sizes, *options
+
+    def pack_sequences(self, sequences: Tensor) -> Tensor:
+        if self._places is None:
+            return _aligned(sequences)
+        return sequences.flatten(0, 1).index_select(0, self._places)
+
+    def pack(self, values: Values) -> Values:
+        def pack_state(state: Tensor) -> Tensor:
+            return _aligned(state if self._order is None else state.index_select(1, self._order))
+
+        c = None if values.c is None else pack_state(values.c)
+        return Values(self.pack_sequences(values.sequences), pack_state(values.h), c)
+
+    def unpack(self, values: Values, unchanged: Values) -> Values:
+        """An empty sequence's state is the one in `unchanged`."""
+        if self._order is None or self._places is None:
+            return values
+        packed = values.sequences
+        sequences = packed.new_zeros(*self._stack.input.shape[:2], packed.shape[1])
+        sequences.flatten(0, 1).index_copy_(0, self._places, packed)
+        h, c = (
+            None
+            if old is None
+            else old.clone(memory_format=torch.contiguous_format).index_copy_(1, self._order, new)
+            for old, new in zip(unchanged[1:], values[1:], strict=True)
+        )
+        return Values(sequences, h, c)
+
+    def layout(self) -> FlatLayout:
+        stack = self._stack
+        shapes = tuple(weight.shape for weight in stack.weights)
+        key = stack.input.device, stack.input.dtype, shapes, *self.arguments[4:]
+        if key not in _layouts:
+            _layouts[key] = FlatLayout(stack, *_layout(*self.arguments))
+        return _layouts[key]
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, at an address that cuDNN's vector loads can take."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def reads_output(stack: Stack) -> bool:
+    return True
+
+
+def reserve_bytes(stack: Stack, trims: bool) -> None:
+    """Only cuDNN knows."""
+
+
+def forward(stack: Stack, keeps: bool, trims: bool) -> tuple[Values, Tensor]:
+    batch = _Batch(stack)
+    *results, reserve = _forward(batch.layout().flatten(stack.weights), *batch.arguments, keeps)
+    return batch.unpack(Values(*results), Values(*stack[:3])), reserve
+
+
+def backward_data(
+    stack: Stack, kept: Kept, grads: Values, needs_input: bool
+) -> tuple[Values, WeightPass]:
+    batch = _Batch(stack)
+    layout, output = batch.layout(), batch.pack_sequences(kept.output)
+    weights = layout.flatten(stack.weights)
+    results = _backward_data(kept.reserve, output, *batch.pack(grads), weights, *batch.arguments)
+
+    def weight_pass(needs: Sequence[bool], sets: int | None) -> list[Any]:
+        return layout.unflatten(_backward_weight(kept.reserve, output, *batch.arguments), needs)
+
+    return batch.unpack(Values(*results), grads), weight_pass

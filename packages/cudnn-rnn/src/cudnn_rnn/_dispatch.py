@@ -1,0 +1,139 @@
+"""The three stages of a checked stack, on any engine. Autograd and the tape both come here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradops_utils.arguments import without_autocast
+
+from . import _cudnn, _portable
+from ._routing import engine_for, report_what_is_missing, resolve
+from ._stack import Kept, Stack, Values, WeightPass
+
+
+def forward(stack: Stack, engine: str, keeps: bool, trims: bool = True) -> tuple[Values, Tensor]:
+    """The results and the reserve, which is empty unless it `keeps` one.
+
+    Unless it `trims`, the reserve's size does not depend on the lengths.
+    """
+    report_what_is_missing(engine, stack.input.device)
+    chosen = _choose(engine, stack)
+    if _is_whole(chosen, stack):
+        with without_autocast(stack.input.device):
+            results, reserve = chosen.forward(_with_dense_steps(stack), keeps, trims)
+        return _with_c_of(stack, results), reserve
+    sequences, finals = stack.input, []
+    for index in range(stack.layers):
+        results, reserve = forward(stack.layer(index, sequences), "native", False)
+        sequences, finals = results.sequences, [*finals, results]
+    return join_layers(sequences, finals), reserve
+
+
+def reserve_bytes(stack: Stack, engine: str, trims: bool) -> int | None:
+    """Of the one that `forward` would keep. None if only running it can tell."""
+    chosen = engine_for(resolve(engine, stack), stack)
+    return chosen.reserve_bytes(stack, trims) if _is_whole(chosen, stack) else 0
+
+
+def reads_output(stack: Stack, engine: str) -> bool:
+    """Whether the backward passes do."""
+    return engine_for(resolve(engine, stack), stack).reads_output(stack)
+
+
+def backward_data(
+    stack: Stack, engine: str, kept: Kept | None, grads: Values, needs_input: bool
+) -> tuple[Values, WeightPass]:
+    """It spends the reserve. Without one, it runs the forward pass again."""
+    chosen = _choose(engine, stack)
+    if not _is_whole(chosen, stack):
+        return _layer_by_layer(stack, grads, needs_input)
+    if chosen is not _portable and (kept is None or not len(kept.reserve)):
+        results, reserve = forward(stack, engine, True)
+        kept = Kept(reserve, results.sequences)
+    with without_autocast(stack.input.device):
+        results, own_pass = chosen.backward_data(_with_dense_steps(stack), kept, grads, needs_input)
+    is_spent, given = False, grads if chosen is _cudnn else None
+
+    def weight_pass(needs: Sequence[bool], sets: int | None) -> list[Any]:
+        nonlocal is_spent
+        if not any(needs):
+            return [None] * len(needs)
+        # cuDNN has no sets, and its weight pass may change the reserve too.
+        if given is not None and (sets is not None or is_spent):
+            return backward_data(stack, "native", None, given, False)[1](needs, sets)
+        is_spent = True
+        with without_autocast(stack.input.device):
+            return own_pass(needs, sets)
+
+    return _with_c_of(stack, results), weight_pass
+
+
+def _layer_by_layer(stack: Stack, grads: Values, needs_input: bool) -> tuple[Values, WeightPass]:
+    sequences, layers = stack.input, []
+    for index in range(stack.layers):
+        layer = stack.layer(index, sequences)
+        (sequences, _, _), reserve = forward(layer, "native", True)
+        layers.append(Segment(layer, Kept(reserve, sequences)))
+    return backward_segments(stack, "native", layers, grads, needs_input)
+
+
+class Segment:
+    """A part of a stack that has been run, and the dropout mask of its input."""
+
+    def __init__(self, stack: Stack, kept: Kept, mask: Tensor | None = None) -> None:
+        self.stack, self.mask = stack, mask
+        self.kept: Kept | None = kept
+
+
+def backward_segments(
+    stack: Stack, engine: str, segments: Sequence[Segment], grads: Values, needs_input: bool
+) -> tuple[Values, WeightPass]:
+    """`backward_data` of a stack that was run whole, or a layer at a time."""
+    grad, initial, passes = grads.sequences, [], []
+    for index, segment in reversed(list(enumerate(segments))):
+        states = [
+            stack.layer_of(state, index) if len(segments) > 1 else state for state in grads[1:]
+        ]
+        kept, segment.kept = segment.kept, None
+        results, own_pass = backward_data(
+            segment.stack, engine, kept, Values(grad, *states), needs_input or index > 0
+        )
+        grad = results.sequences if segment.mask is None else results.sequences * segment.mask
+        initial.insert(0, results._replace(sequences=None))
+        passes.insert(0, own_pass)
+
+    def weight_pass(needs: Sequence[bool], sets: int | None) -> list[Any]:
+        count = len(needs) // len(passes)
+        return [g for k, own in enumerate(passes) for g in own(needs[k * count :][:count], sets)]
+
+    return join_layers(grad, initial), weight_pass
+
+
+def join_layers(sequences: Tensor, layers: Sequence[Values]) -> Values:
+    """With the states of all the layers."""
+    if len(layers) == 1:
+        return Values(sequences, layers[0].h, layers[0].c)
+    c = None if layers[0].c is None else torch.cat([layer.c for layer in layers])
+    return Values(sequences, torch.cat([layer.h for layer in layers]), c)
+
+
+def _choose(engine: str, stack: Stack) -> Any:
+    name = resolve(engine, stack)
+    has_no_steps = name == "cudnn" and stack.lengths is not None and not stack.lengths.any()
+    return engine_for("native" if has_no_steps else name, stack)
+
+
+def _is_whole(engine: Any, stack: Stack) -> bool:
+    """The native engines take one layer."""
+    return stack.layers == 1 or engine is _cudnn or engine is _portable
+
+
+def _with_dense_steps(stack: Stack) -> Stack:
+    steps = [None if each is None else each.contiguous() for each in stack[3:6]]
+    return Stack(*stack[:3], *steps, *stack[6:])  # type: ignore[call-arg]
+
+
+def _with_c_of(stack: Stack, values: Values) -> Values:
+    return values._replace(c=None) if stack.c is None else values

@@ -1,0 +1,18 @@
+"""The package's libraries, and what its engines' ops have in common."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from gradops_utils import Extension, InnerOperator
+
+extension = Extension("cudnn_rnn")
+
+
+def define_inner(schema: str) -> Callable[..., Any]:
+    """An op of one engine, which `_routing.py` calls only where that has kernels."""
+
+    def refuse(*args: Any) -> NoReturn:
+        raise RuntimeError(f"{schema.partition('(')[0]} has no kernel for these tensors")
+
+    members = {"schema": schema, "has_kernels": False, "fake": refuse, "reference": refuse}
+    return extension.define(type("Inner", (InnerOperator,), members))

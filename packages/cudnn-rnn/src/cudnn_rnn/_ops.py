@@ -1,0 +1,243 @@
+"""The two ops in `torch.ops.cudnn_rnn` that are differentiable, and their derivatives.
+
+The backward op is J^T g. Its own derivatives need only J v, and how J^T g moves along v, because
+second derivatives are symmetric. `_portable.py` gives both, on dual numbers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradops_utils import Context, Gradients, Needs, Operator
+from gradops_utils import _torch_internals as internals
+from gradops_utils.arguments import without_autocast
+
+from . import _batching, _dispatch, _portable
+from ._checks import check_gradients, check_stack
+from ._dual import dual
+from ._extension import extension as _extension
+from ._routing import resolve
+from ._stack import BATCH_SIZES, LENGTHS, TENSORS, WEIGHTS, Kept, Stack, Values
+
+Op = Callable[..., Any]
+Tensors = Sequence[Any]
+
+_STACK = f"{TENSORS}, Tensor[] weights, str cell, bool bidirectional, str engine"
+_BEFORE_STACK = 5  # The backward op's tensors: three gradients, the reserve and the output.
+
+
+def recur(stack: Stack, engine: str) -> Values:
+    trims = not internals.is_transformed()
+    output, h, c, _ = _recurrence(*stack, engine, _batching.needs_reserve(stack), trims)
+    return Values(output, h, None if stack.c is None else c)
+
+
+class Recurrence(Operator):
+    """The output, the final h and c, and an opaque reserve. A missing one has no elements."""
+
+    schema = f"recurrence({_STACK}, bool keeps, bool trims) -> (Tensor, Tensor, Tensor, Tensor)"
+    has_kernels = False  # `_dispatch` finds them.
+    parameters = (WEIGHTS,)
+    on_host = LENGTHS, BATCH_SIZES
+    reads_output = True
+
+    @staticmethod
+    def reference(*args: Any) -> tuple[Tensor, ...]:
+        stack = Stack._make(args[:9])
+        check_stack(stack)
+        results, reserve = _dispatch.forward(stack, *args[9:])
+        return *_or_empty(results, stack), reserve
+
+    @staticmethod
+    def fake(*args: Any) -> tuple[Tensor, ...]:
+        stack, (engine, keeps, trims) = Stack._make(args[:9]), args[9:]
+        size = _dispatch.reserve_bytes(stack, engine, trims) if keeps else 0
+        size = torch.library.get_ctx().new_dynamic_size() if size is None else size
+        shapes = stack.output_shape, stack.h.shape, (0,) if stack.c is None else stack.c.shape
+        return *map(stack.h.new_empty, shapes), stack.h.new_empty(size, dtype=torch.uint8)
+
+    @staticmethod
+    def save(ctx: Context, needs: Needs, *tensors: Any) -> None:
+        *inputs, output, _, _, reserve = tensors
+        stack = Stack.of(inputs, ctx.options)
+        ctx.engine, ctx.is_spent = resolve(ctx.options[2], stack), False
+        output = output if _dispatch.reads_output(stack, ctx.engine) else None
+        ctx.save_for_backward(reserve, output, *inputs)
+
+    @staticmethod
+    def backward(ctx: Context, needs: Needs, saved: Tensors, *grads: Any) -> Gradients:
+        reserve, output, *inputs = saved
+        stack, wanted = Stack.of(inputs, ctx.options), [needs[0], *needs[WEIGHTS:]]
+        given = stack.or_zeros(grads[:3])
+        reserve = None if ctx.is_spent else reserve
+        if any(grad is not None and internals.is_legacy_batched(grad) for grad in given):
+            results = _portable_gradients(stack, given, wanted, None)
+        elif reserve is not None and ctx.is_ordinary and _may_spend(reserve):
+            # Should this pass fail and be tried again, the next one must not trust the reserve.
+            ctx.is_spent = True
+            results = _gradients(stack, ctx.engine, Kept(reserve, output), given, wanted, None)
+        else:
+            results = _recurrence_backward(
+                *given, reserve, output, *stack, ctx.engine, wanted, None
+            )
+        return _for_inputs(results, needs)
+
+    @staticmethod
+    def jvp(op: Op, primals: Tensors, tangents: Tensors, options: Sequence[Any]) -> Any:
+        stack = Stack.of(primals[:-4], options)
+        return *_or_empty(_tangents(_moving(stack, tangents)), stack), None
+
+    @staticmethod
+    def vmap(op: Op, size: int, tensors: Tensors, options: Sequence[Any]) -> Any:
+        stack = Stack.of(tensors, options)
+        results = _batching.forward(lambda each: recur(each, options[2]), size, stack)
+        nothing = stack.h.new_empty(size, 0)
+        return *(nothing if each is None else each for each in results), nothing.byte()
+
+
+class RecurrenceBackward(Operator):
+    """The gradients of the input, h, c and each weight. One that is not needed has no elements.
+
+    `needs` are those of the input and the weights. For `sets`, see `WeightPass`.
+    """
+
+    schema = (
+        "recurrence_backward(Tensor grad_output, Tensor grad_h, Tensor? grad_c, Tensor? reserve, "
+        f"Tensor? output, {_STACK}, bool[] needs, SymInt? sets) -> Tensor[]"
+    )
+    has_kernels = False
+    parameters = (_BEFORE_STACK + WEIGHTS,)
+    on_host = _BEFORE_STACK + LENGTHS, _BEFORE_STACK + BATCH_SIZES
+
+    @staticmethod
+    def reference(*args: Any) -> list[Tensor]:
+        grads, (reserve, output), stack = Values(*args[:3]), args[3:5], Stack._make(args[5:14])
+        engine, needs, sets = args[14:]
+        check_stack(stack)
+        check_gradients(stack, grads, needs, sets)
+        if reserve is not None and (reserve.dtype, reserve.dim()) != (torch.uint8, 1):
+            raise TypeError("reserve must be the one that the forward pass gave")
+        if sets is not None:
+            engine, reserve = "native", reserve if engine == "native" else None
+        has_all = reserve is not None and (
+            output is not None or not _dispatch.reads_output(stack, engine)
+        )
+        kept = Kept(reserve.clone(), output) if has_all else None
+        results = _or_empty(_gradients(stack, engine, kept, grads, needs, sets), stack)
+        return [result.contiguous() for result in results]
+
+    @staticmethod
+    def fake(*args: Any) -> list[Tensor]:
+        stack, (needs, sets) = Stack._make(args[5:14]), args[15:]
+        shapes = [None if each is None else each.shape for each in stack[:3]]
+        shapes += [each.shape if sets is None else (sets, *each.shape) for each in stack.weights]
+        pairs = zip(shapes, _computed(stack, needs), strict=True)
+        return [stack.h.new_empty(shape if is_computed else (0,)) for shape, is_computed in pairs]
+
+    @staticmethod
+    def save(ctx: Context, needs: Needs, *tensors: Any) -> None:
+        ctx.save_for_backward(*tensors[:3], *tensors[_BEFORE_STACK:])
+
+    @staticmethod
+    def backward(ctx: Context, needs: Needs, saved: Tensors, *grads: Any) -> Gradients:
+        stack, (computed, sets) = Stack.of(saved[3:], ctx.options), ctx.options[3:]
+        moves = [
+            g if real else None for g, real in zip(grads, _computed(stack, computed), strict=True)
+        ]
+        if sets is not None:
+            repeats = stack.batch // max(sets, 1)
+            moves[3:] = [
+                move if move is None else torch.cat([move] * repeats or [move])
+                for move in moves[3:]
+            ]
+        moving, own = (
+            _moving(stack, [*moves[:3], None, None, None, *moves[3:]]),
+            needs[_BEFORE_STACK:],
+        )
+
+        of_given = _tangents(moving) if any(needs[:3]) else [None] * 3
+        of_stack: Gradients = [None] * len(own)
+        if any(own):
+            given = Values._make(dual(each, None) for each in saved[:3])
+            curved = _portable_gradients(moving, given, [own[0], *own[WEIGHTS:]], None)
+            of_stack = _for_inputs([each and each.tangent for each in curved], own)
+        return (
+            *(g if needed else None for g, needed in zip(of_given, needs[:3], strict=True)),
+            None,
+            None,
+            *of_stack,
+        )
+
+    @staticmethod
+    def jvp(op: Op, primals: Tensors, tangents: Tensors, options: Sequence[Any]) -> Any:
+        stack = Stack.of(primals[_BEFORE_STACK:], options)
+        given = Values._make(map(dual, primals[:3], tangents[:3]))
+        results = _portable_gradients(_moving(stack, tangents[_BEFORE_STACK:]), given, *options[3:])
+        return _or_empty([each and each.tangent for each in results], stack)
+
+    @staticmethod
+    def vmap(op: Op, size: int, tensors: Tensors, options: Sequence[Any]) -> Any:
+        stack, (engine, needs, sets) = Stack.of(tensors[_BEFORE_STACK:], options), options[2:]
+        computed = _computed(stack, needs)
+
+        def gradients(stack: Stack, grads: Values, sets: int | None) -> list[Any]:
+            results = op(*grads, None, None, *stack, engine, needs, sets)
+            return [g if real else None for g, real in zip(results, computed, strict=True)]
+
+        results = _batching.backward(gradients, size, stack, Values(*tensors[:3]), sets)
+        return [stack.h.new_empty(size, 0) if each is None else each for each in results]
+
+
+def _may_spend(reserve: Tensor) -> bool:
+    """Whether to skip the op, which would have to copy it."""
+    is_real = type(reserve) is Tensor and not reserve.is_meta and not internals.is_observed()
+    return is_real and internals.is_last_backward_pass()
+
+
+def _gradients(
+    stack: Stack, engine: str, kept: Kept | None, grads: Values, needs: Needs, sets: int | None
+) -> list[Any]:
+    return _both_passes(
+        stack, _dispatch.backward_data(stack, engine, kept, grads, needs[0]), needs, sets
+    )
+
+
+def _portable_gradients(stack: Stack, grads: Values, needs: Needs, sets: int | None) -> list[Any]:
+    with without_autocast(stack.input.device):
+        return _both_passes(stack, _portable.backward_data(stack, None, grads, True), needs, sets)
+
+
+def _both_passes(stack: Stack, data_pass: Any, needs: Needs, sets: int | None) -> list[Any]:
+    (grad_input, *states), weight_pass = data_pass
+    weights = [None if g is None else g.to(stack.input.dtype) for g in weight_pass(needs[1:], sets)]
+    return [grad_input if needs[0] else None, *states, *weights]
+
+
+def _computed(stack: Stack, needs: Needs) -> Needs:
+    return [needs[0], True, stack.c is not None, *needs[1:]]
+
+
+def _for_inputs(results: Tensors, needs: Needs) -> Gradients:
+    placed = *results[:3], None, None, None, *results[3:]
+    return [grad if needed else None for grad, needed in zip(placed, needs, strict=True)]
+
+
+def _or_empty(results: Tensors, stack: Stack) -> tuple[Tensor, ...]:
+    return tuple(stack.h.new_empty(0) if each is None else each for each in results)
+
+
+def _moving(stack: Stack, tangents: Tensors) -> Stack:
+    input, h, c = map(dual, stack[:3], tangents[:3])
+    weights = list(map(dual, stack.weights, tangents[WEIGHTS:]))
+    return stack._replace(input=input, h=h, c=c, weights=weights)
+
+
+def _tangents(moving: Stack) -> list[Any]:
+    with without_autocast(moving.input.device):
+        return [each and each.tangent for each in _portable.results(moving)]
+
+
+_recurrence = _extension.define(Recurrence)
+_recurrence_backward = _extension.define(RecurrenceBackward)

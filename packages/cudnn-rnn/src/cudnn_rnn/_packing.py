@@ -1,0 +1,51 @@
+"""Between padded (T, B, F) sequences and packed (N, F) ones, with no synchronisation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._stack import Stack
+
+
+class Packing:
+    """Of a stack's batch. If that is padded already, it changes nothing."""
+
+    def __init__(self, stack: Stack) -> None:
+        self.lengths = stack.lengths
+        self._is_packed, self._rows = stack.batch_sizes is not None, stack.input.shape[0]
+        if self._is_packed:
+            sizes = stack.batch_sizes.to(stack.input.device, non_blocking=True).unsqueeze(1)
+            ranks = torch.arange(stack.batch, device=stack.input.device)
+            self._live = ranks < sizes
+            self._sources = (sizes.cumsum(0) - sizes + ranks) * self._live
+            self.lengths = self._live.sum(0)
+
+    def pad(self, sequences: Any) -> Any:
+        """With zeros."""
+        if not self._is_packed:
+            return sequences
+        return torch.where(self._live.unsqueeze(-1), sequences[self._sources], 0)
+
+    def pack(self, sequences: Any) -> Any:
+        if not self._is_packed:
+            return sequences
+        places = (~self._live).flatten().byte().argsort(stable=True)[: self._rows]
+        return sequences.reshape(self._live.numel(), sequences.shape[-1])[places]
+
+
+def outer_sum(left: Any, right: Any, sets: int | None) -> Any:
+    """left^T @ right over all steps, or with no `right` the sum. With sets they must be padded."""
+    left, right = (None if each is None else _by_set(each, sets) for each in (left, right))
+    return left.sum(-2) if right is None else left.transpose(-1, -2) @ right
+
+
+def _by_set(sequences: Any, sets: int | None) -> Any:
+    rows, features = sequences.shape[:-1].numel(), sequences.shape[-1]
+    if sets is None:
+        return sequences.reshape(rows, features)
+    return sequences.reshape(rows // max(sets, 1), sets, features).transpose(0, 1)
+
+
+def to_device(indices: Tensor | None, like: Tensor) -> Any:
+    return None if indices is None else indices.to(like.device, non_blocking=True).contiguous()

@@ -1,0 +1,87 @@
+"""Which engine runs a stack. Dynamo can trace it."""
+
+import math
+import warnings
+from typing import Any, Literal
+
+import torch
+
+from gradops_utils import MissingKernelsWarning
+
+from . import _cpu, _cuda, _cudnn, _cudnn_library, _portable
+from ._extension import extension
+from ._stack import GATES, Stack
+
+Engine = Literal["auto", "native", "cudnn"]
+ENGINES = "auto", "native", "cudnn"
+
+
+def check_engine(engine: Any) -> None:
+    if engine not in ENGINES:
+        raise ValueError(f"engine must be one of {ENGINES}, but is {engine!r}")
+
+
+def resolve(engine: str, stack: Stack) -> str:
+    """Either "native" or "cudnn"."""
+    check_engine(engine)
+    is_wanted = extension.backend(stack.input.device) == "cuda" and torch.backends.cudnn.enabled
+    if engine == "native" or (engine == "auto" and not is_wanted):
+        return "native"
+    reason = why_not_cudnn(stack)
+    if reason is not None and engine == "cudnn":
+        raise ValueError(f"engine='cudnn' cannot run this call: {reason}")
+    # It takes no empty tensors, and there is nothing to run.
+    return "cudnn" if reason is None and stack.steps > 0 and stack.batch > 0 else "native"
+
+
+def settle(engine: str, stack: Stack) -> str:
+    """One that resolves alike in both passes. "auto" stays if it may have to report no cuDNN."""
+    can_differ = engine != "auto" or stack.input.device.type in _cudnn.DEVICES
+    return resolve(engine, stack) if can_differ else engine
+
+
+def why_not_cudnn(stack: Stack) -> str | None:
+    input = stack.input
+    widest = max(input.shape[-1], stack.directions * GATES[stack.cell] * stack.hidden)
+    if input.device.type not in _cudnn.DEVICES:
+        return _cudnn_library.PROBLEM if input.is_cuda else f"input is on {input.device}"
+    if stack.resets is not None:
+        return "cuDNN has no resets"
+    if stack.lengths is not None and not stack.lengths.is_cpu:
+        return "cuDNN needs lengths on the CPU"
+    if stack.steps > 65_535:
+        return "cuDNN takes at most 65,535 steps"
+    if (
+        math.prod(input.shape[:-1]) * widest >= 2**31
+        or stack.layers * stack.batch * widest >= 2**31
+    ):
+        return "cuDNN counts elements in 32 bits"
+    if input.dtype == torch.bfloat16 and input.is_cuda and not _takes_bfloat16(input.device):
+        return "bfloat16 needs cuDNN 9.13 and compute capability 8.0"
+    return None if input.is_floating_point() else f"input is {input.dtype}"
+
+
+def _takes_bfloat16(device: torch.device) -> bool:
+    return _cudnn_library.VERSION >= 91_300 and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def engine_for(engine: str, stack: Stack) -> Any:
+    """The module of a resolved engine. All four have the same functions."""
+    if engine == "cudnn":
+        return _cudnn
+    device = stack.input.device
+    backend = None if extension.lacks_kernels(device) else extension.backend(device)
+    return _cpu if backend == "cpu" else _cuda if backend == "cuda" else _portable
+
+
+def report_what_is_missing(engine: str, device: torch.device) -> None:
+    """`engine` is the one that was asked for."""
+    if extension.lacks_kernels(device):
+        extension.report_missing_kernels()
+    elif device.type == "cuda" and engine == "auto" and _cudnn_library.PROBLEM:
+        message = (
+            f"cudnn_rnn cannot use cuDNN: {_cudnn_library.PROBLEM}. engine='native' needs none."
+        )
+        if _cudnn_library.ERROR is not None:
+            raise RuntimeError(message) from _cudnn_library.ERROR
+        warnings.warn(message, MissingKernelsWarning, stacklevel=1)

@@ -1,0 +1,148 @@
+"""What an engine is given: layers with no dropout between them, and their batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
+
+# How the ops take a stack's tensors before its weights, and where the integer ones are.
+TENSORS = "Tensor input, Tensor h, Tensor? c, Tensor? lengths, Tensor? batch_sizes, Tensor? resets"
+LENGTHS, BATCH_SIZES, RESETS, WEIGHTS = range(3, 7)
+
+
+class Weights(NamedTuple):
+    """Of one direction of one layer. Those that it lacks are None."""
+
+    input: Any
+    recurrent: Any
+    input_bias: Any
+    recurrent_bias: Any
+    projection: Any
+
+
+def group_weights(weights: Sequence[Any], groups: int) -> list[Weights]:
+    """From torch's order. Their count tells whether there are biases and a projection."""
+    count = len(weights) // groups
+    each = [weights[k * count : (k + 1) * count] for k in range(groups)]
+    return [
+        Weights(w[0], w[1], *(w[2:4] if count > 3 else (None, None)), w[-1] if count % 2 else None)
+        for w in each
+    ]
+
+
+class Values(NamedTuple):
+    """Sequences and a state: what goes into a stack or comes out, or the gradients of either."""
+
+    sequences: Any
+    h: Any
+    c: Any
+
+
+class Kept(NamedTuple):
+    """What a forward pass leaves for the backward one, whose data pass overwrites the reserve."""
+
+    reserve: Tensor
+    output: Any
+    """None unless the engine `reads_output`."""
+
+
+WeightPass = Callable[[Sequence[bool], int | None], list[Any]]
+"""(needs, sets): the gradients flagged, in any dtype, and None for the rest.
+
+With `sets`, each has that leading size, and sequence b adds to set b % sets.
+"""
+
+
+class Stack(NamedTuple):
+    input: Tensor
+    """(T, B, F), or (N, F) if there are batch sizes."""
+
+    h: Tensor
+    """(layers * directions, B, outputs)."""
+
+    c: Any
+    """(layers * directions, B, hidden) for an LSTM, and otherwise None."""
+
+    lengths: Any
+    batch_sizes: Any
+    resets: Any
+    weights: Sequence[Tensor]
+    cell: str
+    bidirectional: bool
+
+    @staticmethod
+    def of(tensors: Sequence[Any], options: Sequence[Any]) -> "Stack":
+        """From an op's tensors, with the weights one by one."""
+        return Stack._make((*tensors[:WEIGHTS], list(tensors[WEIGHTS:]), *options[:2]))
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def layers(self) -> int:
+        return self.h.shape[0] // self.directions
+
+    @property
+    def batch(self) -> int:
+        return self.h.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.h.shape[2]
+
+    @property
+    def hidden(self) -> int:
+        return self.outputs if self.c is None else self.c.shape[2]
+
+    @property
+    def projects(self) -> bool:
+        return len(self.weights) // self.h.shape[0] % 2 == 1
+
+    @property
+    def steps(self) -> int:
+        return (self.input if self.batch_sizes is None else self.batch_sizes).shape[0]
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return *self.input.shape[:-1], self.directions * self.outputs
+
+    def grouped(self) -> list[Weights]:
+        return group_weights(self.weights, self.h.shape[0])
+
+    def layer(self, index: int, input: Tensor) -> "Stack":
+        count = len(self.weights) // self.layers
+        weights = self.weights[index * count : (index + 1) * count]
+        h, c = self.layer_of(self.h, index), self.layer_of(self.c, index)
+        return Stack(
+            input,
+            h,
+            c,
+            self.lengths,
+            self.batch_sizes,
+            self.resets,
+            weights,
+            self.cell,
+            self.bidirectional,
+        )
+
+    def layer_of(self, state: Any, index: int) -> Any:
+        if state is None or self.layers == 1:
+            return state
+        return state[index * self.directions : (index + 1) * self.directions]
+
+    def map(self, function: Callable[[Any], Any]) -> "Stack":
+        """Of the floating-point tensors."""
+        c = None if self.c is None else function(self.c)
+        weights = [function(weight) for weight in self.weights]
+        return self._replace(input=function(self.input), h=function(self.h), c=c, weights=weights)
+
+    def or_zeros(self, grads: Sequence[Any]) -> Values:
+        """The gradients of its results, where None stands for zeros."""
+        shapes = self.output_shape, self.h.shape, None if self.c is None else self.c.shape
+        return Values._make(
+            None if shape is None else self.h.new_zeros(()).expand(shape) if grad is None else grad
+            for grad, shape in zip(grads, shapes, strict=True)
+        )

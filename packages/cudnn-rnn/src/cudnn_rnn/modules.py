@@ -1,0 +1,138 @@
+"""Torch's recurrent layers on our engines.
+
+They are `torch.nn.RNNBase`s, but no `torch.nn.LSTM` and so on, because Dynamo refuses those.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ._call import Call, Sequences, State
+from ._routing import Engine, check_engine
+
+__all__ = ["GRU", "LSTM", "RNN"]
+
+
+class Recurrent(nn.RNNBase):
+    engine: Engine = "auto"
+
+    _sampler: Any = None
+    """While Opacus has hooks on the model: what runs its calls."""
+
+    def __init__(self, *args: Any, engine: Engine) -> None:
+        check_engine(engine)
+        super().__init__(*args)
+        self.engine = engine
+
+    def forward(
+        self,
+        input: Sequences,
+        hx: State | None = None,
+        *,
+        lengths: Tensor | Sequence[int] | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Any, Any]:
+        """The output and the final state, as in torch.
+
+        Args:
+            lengths: (B,), for padded input, in any order and on any device. Outputs past a length
+                are zero, and a sequence's final state is its own last.
+            resets: bool, (T, B) or if `batch_first` (B, T). Where it is true, the state that enters
+                that step is zero in every layer. For one direction only.
+        """
+        call = Call(self, self._flat_weights, input, hx, lengths, resets)
+        return call.run() if self._sampler is None else self._sampler(self, call)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: no engine needs the weights in one buffer."""
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.engine == "auto" else f", engine={self.engine!r}")
+
+    # Torch's base class caches its weights in a list, which goes stale, and which cannot be copied
+    # once it holds the result of a parametrization. Here they are read at each call.
+
+    @property
+    def _flat_weights(self) -> list[Any]:  # type: ignore[override]
+        return [getattr(self, name) for name in self._flat_weights_names]
+
+    def _init_flat_weights(self) -> None:
+        pass
+
+    __setattr__ = nn.Module.__setattr__
+    __getstate__ = nn.Module.__getstate__
+    __setstate__ = nn.Module.__setstate__
+    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
+
+
+class LSTM(Recurrent):
+    """`torch.nn.LSTM`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        engine: Engine = "auto",
+    ) -> None:
+        layers = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__("LSTM", *layers, proj_size, device, dtype, engine=engine)
+
+
+class GRU(Recurrent):
+    """`torch.nn.GRU`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        engine: Engine = "auto",
+    ) -> None:
+        layers = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__("GRU", *layers, 0, device, dtype, engine=engine)
+
+
+class RNN(Recurrent):
+    """`torch.nn.RNN`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: Literal["tanh", "relu"] = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        engine: Engine = "auto",
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}")
+        layers = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(f"RNN_{nonlinearity.upper()}", *layers, 0, device, dtype, engine=engine)
+        self.nonlinearity = nonlinearity
+
+
+COUNTERPARTS: dict[type[nn.RNNBase], type[Recurrent]] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}

@@ -1,0 +1,170 @@
+"""The modules hold what torch's do, and refuse what makes no sense."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
+
+import cudnn_rnn
+from support.twins import KINDS, each_kind, step, twins
+
+pytestmark = pytest.mark.once
+
+X = torch.randn(3, 2, 4).double()
+
+
+@each_kind
+def test_construction_and_checkpoints_are_torchs(kind):
+    name, options = KINDS[kind]
+    args = (
+        (4, 5, 2, *options.values())
+        if name == "RNN"
+        else (4, 5, 2, True, True, 0.5, True, *options.values())
+    )
+    modules = []
+    for library in (cudnn_rnn, nn):
+        torch.manual_seed(0)
+        modules.append(getattr(library, name)(*args))
+    ours, theirs = modules
+    assert (repr(ours), list(ours.state_dict())) == (repr(theirs), list(theirs.state_dict()))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(ours.all_weights, theirs.all_weights)
+    ours.flatten_parameters()
+    assert isinstance(ours, nn.RNNBase)
+    assert not isinstance(ours, getattr(nn, name))
+
+
+def from_meta(module):
+    with torch.device("meta"):
+        blank = cudnn_rnn.LSTM(4, 5, dtype=torch.float64)
+    assert blank(X.to("meta"), lengths=[1, 2])[0].shape == (3, 2, 5)
+    blank.load_state_dict(module.state_dict(), assign=True)
+    return blank
+
+
+@pytest.mark.parametrize(
+    "remake", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), from_meta]
+)
+def test_copies(remake):
+    ours, theirs = twins("lstm")
+    torch.testing.assert_close(remake(ours)(X), theirs(X))
+
+
+def test_a_pickle_from_the_first_release_opens():
+    modules, x, expected = torch.load(Path(__file__).with_name("models-0.1.pt"), weights_only=False)
+    torch.testing.assert_close([module(x)[0] for module in modules], expected)
+
+
+class Tagged(nn.GRU):
+    tag = "kept"
+
+
+class Doubled(nn.GRU):
+    def forward(self, x):
+        return 2 * super().forward(x)[0]
+
+
+def test_convert_keeps_objects_and_leaves_what_it_would_change():
+    model = nn.ModuleList([nn.LSTM(4, 5), Tagged(4, 5), Doubled(4, 5), nn.Linear(2, 2)]).double()
+    before, parameters = copy.deepcopy(model), list(model.parameters())
+    assert cudnn_rnn.convert(model, engine="native") is model
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert (type(model[0]), model[1].tag, type(model[2])) == (cudnn_rnn.LSTM, "kept", Doubled)
+    assert cudnn_rnn.convert(model)[1].engine == "native"
+    for each in (model, copy.deepcopy(model).float().double()):
+        torch.testing.assert_close(each[1](X, lengths=[3, 3]), before[1](X), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm])
+@pytest.mark.parametrize("converts_first", [False, True])
+def test_parametrizations_train(wrap, converts_first):
+    ours, theirs = twins("lstm")
+    ours = (
+        wrap(ours, "weight_hh_l0")
+        if converts_first
+        else cudnn_rnn.convert(wrap(copy.deepcopy(theirs), "weight_hh_l0"))
+    )
+    for module in (ours, wrap(theirs, "weight_hh_l0")):
+        optimiser = torch.optim.SGD(module.double().parameters(), 0.5)
+        for _ in range(3):
+            optimiser.zero_grad()
+            module(X)[0].sum().backward()
+            optimiser.step()
+    torch.testing.assert_close(step(ours, ours, X), step(theirs, theirs, X))
+
+
+def test_a_gated_cells_output_can_be_changed_in_place():
+    ours, theirs = twins("gru")
+    torch.testing.assert_close(
+        *(step(m, lambda x, s, m=m: m(x)[0].relu_(), X) for m in (ours, theirs))
+    )
+
+
+def test_an_exported_module_takes_other_lengths():
+    (ours, _), file = twins("gru", bidirectional=True), io.BytesIO()
+    shapes = {"input": {0: torch.export.Dim("T")}, "lengths": None}
+    program = torch.export.export(
+        ours, (X,), {"lengths": torch.tensor([3, 1])}, dynamic_shapes=shapes
+    )
+    torch.export.save(program, file)
+    file.seek(0)
+    x, lengths = torch.randn(9, 2, 4).double(), torch.tensor([0, 8])
+    torch.testing.assert_close(
+        torch.export.load(file).module()(x, lengths=lengths), ours(x, lengths=lengths)
+    )
+
+
+H = torch.zeros(1, 2, 5).double()
+FLAGS = torch.zeros(3, 2, dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda m: m(X[..., :3]), ValueError, r"input must have shape \(T, B, 4\) or \(T, 4\)"),
+        (lambda m: m(X.long()), TypeError, "input must be float32"),
+        (lambda m: m(X.float()), TypeError, "weight_ih_l0 must be torch.float32 like input"),
+        (lambda m: m(X, H), TypeError, r"hx must be a pair \(h_0, c_0\)"),
+        (lambda m: m(X, (H, None)), TypeError, "hx must hold tensors"),
+        (lambda m: m(X, (H, H[:, :1])), ValueError, r"c_0 must have shape \(1, 2, 5\)"),
+        (lambda m: m(X[:, 0], (H, H)), ValueError, r"h_0 must have shape \(1, 5\)"),
+        (lambda m: m(X, lengths=[4, 1]), ValueError, "lengths must be from 0 to 3, but one is 4"),
+        (lambda m: m(X, lengths=[1, -1]), ValueError, "lengths must be from 0 to 3, but one is -1"),
+        (lambda m: m(X, lengths=[1]), ValueError, r"lengths must have shape \(2,\)"),
+        (lambda m: m(X, lengths=[1.5, 2]), TypeError, "lengths must be integers"),
+        (lambda m: m(X, resets=FLAGS.T), ValueError, r"resets must have shape \(3, 2\)"),
+        (lambda m: m(X, resets=FLAGS.float()), TypeError, "resets must be torch.bool"),
+        (
+            lambda m: m(pack_sequence(list(X)), lengths=[2] * 3),
+            ValueError,
+            "lengths and resets are for padded",
+        ),
+        (
+            lambda m: m(PackedSequence(X[0], torch.tensor([2, 1]))),
+            ValueError,
+            "batch_sizes must fall",
+        ),
+        (
+            lambda m: twins("gru", bidirectional=True)[0](X, resets=FLAGS),
+            ValueError,
+            "resets are for one",
+        ),
+        (
+            lambda m: cudnn_rnn.convert(m, engine="cudnn")(X),
+            ValueError,
+            "engine='cudnn' cannot.*is on cpu",
+        ),
+        (lambda m: cudnn_rnn.GRU(1, 1, engine="fast"), ValueError, "engine must be one of"),
+        (lambda m: cudnn_rnn.RNN(1, 1, 1, "gelu"), ValueError, "nonlinearity must be"),
+        (lambda m: cudnn_rnn.convert([m]), TypeError, "model must be a torch.nn.Module"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=f"^{message}"):
+        call(twins("lstm")[0])

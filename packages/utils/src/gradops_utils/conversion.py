@@ -1,0 +1,53 @@
+"""Moves a module onto one of ours by changing its class, which keeps all that it holds."""
+
+from functools import cache
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+__all__ = ["converted_class", "has_own", "swap_class"]
+
+
+def has_own(module: nn.Module, stock: type, *methods: str) -> bool:
+    """Whether it, or its class, overrides any of these methods of `stock`."""
+    return any(
+        name in vars(module) or getattr(type(module), name) is not getattr(stock, name)
+        for name in methods
+    )
+
+
+def swap_class(module: nn.Module, stock: type, ours: type) -> None:
+    """`module` is an instance of `stock`, which `ours` replaces."""
+    kind: Any = type(module)
+    if parametrize.is_parametrized(module):
+        # Its class was made for it, holds its properties, and gives way to its base on removal.
+        base = converted_class(kind.__base__, stock, ours)
+        module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
+    else:
+        module.__class__ = converted_class(kind, stock, ours)
+
+
+@cache
+def converted_class(kind: Any, stock: Any, ours: Any) -> type:
+    """A class that is both `kind`, a subclass of `stock`, and `ours`."""
+    if kind is stock:
+        return ours
+    if issubclass(kind, ours):
+        return kind
+
+    # Pickle could not find the new class by its name, so it is told how to make it again.
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        if type(self) is not converted:
+            return object.__reduce_ex__(self, protocol)  # type: ignore[return-value]
+        return _blank, (kind, stock, ours), self.__getstate__()
+
+    # Ours must come before the stock class, and otherwise as late as it can.
+    bases = (kind, ours) if issubclass(ours, stock) else (ours, kind)
+    converted = type(kind.__name__, bases, {"__reduce_ex__": reduce, "__doc__": kind.__doc__})
+    return converted
+
+
+def _blank(kind: Any, stock: Any, ours: Any) -> Any:
+    """Pickles name this function, so it must stay here."""
+    return object.__new__(converted_class(kind, stock, ours))

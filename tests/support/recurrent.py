@@ -1,0 +1,57 @@
+"""Recurrent layers as the contract suite wants its ops: functions of tensors, batch first.
+
+The one result is (B, T + states, F): the output, and then each final state, padded with zeros.
+"""
+
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+
+from cudnn_rnn import reference
+from cudnn_rnn._call import Call
+
+
+def recurrence(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, resets=None, **weights):
+    module = SimpleNamespace(
+        mode=mode,
+        input_size=sizes[0],
+        hidden_size=sizes[1],
+        proj_size=sizes[2],
+        num_layers=sum(name.startswith("weight_ih") and "reverse" not in name for name in weights),
+        bidirectional="weight_ih_l0_reverse" in weights,
+        bias="bias_ih_l0" in weights,
+        batch_first=True,
+        dropout=0.0,
+        training=True,
+        engine=engine,
+        _flat_weights_names=list(weights),
+    )
+    hx = (_layers_first(h_0), _layers_first(c_0)) if mode == "LSTM" else _layers_first(h_0)
+    output, state = Call(module, list(weights.values()), input, hx, lengths, resets).run()
+    return _joined(output, *(state if mode == "LSTM" else [state]))
+
+
+def defined(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, resets=None, **weights):
+    output, h, c = reference.recurrence(
+        mode,
+        *map(_layers_first, (input, h_0, c_0)),
+        list(weights.values()),
+        bidirectional="weight_ih_l0_reverse" in weights,
+        lengths=lengths,
+        resets=None if resets is None else resets.T.to(input.device),
+    )
+    return _joined(output.transpose(0, 1), *([h] if c is None else [h, c]))
+
+
+def _layers_first(state):
+    is_whole = (
+        isinstance(state, torch.Tensor) and state.layout == torch.strided and not state.is_nested
+    )
+    return state.transpose(0, 1) if is_whole else state
+
+
+def _joined(output, *states):
+    parts = [output, *(state.transpose(0, 1) for state in states)]
+    width = max(part.shape[2] for part in parts)
+    return torch.cat([F.pad(part, (0, width - part.shape[2])) for part in parts], 1)
