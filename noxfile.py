@@ -39,7 +39,11 @@ def lint(session: nox.Session, package: str) -> None:
     env, fix = Environment(session, "lint"), "--fix" in session.posargs
     shared = package == "utils"
     python = [f"packages/{package}", *(["noxfile.py", "ci", "tests"] if shared else [])]
-    folders = ["packages/utils/include", "tests"] if shared else [f"packages/{package}/csrc"]
+    folders = (
+        ["packages/utils/include", "tests"]
+        if shared
+        else [f"packages/{package}/{part}" for part in ("csrc", "tests")]
+    )
     patterns = ["*.h", "*.cpp", "*.cuh", "*.cu"]
     cpp = [path for folder in folders for p in patterns for path in Path(folder).rglob(p)]
     env.run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *cpp)

@@ -8,13 +8,27 @@ from environment import BUILD, ROOT, Environment
 
 # A user's newer compiler may have new warnings, so only CI makes them errors.
 STRICT = f"GRADOPS_STRICT={'ON' if os.environ.get('CI') else 'OFF'}"
+CUDNN = "==9.24.0.43"
 
 
 def import_name(package: str) -> str:
     return "gradops_utils" if package == "utils" else package.replace("-", "_")
 
 
+def provide_cudnn(env: Environment, package: str) -> None:
+    """Its wheel is large, so only a package that calls it gets it, and only where there is nvcc."""
+    nvcc = shutil.which("nvcc", path=f"{os.environ['PATH']}{os.pathsep}/usr/local/cuda/bin")
+    if (
+        nvcc
+        and os.environ.get("GRADOPS_CUDA") != "off"
+        and (ROOT / "packages" / package / "csrc/cudnn").is_dir()
+    ):
+        major = env.run(nvcc, "--version", quiet=True).split("release ")[1].split(".")[0]
+        env.pip("install", "--no-deps", f"nvidia-cudnn-cu{major}{CUDNN}")
+
+
 def wheel(env: Environment, package: str) -> Path:
+    provide_cudnn(env, package)
     folder = BUILD / "wheels" / package
     shutil.rmtree(folder, ignore_errors=True)
     env.session.log(f"Building {package}; a first build of kernels takes a few minutes")

@@ -3,7 +3,10 @@
 Only one library can serve an op's CPU key in a process, so each choice is a pytest run of its own.
 """
 
+import itertools
+import math
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -27,6 +30,13 @@ def pytest_addoption(parser):
         help="load libraries from LIBRARIES/<import name>/ in place of the installed ones",
     )
     group.addoption("--package", action="append", help="hold only this package to the contract")
+    group.addoption(
+        "--one-in",
+        type=int,
+        default=1,
+        metavar="N",
+        help="on all but the native kernels, run one in N of each test's cases",
+    )
     group.addoption("--huge", action="store_true", help="also fill tensors of over 2**31 elements")
 
 
@@ -68,8 +78,22 @@ def pytest_collection_modifyitems(config, items):
             return False
         return config.option.kernels == "native" or not item.get_closest_marker("once")
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
-    items[:] = filter(is_selected, items)
+    selected = list(filter(is_selected, items))
+    if config.option.kernels != "native":
+        selected = sample(selected, config.option.one_in, seed=config.option.kernels)
+    kept = set(selected)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = selected
+
+
+def sample(items, one_in, seed):
+    """At least one case of each test, and others for each seed. Random shapes are all kept."""
+    draw, kept = random.Random(seed), set()
+    for name, group in itertools.groupby(items, lambda item: item.originalname):
+        cases = list(group)
+        count = len(cases) if name.startswith("test_random") else math.ceil(len(cases) / one_in)
+        kept.update(draw.sample(cases, count))
+    return [item for item in items if item in kept]
 
 
 def pytest_generate_tests(metafunc):

@@ -3,8 +3,6 @@
 The one result is (B, T + states, F): the output, and then each final state, padded with zeros.
 """
 
-from types import SimpleNamespace
-
 import torch
 import torch.nn.functional as F
 
@@ -12,8 +10,14 @@ from cudnn_rnn import reference
 from cudnn_rnn._call import Call
 
 
+class _Settings:
+    def __init__(self, **settings):
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+
 def recurrence(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, resets=None, **weights):
-    module = SimpleNamespace(
+    module = _Settings(
         mode=mode,
         input_size=sizes[0],
         hidden_size=sizes[1],

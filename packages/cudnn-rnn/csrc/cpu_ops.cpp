@@ -46,7 +46,7 @@ void for_each_weight(const Dims& dims, int64_t count, Weights* weights, F&& f) {
 struct Call {
   Call(const Tensor& input, const Tensor& h, const Optional& c, const Optional& lengths,
        const Optional& batch_sizes, const Optional& resets, const Tensor& reserve,
-       const Tensors& weights, const std::string& cell, bool may_keep_nothing = false)
+       const Tensors& weights, const std::string& cell, bool is_forward = false)
       : dims(dims_of(parse_cell(cell), view_of<3>(h, "h").size[0], features_of(input, "input"), h,
                      c)),
         leading(leading_sizes(input, "input")),
@@ -64,12 +64,15 @@ struct Call {
 
     const int64_t bytes = reserve.defined() ? reserve.numel() : 0;
     void* const data = dense_beside(reserve, "reserve", ScalarType::Byte, {bytes}, h);
-    if (bytes == 0 && may_keep_nothing) return;
+    if (bytes == 0 && is_forward) return;
     const int64_t element = size_of(accumulator_of(dims.dtype));
     const int64_t row = dims.directions * RowLayout(dims).width * element;
     check(bytes / row >= schedule.rows() && reinterpret_cast<uintptr_t>(data) % element == 0,
           "reserve must be aligned, and have ", schedule.rows(), " rows of ", row, " bytes");
     layer.reserve = data;
+    if (is_forward)
+      std::fill(static_cast<char*>(data) + schedule.rows() * row, static_cast<char*>(data) + bytes,
+                0);
   }
 
   std::vector<int64_t> output_shape() const {

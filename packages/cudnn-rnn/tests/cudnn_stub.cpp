@@ -64,7 +64,7 @@ struct Network : Dims {
                                   &precision, &math, &in, &hid, &out, &layers, &dropout, &flags),
         "not a network");
     expect(algorithm == CUDNN_RNN_ALGO_STANDARD && biases == CUDNN_RNN_DOUBLE_BIAS &&
-               input == CUDNN_LINEAR_INPUT && !dropout,
+               input == CUDNN_LINEAR_INPUT && dropout,
            "a mode that is not modelled");
     expect(precision == (type == CUDNN_DATA_DOUBLE ? type : CUDNN_DATA_FLOAT),
            "a narrow accumulator");
@@ -136,13 +136,12 @@ struct Batch {
   Batch(const Network& network, cudnnRNNDataDescriptor_t descriptor, int64_t expected_features) {
     cudnnDataType_t type;
     int steps, batch, features;
-    const auto get = [&](int count) {
-      lengths.resize(count);
-      expect(!cudnnGetRNNDataDescriptor(descriptor, &type, &layout, &steps, &batch, &features,
-                                        count, count ? lengths.data() : nullptr, nullptr),
-             "not a batch");
-    };
-    get(0), get(batch);
+    double fill;
+    lengths.resize(1 << 12);
+    expect(!cudnnGetRNNDataDescriptor(descriptor, &type, &layout, &steps, &batch, &features,
+                                      lengths.size(), lengths.data(), &fill),
+           "not a batch, or too large a one");
+    lengths.resize(batch);
     const bool packed = layout == CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED;
     expect(type == network.type && features == expected_features, "data unlike the network");
     expect(packed == !(network.flags & CUDNN_RNN_PADDED_IO_ENABLED), "the padded-IO flag is wrong");
@@ -353,6 +352,11 @@ STUB cudnnCreate(cudnnHandle_t* handle) {
 STUB cudnnSetStream(cudnnHandle_t handle, cudaStream_t) {
   handle->has_stream = true;
   return CUDNN_STATUS_SUCCESS;
+}
+
+STUB cudnnSetDropoutDescriptor(cudnnDropoutDescriptor_t, cudnnHandle_t handle, float probability,
+                               void* states, size_t, unsigned long long) {
+  return handle && probability == 0 && !states ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_BAD_PARAM;
 }
 
 STUB cudnnGetRNNWeightSpaceSize(cudnnHandle_t, cudnnRNNDescriptor_t descriptor, size_t* bytes) {

@@ -97,7 +97,13 @@ OPS = [
         "native",
         {
             "case-stacked": (4, 5, 7, 33, lengths(5, 1, 3, 5)),
-            "long-batch": (66_000, 1, 1, 1),
+            "long-batch": (
+                66_000,
+                1,
+                1,
+                1,
+                {"lengths": (torch.arange(66_000) % 300 == 299).long()},
+            ),
             "huge": (2**14, 2**10, 1, 129),
         },
         num_layers=2,

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call, grad, hessian, vmap
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
@@ -148,8 +147,8 @@ def test_one_compiled_graph_serves_every_length(engine, form, device):
         pytest.skip("cuDNN has no resets")
     ours, _ = twins("projected" if form == "dense" else "gru", engine, device, num_layers=2)
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("inductor" if form == "lengths" else "aot_eager")
-    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=counter)
+    backend = "inductor" if form == "lengths" else "aot_eager"
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=backend)
     for steps in (7, 12, 31):
         x = torch.randn(steps, 3, 4, dtype=torch.float64, device=device)
         lengths, state = torch.tensor([2, steps, 5]), random_state(ours, 3)
@@ -158,10 +157,22 @@ def test_one_compiled_graph_serves_every_length(engine, form, device):
             "lengths": {"lengths": lengths},
             "resets": {"resets": torch.rand(steps, 3) < 0.3},
         }.get(form, {})
-        with torch.compiler.config.patch(force_disable_caches=True):
+        with (
+            torch.compiler.config.patch(force_disable_caches=True),
+            torch._dynamo.config.patch(error_on_recompile=True),
+        ):
             actual, expected = (
                 step(ours, lambda x, s, f=f, options=options: f(x, s, **options), x, state)
                 for f in (compiled, ours)
             )
         torch.testing.assert_close(actual, expected)
-    assert counter.frame_count == 1
+
+
+@each_engine
+def test_compiling_without_fullgraph(engine, device):
+    ours, _ = twins("lstm", engine, device)
+    x = torch.randn(3, 2, 4).to(ours.weight_ih_l0)
+    torch.compiler.reset()
+    torch.testing.assert_close(
+        step(ours, torch.compile(ours, backend="aot_eager"), x), step(ours, ours, x)
+    )

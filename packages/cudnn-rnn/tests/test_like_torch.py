@@ -35,7 +35,7 @@ def test_every_form_of_input(engine, kind, form, is_plain, device):
 @each_engine
 @pytest.mark.parametrize("seed", range(24))
 def test_random_layers(engine, seed, set_threads, device):
-    """Lengths in any order and with zeros, NaN in the padding, resets, and any split of the work."""
+    """Lengths in any order and with zeros, NaN in the padding, resets, and any thread count."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     kind, has_resets = draw.choice(list(KINDS)), engine == "native" and seed % 3 == 0
@@ -97,6 +97,15 @@ def test_inference_goes_a_window_of_steps_at_a_time(kind):
     with torch.no_grad():
         windowed = ours(x, lengths=lengths)
     torch.testing.assert_close(windowed, ours(x, lengths=lengths), rtol=0, atol=0)
+
+
+@pytest.mark.once
+def test_accuracy_of_the_cpus_long_sums():
+    """On CUDA they are ATen's."""
+    ours, theirs = twins("tanh", inputs=1, hidden=1, num_layers=2)
+    x = torch.randn(1, 66_000, 1)
+    theirs.load_state_dict(ours.float().state_dict())
+    assert_normwise(step(ours, ours, x), step(theirs, theirs, x.double()))
 
 
 @pytest.mark.once

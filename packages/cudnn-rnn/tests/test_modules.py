@@ -162,6 +162,7 @@ FLAGS = torch.zeros(3, 2, dtype=torch.bool)
         ),
         (lambda m: cudnn_rnn.GRU(1, 1, engine="fast"), ValueError, "engine must be one of"),
         (lambda m: cudnn_rnn.RNN(1, 1, 1, "gelu"), ValueError, "nonlinearity must be"),
+        (torch.jit.script, TypeError, "TorchScript is not supported"),
         (lambda m: cudnn_rnn.convert([m]), TypeError, "model must be a torch.nn.Module"),
     ],
 )

@@ -153,10 +153,29 @@ def test_misuse():
         backward_data(tape, pack_padded_sequence(torch.ones(3, 2, 5), [3, 2]))
 
 
+@pytest.mark.once
+def test_what_a_tape_could_not_follow_is_refused():
+    module, x = twins("gru")[0], torch.randn(3, 2, 4).double()
+    with (
+        module.register_forward_hook(lambda m, args, result: (2 * result[0], result[1])),
+        pytest.raises(TypeError, match="replaces its output"),
+    ):
+        forward(module, x)
+    output, _, tape = forward(module.requires_grad_(False), x)
+    module.requires_grad_()
+    with pytest.raises(RuntimeError, match="has changed"):
+        backward_data(tape, output)
+    del module.weight_hh_l0
+    module.weight_hh_l0 = torch.ones(5, 15).double().requires_grad_().T
+    with pytest.raises(ValueError, match="not among the module's Parameters"):
+        forward(module, x)
+
+
 CHANGES = {
     "weight_ih_l0": lambda m, x, y: torch.optim.SGD(m.parameters(), 0.1).step(),
     "weight_hh_l0": lambda m, x, y: setattr(m, "weight_hh_l0", nn.Parameter(m.weight_hh_l0 + 1)),
     "bias_ih_l0": lambda m, x, y: setattr(m.bias_ih_l0, "data", m.bias_ih_l0 + 1),
+    "bias_hh_l0": lambda m, x, y: torch.optim.Adam([m.bias_hh_l0], fused=True).step(),
     "the input": lambda m, x, y: x.add_(1),
     "the output": lambda m, x, y: y.add_(1),
 }

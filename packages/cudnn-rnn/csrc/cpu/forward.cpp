@@ -132,6 +132,9 @@ class Forward {
       if (layer_.reserve && layer_.cell == Cell::kLstm) {
         std::copy_n(memory + units.begin, units.padded, kept + layout_.memory + units.begin);
       }
+      if (layer_.reserve && layer_.projects()) {  // So that equal calls give equal reserves.
+        std::fill_n(kept + layout_.grad_output + outputs.begin, outputs.padded, 0);
+      }
       advance_(kept + units.begin, layout_.pitch, width_, shares + recurrent_rows_[seat - first].c,
                units.padded, memory + units.begin, output + units.begin);
       pass_on(member, rank, step, memory, units, final_.c);

@@ -1,10 +1,8 @@
-// cuDNN's descriptions of a stack of layers and of its tensors. Making them needs no GPU.
+// cuDNN's descriptions of a stack of layers and of its tensors.
 #pragma once
 
 #include <cudnn.h>
 
-#include <array>
-#include <memory>
 #include <stdexcept>
 #include <string>
 
@@ -15,8 +13,10 @@ namespace gradops::rnn::cudnn {
 
 inline void check_status(cudnnStatus_t status, const char* call) {
   if (status == CUDNN_STATUS_SUCCESS) return;
-  throw std::runtime_error(std::string(call) + " failed: " + cudnnGetErrorString(status) +
-                           ". engine=\"native\" does without cuDNN.");
+  char reason[256] = "";
+  cudnnGetLastErrorString(reason, sizeof reason);
+  throw std::runtime_error(std::string(call) + " failed: " + cudnnGetErrorString(status) + " (" +
+                           reason + "). engine=\"native\" does without cuDNN.");
 }
 
 #define GRADOPS_CUDNN(call, ...) ::gradops::rnn::cudnn::check_status(call(__VA_ARGS__), #call)
@@ -38,6 +38,8 @@ using TensorDescriptor =
     Owned<cudnnTensorDescriptor_t, cudnnCreateTensorDescriptor, cudnnDestroyTensorDescriptor>;
 using DataDescriptor =
     Owned<cudnnRNNDataDescriptor_t, cudnnCreateRNNDataDescriptor, cudnnDestroyRNNDataDescriptor>;
+using DropoutDescriptor =
+    Owned<cudnnDropoutDescriptor_t, cudnnCreateDropoutDescriptor, cudnnDestroyDropoutDescriptor>;
 using NetworkDescriptor =
     Owned<cudnnRNNDescriptor_t, cudnnCreateRNNDescriptor, cudnnDestroyRNNDescriptor>;
 
@@ -62,17 +64,20 @@ inline cudnnMathType_t math_type(DType dtype, bool allows_tf32) {
 
 // The sizes must fit an int. Sequences are packed, or else all of one length.
 struct Descriptors {
-  Descriptors(const Dims& dims, int64_t layers, const Schedule& schedule, bool allows_tf32) {
+  Descriptors(cudnnHandle_t handle, const Dims& dims, int64_t layers, const Schedule& schedule,
+              bool allows_tf32) {
     const cudnnDataType_t type = data_type(dims.dtype);
     const bool packed = schedule.is_packed();
+    // Dropout is never cuDNN's, which hides its masks and ignores torch's seed.
+    GRADOPS_CUDNN(cudnnSetDropoutDescriptor, no_dropout, handle, 0, nullptr, 0, 0);
     // A layer without biases gets zeros. Without a projection its size is the hidden one, though
-    // the header says 0. Dropout is never cuDNN's, which hides its masks and ignores torch's seed.
+    // the header says 0.
     GRADOPS_CUDNN(
         cudnnSetRNNDescriptor_v8, network, CUDNN_RNN_ALGO_STANDARD, cell_mode(dims.cell),
         CUDNN_RNN_DOUBLE_BIAS, dims.directions == 2 ? CUDNN_BIDIRECTIONAL : CUDNN_UNIDIRECTIONAL,
         CUDNN_LINEAR_INPUT, type, data_type(accumulator_of(dims.dtype)),
-        math_type(dims.dtype, allows_tf32), dims.inputs, dims.hidden, dims.outputs, layers, nullptr,
-        packed ? CUDNN_RNN_PADDED_IO_DISABLED : CUDNN_RNN_PADDED_IO_ENABLED);
+        math_type(dims.dtype, allows_tf32), dims.inputs, dims.hidden, dims.outputs, layers,
+        no_dropout, packed ? CUDNN_RNN_PADDED_IO_DISABLED : CUDNN_RNN_PADDED_IO_ENABLED);
 
     const int batch = schedule.batch();
     std::vector<int> lengths(batch);
@@ -94,6 +99,7 @@ struct Descriptors {
     describe_state(c, dims.hidden);
   }
 
+  DropoutDescriptor no_dropout;
   NetworkDescriptor network;
   DataDescriptor input, output;
   TensorDescriptor h, c;

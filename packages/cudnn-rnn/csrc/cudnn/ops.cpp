@@ -24,8 +24,8 @@ class Session {
         hx(data(h, "h", h.sizes())),
         cx(c ? data(*c, "c", c->sizes()) : nullptr),
         device_(input),
-        descriptors(dims, layers, checked_schedule(h.size(1), batch_sizes), allows_tf32),
-        handle(Handles::on(input.get_device_index(), device_.stream())) {
+        handle(Handles::on(input.get_device_index(), device_.stream())),
+        descriptors(handle, dims, layers, checked_schedule(h.size(1), batch_sizes), allows_tf32) {
     GRADOPS_CUDNN(cudnnGetRNNWeightSpaceSize, handle, descriptors.network, &weight_bytes);
   }
 
@@ -74,8 +74,8 @@ class Session {
   const OnDevice device_;
 
  public:
-  const Descriptors descriptors;
   const cudnnHandle_t handle;
+  const Descriptors descriptors;
   size_t weight_bytes = 0;
 };
 

@@ -13,6 +13,7 @@ from gradops_utils.arguments import alike, autocast, check_dense, check_same_dev
 from . import _ops, _portable
 from ._checks import check_shape, weight_shapes
 from ._dispatch import join_layers
+from ._packing import to_device
 from ._routing import settle
 from ._stack import Stack, Values
 
@@ -179,10 +180,9 @@ class Call:
     def _take_lengths(self, lengths: Any, data: Tensor) -> Tensor | None:
         if lengths is None:
             return None
-        if isinstance(lengths, (list, tuple, int)):
-            lengths = torch.tensor(
-                lengths, device="cpu", dtype=None if lengths != [] else torch.int64
-            )
+        if not isinstance(lengths, Tensor):
+            lengths = torch.as_tensor(lengths, device="cpu")
+            lengths = lengths if lengths.numel() else lengths.long()
         check_dense(lengths, "lengths")
         if lengths.dtype not in _INTEGERS:
             raise TypeError(f"lengths must be integers, but is {lengths.dtype}")
@@ -205,7 +205,7 @@ class Call:
             else (steps, batch)
         )
         check_shape(resets, "resets", shape)
-        return self._time_first(resets).to(data.device, non_blocking=not data.is_cpu)
+        return to_device(self._time_first(resets), data)
 
 
 def _check_input(module: Any, input: Any, is_packed: bool) -> None:

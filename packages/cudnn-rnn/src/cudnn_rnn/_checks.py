@@ -43,8 +43,8 @@ def check_stack(stack: Stack) -> None:
         raise ValueError("h must hold whole layers, and c must be given for an LSTM alone")
     if c is not None:
         check_tensor(c, "c", ("layers * directions", "B", "F"))
-        _check_like(c, "c", (*h.shape[:2], max(stack.hidden, stack.outputs)), input)
-    _check_like(
+        check_like(c, "c", (*h.shape[:2], max(stack.hidden, stack.outputs)), input)
+    check_like(
         h,
         "h",
         (h.shape[0], input.shape[1] if input.dim() == 3 else stack.batch, stack.outputs),
@@ -56,7 +56,7 @@ def check_stack(stack: Stack) -> None:
     if len(shapes) != len(stack.weights):
         raise ValueError(f"there must be {len(shapes)} weights, but there are {len(stack.weights)}")
     for weight, shape in zip(stack.weights, shapes, strict=True):
-        _check_like(weight, "a weight", shape, input)
+        check_like(weight, "a weight", shape, input)
     check_steps(stack)
 
 
@@ -85,6 +85,10 @@ def check_steps(stack: Stack) -> None:
         _check_kind(lengths, "lengths", torch.int64, (batch,))
         if not lengths.is_cpu:
             check_same_device(lengths, "lengths", stack.input, "input")
+        elif stack.input.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ValueError(
+                "lengths must be on the GPU for a CUDA graph, which could not reread them"
+            )
         elif wrong := [n for n in lengths.tolist() if not 0 <= n <= stack.steps]:
             raise ValueError(f"lengths must be from 0 to {stack.steps}, but one is {wrong[0]}")
     if resets is not None:
@@ -95,19 +99,19 @@ def check_steps(stack: Stack) -> None:
 
 
 def check_gradients(stack: Stack, grads: Values, needs: Sequence[bool], sets: int | None) -> None:
-    _check_like(grads.sequences, "grad_output", stack.output_shape, stack.input)
-    _check_like(grads.h, "grad_h", stack.h.shape, stack.input)
+    check_like(grads.sequences, "grad_output", stack.output_shape, stack.input)
+    check_like(grads.h, "grad_h", stack.h.shape, stack.input)
     if (grads.c is None) != (stack.c is None):
         raise ValueError("grad_c must be given along with c")
     if stack.c is not None:
-        _check_like(grads.c, "grad_c", stack.c.shape, stack.input)
+        check_like(grads.c, "grad_c", stack.c.shape, stack.input)
     if len(needs) != 1 + len(stack.weights):
         raise ValueError("needs must have a flag for the input, and one for each weight")
     if sets is not None and sets != stack.batch and (sets < 1 or stack.batch % sets):
         raise ValueError(f"sets must divide the batch of {stack.batch}, but is {sets}")
 
 
-def _check_like(tensor: Any, name: str, shape: Sequence[int], input: Tensor) -> None:
+def check_like(tensor: Any, name: str, shape: Sequence[int], input: Tensor) -> None:
     check_same_device(tensor, name, input, "input")
     _check_kind(tensor, name, input.dtype, shape)
 

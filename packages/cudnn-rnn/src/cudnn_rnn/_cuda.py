@@ -79,7 +79,8 @@ def _carve(stack: Stack, reserve: Tensor) -> _Reserve:
 
 def forward(stack: Stack, keeps: bool, trims: bool) -> tuple[Values, Tensor]:
     input, weights = stack.input, stack.grouped()
-    reserve = input.new_empty(reserve_bytes(stack, trims) if keeps else 0, dtype=torch.uint8)
+    # Zeros, so that equal calls give equal reserves.
+    reserve = input.new_zeros(reserve_bytes(stack, trims) if keeps else 0, dtype=torch.uint8)
     first: Any = _parts(stack)[0]
     kept = (
         _carve(stack, reserve) if keeps else _Reserve(input.new_empty(first[0]), None, None, None)
@@ -130,7 +131,8 @@ def _backward_weight(
     pad = Packing(stack).pad if sets is not None else lambda sequences: sequences
 
     def outer(left: Tensor, right: Tensor | None) -> Tensor:
-        return outer_sum(pad(left), None if right is None else pad(right.to(left.dtype)), sets)
+        right = None if right is None else right.to(left.dtype)
+        return outer_sum(pad(left), None if right is None else pad(right), sets)
 
     grads = []
     for index, wanted in enumerate(group_weights(needs, stack.directions)):

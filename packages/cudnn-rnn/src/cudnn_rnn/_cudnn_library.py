@@ -1,7 +1,7 @@
 """Loads the binding to cuDNN, on top of the cuDNN that torch uses."""
 
 import ctypes
-from typing import Any
+import os
 
 import torch
 
@@ -15,28 +15,27 @@ class RnnBuildInfo(BuildInfo):
     cudnn_problem: str | None
 
 
-def _load() -> tuple[str | None, OSError | None]:
-    """Why there is no binding, if there is none, and the error if it is broken."""
-    path, version = extension.folder / "libcudnn_binding.so", None
+def _load() -> tuple[int, str | None, OSError | None]:
+    """cuDNN's version. Or why there is no binding, and the error if it is broken."""
+    path = extension.folder / "libcudnn_binding.so"
     if problem := extension.build_info()["cuda_problem"]:
-        return problem, None
+        return 0, problem, None
     if not path.is_file():
-        return "it was built without cudnn.h. Install NVIDIA's cuDNN wheel, and reinstall it", None
+        return 0, "it was built without cudnn.h. Install NVIDIA's cuDNN wheel, and reinstall", None
     try:
-        cudnn: Any = torch.backends.cudnn
-        version = cudnn.version() if cudnn.is_available() else None
-        if version is None or version // 10_000 != 9:
-            return f"it needs cuDNN 9, and this torch has {version or 'none'}", None
-        # By its name alone, that is the one that torch has loaded. The binding links to none.
-        ctypes.CDLL("libcudnn.so.9", ctypes.RTLD_GLOBAL)
+        # The one that torch has loaded. The binding links to none, and takes its symbols from here.
+        cudnn = ctypes.CDLL("libcudnn.so.9", ctypes.RTLD_GLOBAL | os.RTLD_NOLOAD)
+    except OSError:
+        return 0, "this torch does not use cuDNN 9", None
+    try:
         torch.ops.load_library(str(path))
-    except (OSError, RuntimeError) as error:
-        return f"its cuDNN binding failed to load: {root_cause(error)}", OSError(error)
-    return None, None
+    except OSError as error:
+        return 0, f"its cuDNN binding failed to load: {root_cause(error)}", error
+    # Asking torch would initialise CUDA, which an import must not.
+    return cudnn.cudnnGetVersion(), None, None
 
 
-PROBLEM, ERROR = _load()
-VERSION: int = 0 if PROBLEM else torch.backends.cudnn.version()
+VERSION, PROBLEM, ERROR = _load()
 
 
 def build_info() -> RnnBuildInfo:

@@ -12,7 +12,8 @@ def define_inner(schema: str) -> Callable[..., Any]:
     """An op of one engine, which `_routing.py` calls only where that has kernels."""
 
     def refuse(*args: Any) -> NoReturn:
-        raise RuntimeError(f"{schema.partition('(')[0]} has no kernel for these tensors")
+        # Dynamo takes this error for a reason to run the op eagerly.
+        raise NotImplementedError(f"{schema.partition('(')[0]} has no kernel for these tensors")
 
     members = {"schema": schema, "has_kernels": False, "fake": refuse, "reference": refuse}
     return extension.define(type("Inner", (InnerOperator,), members))

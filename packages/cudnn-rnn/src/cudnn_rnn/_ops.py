@@ -15,7 +15,7 @@ from gradops_utils import _torch_internals as internals
 from gradops_utils.arguments import without_autocast
 
 from . import _batching, _dispatch, _portable
-from ._checks import check_gradients, check_stack
+from ._checks import check_gradients, check_like, check_stack
 from ._dual import dual
 from ._extension import extension as _extension
 from ._routing import resolve
@@ -29,15 +29,19 @@ _BEFORE_STACK = 5  # The backward op's tensors: three gradients, the reserve and
 
 
 def recur(stack: Stack, engine: str) -> Values:
-    trims = not internals.is_transformed()
-    output, h, c, _ = _recurrence(*stack, engine, _batching.needs_reserve(stack), trims)
+    is_private = not (internals.is_transformed() or internals.is_observed())
+    output, h, c, _ = _recurrence(*stack, engine, _batching.needs_reserve(stack), is_private)
     return Values(output, h, None if stack.c is None else c)
 
 
 class Recurrence(Operator):
-    """The output, the final h and c, and an opaque reserve. A missing one has no elements."""
+    """The output, the final h and c, and an opaque reserve. A missing one has no elements.
 
-    schema = f"recurrence({_STACK}, bool keeps, bool trims) -> (Tensor, Tensor, Tensor, Tensor)"
+    A `private` reserve is seen by autograd alone. So its size may depend on the lengths, and the
+    last backward pass may overwrite it.
+    """
+
+    schema = f"recurrence({_STACK}, bool keeps, bool private) -> (Tensor, Tensor, Tensor, Tensor)"
     has_kernels = False  # `_dispatch` finds them.
     parameters = (WEIGHTS,)
     on_host = LENGTHS, BATCH_SIZES
@@ -52,8 +56,8 @@ class Recurrence(Operator):
 
     @staticmethod
     def fake(*args: Any) -> tuple[Tensor, ...]:
-        stack, (engine, keeps, trims) = Stack._make(args[:9]), args[9:]
-        size = _dispatch.reserve_bytes(stack, engine, trims) if keeps else 0
+        stack, (engine, keeps, is_private) = Stack._make(args[:9]), args[9:]
+        size = _dispatch.reserve_bytes(stack, engine, is_private) if keeps else 0
         size = torch.library.get_ctx().new_dynamic_size() if size is None else size
         shapes = stack.output_shape, stack.h.shape, (0,) if stack.c is None else stack.c.shape
         return *map(stack.h.new_empty, shapes), stack.h.new_empty(size, dtype=torch.uint8)
@@ -74,7 +78,7 @@ class Recurrence(Operator):
         reserve = None if ctx.is_spent else reserve
         if any(grad is not None and internals.is_legacy_batched(grad) for grad in given):
             results = _portable_gradients(stack, given, wanted, None)
-        elif reserve is not None and ctx.is_ordinary and _may_spend(reserve):
+        elif reserve is not None and ctx.options[-1] and ctx.is_ordinary and _may_spend(reserve):
             # Should this pass fail and be tried again, the next one must not trust the reserve.
             ctx.is_spent = True
             results = _gradients(stack, ctx.engine, Kept(reserve, output), given, wanted, None)
@@ -119,6 +123,8 @@ class RecurrenceBackward(Operator):
         check_gradients(stack, grads, needs, sets)
         if reserve is not None and (reserve.dtype, reserve.dim()) != (torch.uint8, 1):
             raise TypeError("reserve must be the one that the forward pass gave")
+        if output is not None:
+            check_like(output, "output", stack.output_shape, stack.input)
         if sets is not None:
             engine, reserve = "native", reserve if engine == "native" else None
         has_all = reserve is not None and (

@@ -15,7 +15,7 @@ class Packing:
         self.lengths = stack.lengths
         self._is_packed, self._rows = stack.batch_sizes is not None, stack.input.shape[0]
         if self._is_packed:
-            sizes = stack.batch_sizes.to(stack.input.device, non_blocking=True).unsqueeze(1)
+            sizes = to_device(stack.batch_sizes, stack.input).unsqueeze(1)
             ranks = torch.arange(stack.batch, device=stack.input.device)
             self._live = ranks < sizes
             self._sources = (sizes.cumsum(0) - sizes + ranks) * self._live
@@ -48,4 +48,9 @@ def _by_set(sequences: Any, sets: int | None) -> Any:
 
 
 def to_device(indices: Tensor | None, like: Tensor) -> Any:
-    return None if indices is None else indices.to(like.device, non_blocking=True).contiguous()
+    """Without waiting for the copy, so from memory that its owner cannot change meanwhile."""
+    if indices is None or indices.device == like.device:
+        return indices
+    if indices.is_cpu and like.is_cuda:
+        indices = indices.clone()
+    return indices.to(like.device, non_blocking=indices.is_cpu)

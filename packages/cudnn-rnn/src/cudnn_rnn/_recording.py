@@ -1,6 +1,5 @@
 """A call that was run outside autograd, with all that its two backward passes need."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from . import _dispatch
 from ._call import Call
 from ._checks import check_steps
 from ._dispatch import Segment
+from ._parameters import Parameters
 from ._stack import Kept, Stack, Values, WeightPass
 
 
 class Recording:
     def __init__(self, module: nn.Module, call: Call) -> None:
-        self.call, self._module = call, module
+        self.call, self.parameters = call, Parameters(module, call.weights)
         self._segments: list[Segment] = []
         self._weight_pass: WeightPass | None = None
         self._mask: Tensor | None = None
@@ -37,8 +37,6 @@ class Recording:
         self._watched = [
             (n, t, version_of(t)) for n, t in zip(names, tensors, strict=True) if t is not None
         ]
-        self._parameters = dict(self._module.named_parameters())
-        self._marks = _marks(self._parameters)
         return results
 
     def _recur(self, stack: Stack, keeps: bool) -> Values:
@@ -80,58 +78,13 @@ class Recording:
         return [self.call.unsorted(g, 0) if per_sample and g is not None else g for g in grads]
 
     def by_parameter(self, grads: list[Any], per_sample: bool) -> dict[str, Tensor]:
-        """From the weights' gradients to the Parameters', through any ties and parametrizations."""
-        trained = {name: p for name, p in self._parameters.items() if p.requires_grad}
-        names = {parameter: name for name, parameter in trained.items()}
-        pairs = [pair for pair in zip(self.call.weights, grads, strict=True) if pair[1] is not None]
-        terms = [(names[weight], grad) for weight, grad in pairs if weight in names]
-        if derived := [pair for pair in pairs if pair[0] not in names]:
-            terms += _pull_back(derived, trained, per_sample)
-
-        totals: dict[str, Tensor] = {}
-        for name, grad in terms:
-            totals[name] = totals[name] + grad if name in totals else grad
-        leading = (self.call.stack.batch,) if per_sample else ()
-        return {
-            name: totals[name]
-            if name in totals
-            else parameter.new_zeros(*leading, *parameter.shape)
-            for name, parameter in trained.items()
-        }
+        return self.parameters.gradients(grads, self.call.stack.batch if per_sample else None)
 
     def _check_unchanged(self) -> None:
-        marks = _marks(dict(self._module.named_parameters()))
-        changed = [name for name in marks | self._marks if marks.get(name) != self._marks.get(name)]
-        changed += [
-            name for name, tensor, version in self._watched if version_of(tensor) != version
-        ]
+        changed = self.parameters.changed()
+        changed += [name for name, t, version in self._watched if version_of(t) != version]
         if changed:
             raise RuntimeError(
                 f"{changed[0]} has changed since the tape's forward pass. Run both backward passes "
                 "before changing it."
             )
-
-
-def _marks(parameters: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    return {name: (id(p), p.data_ptr(), version_of(p)) for name, p in parameters.items()}
-
-
-def _pull_back(
-    pairs: list[tuple[Tensor, Tensor]], parameters: Mapping[str, Tensor], per_sample: bool
-) -> list[tuple[str, Tensor]]:
-    weights, grads = zip(*pairs, strict=True)
-
-    def pull(grads: Any) -> tuple[Any, ...]:
-        return torch.autograd.grad(
-            weights, list(parameters.values()), grads, True, allow_unused=True
-        )
-
-    if not per_sample:
-        results = list(pull(grads))
-    elif samples := [pull(sample) for sample in zip(*grads, strict=True)]:
-        results = [
-            None if each[0] is None else torch.stack(each) for each in zip(*samples, strict=True)
-        ]
-    else:
-        return []
-    return [pair for pair in zip(parameters, results, strict=True) if pair[1] is not None]

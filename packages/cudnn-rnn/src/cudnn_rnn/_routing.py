@@ -56,13 +56,20 @@ def why_not_cudnn(stack: Stack) -> str | None:
         or stack.layers * stack.batch * widest >= 2**31
     ):
         return "cuDNN counts elements in 32 bits"
-    if input.dtype == torch.bfloat16 and input.is_cuda and not _takes_bfloat16(input.device):
-        return "bfloat16 needs cuDNN 9.13 and compute capability 8.0"
+    if input.is_cuda and (reason := _why_not_this_gpu(input)):
+        return reason
     return None if input.is_floating_point() else f"input is {input.dtype}"
 
 
-def _takes_bfloat16(device: torch.device) -> bool:
-    return _cudnn_library.VERSION >= 91_300 and torch.cuda.get_device_capability(device)[0] >= 8
+def _why_not_this_gpu(input: torch.Tensor) -> str | None:
+    if not torch.cuda.is_available():  # Then it is a fake tensor.
+        return None
+    capability, version = torch.cuda.get_device_capability(input.device), _cudnn_library.VERSION
+    if capability < (7, 5) and version >= 91_100:
+        return "from 9.11 on, cuDNN needs compute capability 7.5"
+    if input.dtype == torch.bfloat16 and (capability < (8, 0) or version < 91_300):
+        return "bfloat16 needs cuDNN 9.13 and compute capability 8.0"
+    return None
 
 
 def engine_for(engine: str, stack: Stack) -> Any:

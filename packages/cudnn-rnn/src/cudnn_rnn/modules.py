@@ -4,7 +4,7 @@ They are `torch.nn.RNNBase`s, but no `torch.nn.LSTM` and so on, because Dynamo r
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,9 @@ class Recurrent(nn.RNNBase):
 
     def flatten_parameters(self) -> None:
         """Does nothing: no engine needs the weights in one buffer."""
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError("TorchScript is not supported: load the state_dict into torch's own module")
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.engine == "auto" else f", engine={self.engine!r}")

@@ -46,21 +46,34 @@ def register() -> None:
             m for m in hooks.iterate_submodules(hooks._module) if type(m) not in hooks.GRAD_SAMPLERS
         ]
         covered = {inner for layer in unknown for inner in layer.modules()}
-        for module in hooks._module.modules():
-            if isinstance(module, Recurrent) and module not in covered:
-                module._sampler = _Sampler(hooks, module, options.get("loss_reduction", "mean"))
-                hooks.autograd_grad_sample_hooks.append(module._sampler)
+        ours = [m for m in hooks._module.modules() if isinstance(m, Recurrent)]
+        hooked = {p for m in hooks.iterate_submodules(hooks._module) for p in m.parameters(False)}
+        if _is_ghost(hooks) and any(p in hooked for m in ours for p in m.parameters()):
+            raise NotImplementedError(
+                "ghost clipping cannot tie a recurrent weight to another layer"
+            )
+        for module in ours:
+            reduction = options.get("loss_reduction", "mean")
+            module._sampler = _Sampler(hooks, module, reduction, is_replayed=module in covered)
+            hooks.autograd_grad_sample_hooks.append(module._sampler)
 
     GradSampleHooks.iterate_submodules, GradSampleHooks.add_hooks = iterate_submodules, add_hooks
+
+
+def _is_ghost(hooks: Any) -> bool:
+    return hasattr(hooks, "NORM_SAMPLERS")
 
 
 class _Sampler:
     """Does for one module what Opacus's two hooks do, and is removed like them."""
 
-    def __init__(self, hooks: Any, module: Recurrent, loss_reduction: str) -> None:
+    def __init__(
+        self, hooks: Any, module: Recurrent, loss_reduction: str, is_replayed: bool
+    ) -> None:
         if loss_reduction not in ("mean", "sum"):
             raise ValueError(f"loss_reduction must be 'mean' or 'sum', but is {loss_reduction!r}")
         self.hooks, self.module, self._is_mean = hooks, module, loss_reduction == "mean"
+        self._is_replayed = is_replayed
 
     def remove(self) -> None:
         self.module._sampler = None
@@ -71,7 +84,21 @@ class _Sampler:
             trained and module.training and torch.is_grad_enabled() and self.hooks.hooks_enabled
         ):
             return call.run()
-        results = _Sampled.apply(self, Recording(module, call), *call.stack[:3], *call.weights)
+        if self._is_replayed:
+            if call.dropout or any(each is not None for each in call.stack[3:6]):
+                raise NotImplementedError(
+                    "Opacus replays a module that has Parameters of its own, and would lose this "
+                    "one's lengths, resets, packing or dropout. Move those Parameters into a "
+                    "layer, such as a learned initial state into an nn.Embedding."
+                )
+            return call.run()
+        recording = Recording(module, call)
+        if recording.parameters.unused:
+            raise NotImplementedError(
+                f"{recording.parameters.unused[0]} is not a weight of the recurrence, and would "
+                "get no per-sample gradient. Move it out of the recurrent module."
+            )
+        results = _Sampled.apply(self, recording, *call.stack[:3], *call.weights)
         for parameter in trained:
             parameter._forward_counter += 1  # type: ignore[attr-defined]
         return call.give(Values(*results))
@@ -94,8 +121,8 @@ class _Sampler:
 
     def _finish(self, parameter: Any) -> None:
         samples = parameter.grad_sample
-        if hasattr(self.hooks, "NORM_SAMPLERS"):
-            # In the ghost mode. A norm rounded down to 16 bits would clip too little.
+        if _is_ghost(self.hooks):
+            # A norm rounded down to 16 bits would clip too little.
             rows, wide = samples.flatten(1), accumulator_dtype(samples)
             parameter._norm_sample, parameter.grad_sample = rows.norm(dim=1, dtype=wide), None
         elif isinstance(samples, list) and not self.hooks.grad_accumulation_allowed:

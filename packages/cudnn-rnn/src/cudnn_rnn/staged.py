@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradops_utils._torch_internals import run_forward_pre_hooks
+from gradops_utils._torch_internals import run_forward_hooks
 from gradops_utils.conversion import has_own
 
 from ._call import Call, Sequences, State
@@ -38,11 +38,13 @@ def forward(
             f"module must be an LSTM, GRU or RNN of cudnn_rnn, but is a {type(module).__module__}."
             f"{type(module).__name__}. cudnn_rnn.convert makes one of torch's into one."
         )
-    if has_own(module, Recurrent, "forward") or run_forward_pre_hooks(module, input):
+    if has_own(module, Recurrent, "forward") or run_forward_hooks(module, (input,)):
         raise TypeError("module has its own forward, or a hook that replaces its input")
     keeps = torch.is_grad_enabled()
     recording = Recording(module, Call(module, module._flat_weights, input, hx, lengths, resets))
     output, state = recording.call.give(recording.forward(keeps))
+    if run_forward_hooks(module, (input,), (output, state)):
+        raise TypeError("module has a hook that replaces its output, which the tape cannot follow")
     return output, state, Tape(recording if keeps else None)
 
 

@@ -84,8 +84,12 @@ def is_last_backward_pass() -> bool:
 
 
 def is_observed() -> bool:
-    """Whether a dispatch mode is looking at ops, or standing in for them."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    """Whether a dispatch mode or Dynamo is looking at ops, or standing in for them."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    )
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -128,14 +132,17 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-def run_forward_pre_hooks(module: torch.nn.Module, *args: Any) -> bool:
-    """Such as that of `weight_norm`, which sets a weight. Returns whether any gave arguments."""
-    with_keywords = module._forward_pre_hooks_with_kwargs
-    results = [
-        hook(module, args, {}) if key in with_keywords else hook(module, args)
-        for key, hook in list(module._forward_pre_hooks.items())
+def run_forward_hooks(module: torch.nn.Module, args: Any, *result: Any) -> bool:
+    """Those after the forward pass, or with no `result` those before. Whether any gave a value."""
+    hooks = module._forward_hooks if result else module._forward_pre_hooks
+    with_keywords = (
+        module._forward_hooks_with_kwargs if result else module._forward_pre_hooks_with_kwargs
+    )
+    values = [
+        hook(module, args, *[{}] * (key in with_keywords), *result)
+        for key, hook in list(hooks.items())
     ]
-    return any(result is not None for result in results)
+    return any(value is not None for value in values)
 
 
 def has_global_hooks() -> bool:

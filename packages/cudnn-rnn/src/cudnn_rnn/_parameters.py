@@ -1,0 +1,106 @@
+"""From a call's weights back to its module's Parameters, and whether those have changed."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from gradops_utils._torch_internals import version_of
+
+
+class Parameters:
+    """As they were at a forward pass. `weights` may be tied, or be results of parametrizations."""
+
+    def __init__(self, module: nn.Module, weights: Sequence[Tensor]) -> None:
+        self._module, self._weights = module, weights
+        self._all = dict(module.named_parameters())
+        self._names = {parameter: name for name, parameter in self._all.items()}
+        self._marks, self._stepped = _marks(module), list[str]()
+        sources = {leaf for weight in weights for leaf in _leaves(weight)}
+        if not sources <= self._names.keys():
+            raise ValueError(
+                "a weight comes from a trainable tensor that is not among the module's Parameters, "
+                "and whose gradient would be lost"
+            )
+        self._trained = {name: p for name, p in self._all.items() if p.requires_grad}
+        self.unused = [name for name, p in self._trained.items() if p not in sources]
+        _watched().add(self)
+
+    def changed(self) -> list[str]:
+        marks = _marks(self._module)
+        return self._stepped + [
+            k for k in marks | self._marks if marks.get(k) != self._marks.get(k)
+        ]
+
+    def note_step(self, stepped: Sequence[Tensor]) -> None:
+        self._stepped += [self._names[p] for p in stepped if p in self._names]
+
+    def gradients(self, grads: Sequence[Any], samples: int | None) -> dict[str, Tensor]:
+        """By name, from those of the weights. With `samples`, all have that leading size."""
+        pairs = [pair for pair in zip(self._weights, grads, strict=True) if pair[1] is not None]
+        terms = [(self._names[weight], grad) for weight, grad in pairs if weight in self._names]
+        derived = [pair for pair in pairs if pair[0] not in self._names]
+        if derived and samples != 0:
+            terms += self._pull_back(*zip(*derived, strict=True), is_batched=samples is not None)
+
+        totals: dict[str, Tensor] = {}
+        for name, grad in terms:
+            totals[name] = totals[name] + grad if name in totals else grad
+        leading = () if samples is None else (samples,)
+        return {
+            name: totals[name] if name in totals else p.new_zeros(*leading, *p.shape)
+            for name, p in self._trained.items()
+        }
+
+    def _pull_back(self, weights: Any, grads: Any, *, is_batched: bool) -> list[tuple[str, Tensor]]:
+        def pull(grads: Any) -> Sequence[Any]:
+            trained = list(self._trained.values())
+            return torch.autograd.grad(weights, trained, grads, True, allow_unused=True)
+
+        if is_batched:
+            columns = zip(*map(pull, zip(*grads, strict=True)), strict=True)
+            results: Sequence[Any] = [
+                None if each[0] is None else torch.stack(each) for each in columns
+            ]
+        else:
+            results = pull(grads)
+        return [pair for pair in zip(self._trained, results, strict=True) if pair[1] is not None]
+
+
+def _marks(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {
+        name: (id(p), p.data_ptr(), version_of(p), p.requires_grad)
+        for name, p in module.named_parameters()
+    }
+
+
+def _leaves(weight: Tensor) -> list[Tensor]:
+    """The trainable ones that it was computed from."""
+    if weight.grad_fn is None:
+        return [weight] if weight.requires_grad else []
+    nodes: list[Any] = [weight.grad_fn]
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+@cache
+def _watched() -> WeakSet[Parameters]:
+    """A fused optimiser leaves version counters alone, so its steps are watched for."""
+    watched = WeakSet[Parameters]()
+
+    def after_step(optimiser: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling() or not watched:
+            return
+        stepped = [
+            p for group in optimiser.param_groups for p in group["params"] if p.grad is not None
+        ]
+        for each in list(watched):
+            each.note_step(stepped)
+
+    register_optimizer_step_post_hook(after_step)
+    return watched
