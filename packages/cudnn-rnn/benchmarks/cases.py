@@ -56,6 +56,7 @@ class Network:
             flops=3 * 2 * products * torch.Size(leading).numel(),
             is_whole_step=True,
             dtype=self.dtype,
+            tolerance=64,  # oneDNN adds a bias's gradient in one long run.
         )
 
     def step(self, library: Any, forward: Forward) -> Callable[[Tensor, Tensor], Sequence[Tensor]]:

@@ -136,9 +136,8 @@ def _backward_weight(
 
     grads = []
     for index, wanted in enumerate(group_weights(needs, stack.directions)):
-        slots, entering, memory, projected = (
-            part if part is None else part[index] for part in reserve
-        )
+        parts: Any = [part if part is None else part[index] for part in reserve]
+        slots, entering, memory, projected = parts
         of_input = of_state = slots[..., :rows]
         if stack.cell == "GRU" and (wanted.recurrent or wanted.recurrent_bias):
             of_state = torch.cat([slots[..., : 2 * hidden], slots[..., rows:]], -1)

@@ -49,7 +49,7 @@ class FlatLayout:
 
     def flatten(self, weights: Sequence[Tensor]) -> Tensor:
         """In one kernel, and a second if there are gaps."""
-        pieces, filled = [], 0
+        pieces, filled = list[Any](), 0
         for part in sorted(self._parts):
             pieces += [part.offset - filled, weights[part.weight][part.first_row :][: part.rows]]
             filled = self._end(part)

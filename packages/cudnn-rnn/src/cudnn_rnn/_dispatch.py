@@ -22,9 +22,9 @@ def forward(stack: Stack, engine: str, keeps: bool, trims: bool = True) -> tuple
     chosen = _choose(engine, stack)
     if _is_whole(chosen, stack):
         with without_autocast(stack.input.device):
-            results, reserve = chosen.forward(_with_dense_steps(stack), keeps, trims)
+            results, reserve = chosen.forward(_prepared(stack, chosen), keeps, trims)
         return _with_c_of(stack, results), reserve
-    sequences, finals = stack.input, []
+    sequences, finals = stack.input, list[Values]()
     for index in range(stack.layers):
         results, reserve = forward(stack.layer(index, sequences), "native", False)
         sequences, finals = results.sequences, [*finals, results]
@@ -53,7 +53,7 @@ def backward_data(
         results, reserve = forward(stack, engine, True)
         kept = Kept(reserve, results.sequences)
     with without_autocast(stack.input.device):
-        results, own_pass = chosen.backward_data(_with_dense_steps(stack), kept, grads, needs_input)
+        results, own_pass = chosen.backward_data(_prepared(stack, chosen), kept, grads, needs_input)
     is_spent, given = False, grads if chosen is _cudnn else None
 
     def weight_pass(needs: Sequence[bool], sets: int | None) -> list[Any]:
@@ -91,7 +91,7 @@ def backward_segments(
     stack: Stack, engine: str, segments: Sequence[Segment], grads: Values, needs_input: bool
 ) -> tuple[Values, WeightPass]:
     """`backward_data` of a stack that was run whole, or a layer at a time."""
-    grad, initial, passes = grads.sequences, [], []
+    grad, initial, passes = grads.sequences, list[Values](), list[WeightPass]()
     for index, segment in reversed(list(enumerate(segments))):
         states = [
             stack.layer_of(state, index) if len(segments) > 1 else state for state in grads[1:]
@@ -130,9 +130,11 @@ def _is_whole(engine: Any, stack: Stack) -> bool:
     return stack.layers == 1 or engine is _cudnn or engine is _portable
 
 
-def _with_dense_steps(stack: Stack) -> Stack:
+def _prepared(stack: Stack, engine: Any) -> Stack:
+    if engine is _portable:  # How `matmul` rounds depends on `requires_grad`.
+        return stack.map(Tensor.detach)
     steps = [None if each is None else each.contiguous() for each in stack[3:6]]
-    return Stack(*stack[:3], *steps, *stack[6:])  # type: ignore[call-arg]
+    return Stack._make((*stack[:3], *steps, *stack[6:]))
 
 
 def _with_c_of(stack: Stack, values: Values) -> Values:

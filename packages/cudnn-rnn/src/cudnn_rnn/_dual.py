@@ -1,6 +1,5 @@
 """Forward mode by hand, for `_portable.py`. Torch's own cannot be nested in a derivative rule."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,13 +34,11 @@ class Dual:
         return Dual(self.primal[index], self.tangent[index])
 
     @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Tensor], _: Any, args: Any, kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
         if function is torch.where:
             mask, *options = args
             primals, tangents = zip(*map(_parts, options), strict=True)
-            return Dual(function(mask, *primals), function(mask, *tangents))
+            return Dual(*(torch.where(mask, each[0], each[1]) for each in (primals, tangents)))
         if function in (torch.cat, torch.stack):
             return Dual(
                 *(function(parts, *args[1:]) for parts in zip(*map(_parts, args[0]), strict=True))

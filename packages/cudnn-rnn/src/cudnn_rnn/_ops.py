@@ -57,7 +57,7 @@ class Recurrence(Operator):
     @staticmethod
     def fake(*args: Any) -> tuple[Tensor, ...]:
         stack, (engine, keeps, is_private) = Stack._make(args[:9]), args[9:]
-        size = _dispatch.reserve_bytes(stack, engine, is_private) if keeps else 0
+        size: Any = _dispatch.reserve_bytes(stack, engine, is_private) if keeps else 0
         size = torch.library.get_ctx().new_dynamic_size() if size is None else size
         shapes = stack.output_shape, stack.h.shape, (0,) if stack.c is None else stack.c.shape
         return *map(stack.h.new_empty, shapes), stack.h.new_empty(size, dtype=torch.uint8)
@@ -137,7 +137,7 @@ class RecurrenceBackward(Operator):
     @staticmethod
     def fake(*args: Any) -> list[Tensor]:
         stack, (needs, sets) = Stack._make(args[5:14]), args[15:]
-        shapes = [None if each is None else each.shape for each in stack[:3]]
+        shapes: list[Any] = [None if each is None else each.shape for each in stack[:3]]
         shapes += [each.shape if sets is None else (sets, *each.shape) for each in stack.weights]
         pairs = zip(shapes, _computed(stack, needs), strict=True)
         return [stack.h.new_empty(shape if is_computed else (0,)) for shape, is_computed in pairs]

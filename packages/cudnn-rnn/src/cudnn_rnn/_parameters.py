@@ -18,7 +18,7 @@ class Parameters:
     def __init__(self, module: nn.Module, weights: Sequence[Tensor]) -> None:
         self._module, self._weights = module, weights
         self._all = dict(module.named_parameters())
-        self._names = {parameter: name for name, parameter in self._all.items()}
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in self._all.items()}
         self._marks, self._stepped = _marks(module), list[str]()
         sources = {leaf for weight in weights for leaf in _leaves(weight)}
         if not sources <= self._names.keys():

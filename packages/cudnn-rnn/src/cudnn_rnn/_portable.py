@@ -57,8 +57,8 @@ def backward_data(
         sweeps += [_Sweep(wide, index, input, live) for index in indices]
         input = torch.cat([sweeps[index].output for index in indices], -1)
 
-    grad, grad_h, grad_c = (None if each is None else _widened(each) for each in grads)
-    grad, initial = packing.pad(grad), []
+    grad, grad_h, grad_c = Values._make(None if g is None else _widened(g) for g in grads)
+    grad, initial = packing.pad(grad), list[Any]()
     for first in reversed(range(0, len(sweeps), stack.directions)):
         results = [
             sweeps[index].retreat(share, grad_h[index], None if grad_c is None else grad_c[index])
@@ -70,7 +70,7 @@ def backward_data(
 
     def weight_pass(needs: Sequence[bool], sets: int | None) -> list[Any]:
         return [
-            outer_sum(*pair, sets) if needed else None
+            outer_sum(pair[0], pair[1], sets) if needed else None
             for sweep, wanted in zip(sweeps, group_weights(needs, len(sweeps)), strict=True)
             for pair, needed in zip(sweep.factors, wanted, strict=True)
             if needed is not None
@@ -145,7 +145,11 @@ def _retreat(cell: str, step: Step, grad: Any, grad_c: Any) -> tuple[Any, Any, A
         i, f, g, o = reference.lstm_gates(step)
         squashed = (f * step.c + i * g).tanh()
         grad_c = grad_c + grad * o * (1 - squashed * squashed)
-        parts = grad_c * g * i * (1 - i), grad_c * step.c * f * (1 - f), grad_c * i * (1 - g * g)
+        parts: Any = (
+            grad_c * g * i * (1 - i),
+            grad_c * step.c * f * (1 - f),
+            grad_c * i * (1 - g * g),
+        )
         gates = torch.cat([*parts, grad * squashed * o * (1 - o)], -1)
         return gates, gates, None, grad_c * f
     if cell == "GRU":

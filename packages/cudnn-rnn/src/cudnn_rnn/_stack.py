@@ -26,9 +26,10 @@ def group_weights(weights: Sequence[Any], groups: int) -> list[Weights]:
     """From torch's order. Their count tells whether there are biases and a projection."""
     count = len(weights) // groups
     each = [weights[k * count : (k + 1) * count] for k in range(groups)]
+    biases = [w[2:4] if count > 3 else (None, None) for w in each]
     return [
-        Weights(w[0], w[1], *(w[2:4] if count > 3 else (None, None)), w[-1] if count % 2 else None)
-        for w in each
+        Weights(w[0], w[1], b[0], b[1], w[-1] if count % 2 else None)
+        for w, b in zip(each, biases, strict=True)
     ]
 
 

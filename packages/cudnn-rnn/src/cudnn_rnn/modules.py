@@ -64,7 +64,7 @@ class Recurrent(nn.RNNBase):
     def _init_flat_weights(self) -> None:
         pass
 
-    __setattr__ = nn.Module.__setattr__
+    __setattr__: Any = nn.Module.__setattr__
     __getstate__ = nn.Module.__getstate__
     __setstate__ = nn.Module.__setstate__
     _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel

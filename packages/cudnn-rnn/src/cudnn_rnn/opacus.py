@@ -98,7 +98,8 @@ class _Sampler:
                 f"{recording.parameters.unused[0]} is not a weight of the recurrence, and would "
                 "get no per-sample gradient. Move it out of the recurrent module."
             )
-        results = _Sampled.apply(self, recording, *call.stack[:3], *call.weights)
+        sampled: Any = _Sampled
+        results = sampled.apply(self, recording, *call.stack[:3], *call.weights)
         for parameter in trained:
             parameter._forward_counter += 1  # type: ignore[attr-defined]
         return call.give(Values(*results))
