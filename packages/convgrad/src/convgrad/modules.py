@@ -79,7 +79,7 @@ class ConvTranspose3d(_Transposed, nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d` on `convgrad.conv_transpose3d`."""
 
 
-COUNTERPARTS: dict[type[nn.Module], type[nn.Module]] = {
+COUNTERPARTS: dict[type, type] = {
     nn.Conv1d: Conv1d,
     nn.Conv2d: Conv2d,
     nn.Conv3d: Conv3d,

@@ -24,11 +24,11 @@ GRADOPS_INLINE void transpose_block(const From* from, int64_t from_stride, To* t
 
 // Calls f(pixel, plane) at the corner of each block of an interleaved row, in memory order.
 template <class V, class T, class F>
-GRADOPS_INLINE void for_each_corner(const T* row, int64_t stride, int64_t first, int64_t pixels,
-                                    int64_t planes, F&& f) {
+GRADOPS_INLINE void for_each_corner(const T* row, int64_t stride, int64_t pixels, int64_t planes,
+                                    F&& f) {
   // What comes next is further along the row, unless that is one block wide.
   const int64_t ahead = pixels > kLanes<V> ? 2 * kLanes<V> * stride : kAhead / sizeof(T);
-  for (int64_t pixel = first; pixel < pixels; pixel += kLanes<V>) {
+  for (int64_t pixel = 0; pixel < pixels; pixel += kLanes<V>) {
     for (int64_t plane = 0; plane < planes; plane += kLanes<V>) {
       unroll<kLanes<V>>([&](auto k) GRADOPS_INLINE_LAMBDA {
         prefetch(row, (pixel + k) * stride + plane + ahead);
@@ -110,6 +110,17 @@ GRADOPS_INLINE bool with_braid(const View<3>& view, F&& f) {
 template <class Acc>
 bool are_rows_joined(const View<3>& view, Tile<Acc> tile) {
   return view.stride[1] == view.size[2] * view.stride[2] && tile.row_stride == view.size[2];
+}
+
+template <class Acc>
+int64_t row_length(const View<3>& view, Tile<Acc> tile) {
+  return view.size[2] * (are_rows_joined(view, tile) ? view.size[1] : 1);
+}
+
+// Calls f(start) for whole vectors that cover a row of at least one. The last overlaps.
+template <class V, class F>
+GRADOPS_INLINE void for_each_overlapping(int64_t length, F&& f) {
+  for (int64_t start = 0; start < length; start += kLanes<V>) f(lesser(start, length - kLanes<V>));
 }
 
 // Calls f(element, cell, length) at the start of each row of `planes` planes of `view` and `tile`.
@@ -206,16 +217,14 @@ void copy(const View<3>& from, Tile<Acc> to) {
     using V = Vec<Acc>;
     const auto separate = [&](const auto& braid) {
       for_each_row(from, to, 1, [&, braid](const auto* element, Acc* cell, int64_t length) {
-        for (int64_t x = 0; x + kLanes<V> <= length; x += kLanes<V>) {
+        for_each_overlapping<V>(length, [&](int64_t x) GRADOPS_INLINE_LAMBDA {
           braid.separate(element + x * stride, cell + x, to.plane_stride);
-        }
+        });
       });
     };
-    const bool braided = with_braid<V>(from, separate);
-    if (braided && from.size[2] % kLanes<V> == 0) return;
+    if (row_length(from, to) >= kLanes<V> && with_braid<V>(from, separate)) return;
     return for_each_row(from, to, 1, [&](const auto* element, Acc* cell, int64_t length) {
-      const int64_t done = braided ? length & -kLanes<V> : 0;
-      for_each_corner<V>(element, stride, done, length, planes, [&](int64_t x, int64_t plane) {
+      for_each_corner<V>(element, stride, length, planes, [&](int64_t x, int64_t plane) {
         transpose_block<V>(element + x * stride + plane, stride, cell + plane * to.plane_stride + x,
                            to.plane_stride, length - x, planes - plane);
       });
@@ -249,16 +258,14 @@ void copy(Tile<Acc> from, const View<3>& to) {
     using V = Vec<Acc>;
     const auto merge = [&](const auto& braid) {
       for_each_row(to, from, 1, [&, braid](auto* element, const Acc* cell, int64_t length) {
-        for (int64_t x = 0; x + kLanes<V> <= length; x += kLanes<V>) {
+        for_each_overlapping<V>(length, [&](int64_t x) GRADOPS_INLINE_LAMBDA {
           braid.merge(cell + x, from.plane_stride, element + x * stride);
-        }
+        });
       });
     };
-    const bool braided = with_braid<V>(to, merge);
-    if (braided && to.size[2] % kLanes<V> == 0) return;
+    if (row_length(to, from) >= kLanes<V> && with_braid<V>(to, merge)) return;
     return for_each_row(to, from, 1, [&](auto* element, const Acc* cell, int64_t length) {
-      const int64_t done = braided ? length & -kLanes<V> : 0;
-      for_each_corner<V>(element, stride, done, length, planes, [&](int64_t x, int64_t plane) {
+      for_each_corner<V>(element, stride, length, planes, [&](int64_t x, int64_t plane) {
         transpose_block<V>(cell + plane * from.plane_stride + x, from.plane_stride,
                            element + x * stride + plane, stride, planes - plane, length - x);
       });
