@@ -19,7 +19,8 @@ class Recorder(TorchDispatchMode):
                 return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args)
         result = op(*args, **(kwargs or {}))
         if op.namespace == self.package:
-            self.calls.append((op, args, (result,) if torch.is_tensor(result) else result))
+            outputs = result if isinstance(result, (tuple, list)) else (result,)
+            self.calls.append((op, args, outputs))
         return result
 
 
