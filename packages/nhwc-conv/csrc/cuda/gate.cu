@@ -35,7 +35,7 @@ __device__ __forceinline__ void put_bias(const Job& job, const Sums<Acc, Width>&
 }
 
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads) gate_pixels(const Job job) {
+__global__ void __launch_bounds__(kThreads, 2) gate_pixels(const Job job) {
   using Acc = Accumulator<T>;
   const Sheet& sheet = job.sheet;
   const int64_t real_packs = job.grad_output.size[3] / Width;
