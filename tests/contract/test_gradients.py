@@ -78,8 +78,8 @@ def test_parameters_can_be_offloaded_between_the_passes(call, device):
     parameters = [torch.nn.Parameter(tensor.clone()) for tensor in inputs]
     output = call(*parameters)
     for index, (parameter, copy) in enumerate(zip(parameters, inputs, strict=True)):
-        if call.op.recurrent and index not in call.op.shared:
-            continue  # The adapter passes on a view of it.
+        if index in call.op.reshaped or (call.op.recurrent and index not in call.op.shared):
+            continue  # What is saved is a view of it.
         parameter.untyped_storage().resize_(0)
         parameter.data = copy
     grads = torch.autograd.grad(output, parameters, grad_output)

@@ -28,7 +28,8 @@ def ulp(values, dtype):
 def assert_accurate(call, inputs, grad_output, actual=None):
     """A sum of n terms is off by at most an ulp, plus C * sqrt(n) * eps * the terms' magnitudes.
 
-    A product of n factors has n in place of C * sqrt(n).
+    A product of n factors has n in place of C * sqrt(n). Terms that hold probabilities also carry
+    their errors.
 
     `actual` is what `results` returns, and by default that of these very inputs.
     """
@@ -42,14 +43,28 @@ def assert_accurate(call, inputs, grad_output, actual=None):
         assert_normwise(actual, exact)
         return actual
 
-    magnitudes = exact_results(call.unsigned, inputs, grad_output, torch.abs)
+    factors, inherited = inputs, 0
+    if call.op.softmax:
+        logits = inputs[-1].detach().cpu().double()
+        factors = [*inputs[:-1], call.op.softmax(logits)]
+        inherited = softmax_roundings(logits, factors[-1])
+    magnitudes = exact_results(call.unsigned, factors, grad_output, torch.abs)
     terms = exact_results(call.unsigned, inputs, grad_output, torch.ones_like)
     for name, got, want, magnitude, n in zip(names, actual, exact, magnitudes, terms, strict=True):
-        roundings = call.sample.factors or C * n.sqrt()
+        roundings = call.sample.factors or C * n.sqrt() + inherited
         if call.convolves_in_torch(got.device):
             roundings = staged_roundings(roundings, owners[0].dtype)
         assert_within_bound(got, want, magnitude, roundings, name)
     return actual
+
+
+def softmax_roundings(logits, probabilities):
+    """A probability takes four, and half of one for each unit that its logit is below the largest.
+
+    A term has at most two probabilities.
+    """
+    kept = logits[probabilities > 0]
+    return 2 * (4 + (kept.max() - kept.min()) / 2) if kept.numel() else 0
 
 
 def assert_normwise(actual, exact):

@@ -40,6 +40,12 @@ class Op:
     filters: Set[int] = frozenset()
     """The tensors, with the output's gradient last, whose taps may multiply zero padding."""
 
+    reshaped: Set[int] = frozenset()
+    """The tensors that reach the registered op as views."""
+
+    softmax: Callable | None = None
+    """If the last tensor is logits, their probabilities, which `unsigned` takes in their place."""
+
     composes_gradients: bool = False
     """Its backward pass is made of several ops, or of torch's."""
 

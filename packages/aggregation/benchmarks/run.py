@@ -1,9 +1,10 @@
-"""The stages of SAN10, and other shapes that show the kernels are not tuned to those alone."""
+"""The stages of SAN10, its relatives, and shapes that show the kernels are not tuned to those."""
 
 from dataclasses import replace
 from functools import partial
 
 import peers
+import relatives
 import torch
 
 import aggregation
@@ -66,6 +67,30 @@ GROUPS = [
         "subtraction2",
         [subtraction2_case((8, 16, 56, 56), 7), subtraction2_case((8, 64, 14, 14), 7)],
         target=4,
+    ),
+    Group(
+        "involution",
+        [
+            relatives.involution((8, 64, 56, 56), 4, 7),
+            relatives.involution((8, 256, 14, 14), 16, 7),
+        ],
+        target=12,
+    ),
+    Group("carafe", [relatives.carafe((2, 256, 100, 168), 5, 1, 2)], target=5),
+    Group("convex_upsample", [relatives.convex_upsample((6, 2, 46, 96), 8)], target=3),
+    Group(
+        "local attention",
+        [relatives.attention((8, 128, 28, 28), 4, 7, mode) for mode in ("zeros", "shift")],
+        target=8,
+    ),
+    Group(
+        "other relatives",
+        [
+            relatives.involution((4, 96, 33, 45), 6, 5),
+            relatives.carafe((4, 64, 25, 42), 3, 2, 4),
+            relatives.convex_upsample((2, 1, 80, 180), 4),
+            relatives.attention((2, 64, 56, 56), 2, 5, "shift"),
+        ],
     ),
     Group(
         "other aggregation",

@@ -8,22 +8,65 @@
 
 namespace gradops::aggregation {
 
-// The trilinear form  sum of output[n, c, p] * weight[n, c mod G, t, p] * input[n, c, tap t of p].
-// Each kernel writes one of the three tensors: the form's derivative by it.
+// The trilinear form  sum of output[n, c, p] * weight[n, group of c, t, p] * input[n, c, tap t of
+// p]. Each kernel writes one of the three tensors: the form's derivative by it.
+//
+// Upsampling by s gives every window s * s outputs. Their rows count as slices, like the depths of
+// a volume, and their columns are the phases. Any layout of them is then a matter of strides.
 struct AggregationParams {
+  Axis depth;
   Window window;
-  View<4> input;   // (N, C, H, W)
-  View<5> weight;  // (N, G, K, Ho, Wo), in the others' dtype or its accumulator
-  View<4> output;  // (N, C, Ho, Wo)
+  bool shares_blocks;  // A group's channels are adjacent, and not G apart.
+  View<6> input;       // (N, D, 1, C, H, W)
+  View<7> weight;      // (N, G, Do * s, s, K, Ho, Wo), in the others' dtype or its accumulator
+  View<6> output;      // (N, Do * s, s, C, Ho, Wo)
+
+  // If these have data, the form takes their softmax over the taps, and `weight` is the logits
+  // themselves or their gradient. A pixel whose logits are all minus infinity has zeros.
+  View<7> logits{};
+
+  // The input's gradient takes one of these summaries of the softmax, in the accumulator's type.
+  // The weight's gradient writes any that has data. Shaped like the logits, with two taps: the
+  // largest, and 1 / the sum of exp(logit - largest).
+  View<7> norms{};
+  // (N, C, 1, 1, K, Ho, Wo): probability * output, summed over a window's s * s outputs.
+  View<7> phase_sums{};
 
   GRADOPS_INLINE int64_t batch() const { return input.size[0]; }
   GRADOPS_INLINE int64_t groups() const { return weight.size[1]; }
-  GRADOPS_INLINE int64_t group_size() const { return input.size[1] / groups(); }
+  GRADOPS_INLINE int64_t group_size() const { return input.size[3] / groups(); }
+  GRADOPS_INLINE int64_t slices() const { return weight.size[2]; }
+  GRADOPS_INLINE int phases() const { return weight.size[3]; }
+  GRADOPS_INLINE int64_t taps() const { return weight.size[4]; }
+  GRADOPS_INLINE bool normalises() const { return logits.data; }
+
+  GRADOPS_INLINE int64_t channel_step() const { return shares_blocks ? 1 : groups(); }
+  GRADOPS_INLINE int64_t channel(int64_t group, int64_t k) const {
+    return shares_blocks ? group * group_size() + k : group + k * groups();
+  }
+
+  GRADOPS_INLINE int depth_of(int slice) const { return slice / phases(); }
+
+  // Calls f(slice, depth tap) for all that read depth z of the input.
+  template <class F>
+  GRADOPS_INLINE void for_each_slice_reading(int z, F&& f) const {
+    depth.for_each_reader(z, [&](int out, int tap) {
+      for (int row = 0; row < phases(); ++row) f(out * phases() + row, tap);
+    });
+  }
+
+  GRADOPS_INLINE int64_t tap(int64_t a, int64_t i, int64_t j) const {
+    return a * window.taps() + window.tap(i, j);
+  }
 };
 
 void aggregation(const AggregationParams& p, Stream stream);
 void aggregation_grad_input(const AggregationParams& p, Stream stream);
 void aggregation_grad_weight(const AggregationParams& p, Stream stream);
+
+// Which summary of a softmax the backend wants, and that summary alone.
+bool sums_phases(const AggregationParams& p);
+void softmax_summaries(const AggregationParams& p, Stream stream);
 
 // output[n, c, t, p] = centre[n, c, centre tap of p] - neighbours[n, c, tap t of p].
 struct SubtractionParams {

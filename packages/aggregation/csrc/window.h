@@ -12,10 +12,15 @@ inline constexpr int kMaxSide = 1 << 30;
 // One spatial dimension. A position counts along the input, and runs past its ends into the
 // padding. Reflect needs padding < input, and circular padding <= input, so a position wraps at
 // most once.
+//
+// A window that shifts inward at a border reads what an unmoved one would read if its overhanging
+// taps wrapped round to its other end. So that is circular padding with the window's own period,
+// and only the order of the weights differs: see `rotation`.
 struct Axis {
   int input, output;
   int kernel, stride, padding, dilation;
   PadMode mode;
+  bool shifts = false;
 
   static constexpr int kZero = -1;
 
@@ -38,10 +43,24 @@ struct Axis {
     const bool before = position < 0;
     if (mode == PadMode::kReplicate) return before ? 0 : input - 1;
     return mode == PadMode::kReflect ? (before ? -position : 2 * (input - 1) - position)
-                                     : (before ? position + input : position - input);
+                                     : (before ? position + period() : position - period());
   }
 
   GRADOPS_INLINE int source(int out, int tap) const { return source(position(out, tap)); }
+
+  // An output's tap t takes the weight that is stored at (t + rotation) mod kernel.
+  GRADOPS_INLINE int rotation(int out) const {
+    if (!shifts) return 0;
+    const int before = -position(out, 0), after = position(out, kernel - 1) - (input - 1);
+    if (before > 0) return kernel - 1 - (before - 1) / dilation;
+    return after > 0 ? 1 + (after - 1) / dilation : 0;
+  }
+
+  GRADOPS_INLINE int rotated(int tap, int rotation) const {
+    return tap + rotation - (tap + rotation >= kernel ? kernel : 0);
+  }
+
+  GRADOPS_INLINE int stored(int out, int tap) const { return rotated(tap, rotation(out)); }
 
   // The inverse of `source`: calls f(out, tap) for every tap that reads `index`. Gradients gather
   // along it, so they need no atomics.
@@ -57,22 +76,24 @@ struct Axis {
   }
 
  private:
+  GRADOPS_INLINE int period() const { return shifts ? kernel * dilation : input; }
+
   // The positions that stand for `index`, from left to right.
   GRADOPS_INLINE int first_position(int index) const {
     if (mode == PadMode::kReplicate && index == 0) return -padding;
     const int image = mode == PadMode::kReflect    ? -index
-                      : mode == PadMode::kCircular ? index - input
+                      : mode == PadMode::kCircular ? index - period()
                                                    : index;
-    return image >= -padding ? image : index;
+    return -padding <= image && image < 0 ? image : index;
   }
 
   GRADOPS_INLINE int next_position(int index, int at) const {
     if (mode == PadMode::kReplicate && (at < index || index == input - 1)) return at + 1;
     if (at < index) return index;
     const int image = mode == PadMode::kReflect    ? 2 * (input - 1) - index
-                      : mode == PadMode::kCircular ? index + input
+                      : mode == PadMode::kCircular ? index + period()
                                                    : index;
-    return image > at ? image : input + padding;
+    return image > at && image >= input ? image : input + padding;
   }
 };
 

@@ -5,7 +5,19 @@ import re
 import pytest
 import torch
 
-from aggregation import Aggregation, aggregation, subtraction, subtraction2
+from aggregation import (
+    CARAFE,
+    Aggregation,
+    Correlation,
+    Subtraction,
+    aggregation,
+    carafe,
+    convex_upsample,
+    correlation,
+    involution,
+    subtraction,
+    subtraction2,
+)
 
 OPS = torch.ops.aggregation
 WINDOW = (3, 3), (1, 1), (1, 1), (1, 1), "reflect"
@@ -78,6 +90,7 @@ def test_a_mismatched_input2(x, shape):
 def test_bad_geometry(x, options, error, text):
     for call in (
         lambda: aggregation(x, x, **options),
+        lambda: correlation(x, x, **options),
         lambda: subtraction(x, **options),
         lambda: subtraction2(x, x, **options),
     ):
@@ -85,26 +98,91 @@ def test_bad_geometry(x, options, error, text):
             call()
 
 
-def test_a_module_checks_its_geometry_when_it_is_built():
-    with raises(ValueError, "pad_mode must be"):
-        Aggregation(3, 1, 1, 1, "mirror")
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"share": "heads"}, "share must be 'modulo' or 'block', but is 'heads'"),
+        ({"pad_mode": "shift", "stride": 2}, "needs stride 1 and padding 0, but they are 2 and 0"),
+        ({"pad_mode": "shift", "padding": (0, 1)}, "but they are 1 and (0, 1)"),
+        ({"pad_mode": "shift", "dilation": 2}, "needs a height of at least 6"),
+    ],
+)
+def test_bad_sharing_or_shifting(x, options, text):
+    for function in aggregation, correlation:
+        with raises(ValueError, text):
+            function(x, x, **options)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "arguments", "text"),
+    [
+        (aggregation, [(4, 5), (1, 1, 3, 3)], (), "input must have shape (N, C, W), (N, C, H, W)"),
+        (aggregation, [(1, 4, 5), (4, 3, 3)], (), "weight must have shape (N, Cw, K, L), but"),
+        (aggregation, [(1, 4, 5), (1, 1, 9, 3)], (), "(N, Cw, K, L) = (1, 1, 3, 3)"),
+        (aggregation, [(1, 4, 5), (1, 1, 3, 3)], ((3, 3),), "must be an int or a (w,) tuple"),
+        (aggregation, [(1, 4, 1, 5, 5), (1, 1, 3, 3)], (3, 1, 1), "needs a depth of at least 2"),
+        (correlation, [(1, 4, 5, 6), (1, 4, 5, 6)], (), "(N, C, *output map) = (1, 4, 3, 4)"),
+        (correlation, [(1, 4, 3), (1,) * 6], (), "key must have shape (N, C, W), (N, C, H, W)"),
+        (involution, [(1, 4, 7, 7), (1, 2, 3, 3, 3, 3)], (2, 1), "Wo) = (1, 2, 3, 3, 4, 4)"),
+        (involution, [(1, 4, 3, 3), (1, 3, 3, 3, 1, 1)], (), "weight's G must divide"),
+        (carafe, [(1, 4, 3, 5), (1, 9, 10, 6)], (3, 1, 2), "s * W) = (1, 9, 6, 10)"),
+        (carafe, [(1, 4, 3, 5), (1, 27, 6, 10)], (3, 3, 2), "group_size must divide"),
+        (carafe, [(1, 4, 3, 5), (1, 4, 6, 10)], (2, 1, 2), "kernel_size must be odd"),
+        (convex_upsample, [(1, 2, 3, 5), (1, 36, 5, 3)], (2,), "H, W) = (1, 36, 3, 5)"),
+        (convex_upsample, [(1, 2, 3, 5), (1, 0, 3, 5)], (0,), "scale_factor must be from 1"),
+        (subtraction, [(1, 2, 5, 5)], (3, 1, 0, 1, "shift"), "pad_mode cannot be 'shift'"),
+    ],
+)
+def test_a_relatives_shapes(x, function, shapes, arguments, text):
+    with raises(ValueError, text):
+        function(*map(x.new_zeros, shapes), *arguments)
+
+
+def test_numbers_that_are_not_counts(x):
+    with raises(ValueError, "groups must divide the input's 4 channels, but is 3"):
+        correlation(x, x, padding=1, groups=3)
+    with raises(TypeError, "scale_factor must be an int, but is 2.0"):
+        convex_upsample(x, x, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (lambda: Aggregation(3, 1, 1, 1, "mirror"), "pad_mode must be"),
+        (lambda: Aggregation((3, 3, 3), (1, 1)), "stride must be an int or a (d, h, w) triple"),
+        (lambda: Correlation(share="heads"), "share must be"),
+        (lambda: Correlation(groups=0), "groups must be from 1"),
+        (lambda: Subtraction((3, 3, 3)), "kernel_size must be an int or an (h, w) pair"),
+        (lambda: CARAFE(4, 1, 2), "kernel_size must be odd"),
+    ],
+)
+def test_a_module_checks_its_geometry_when_it_is_built(make, text):
+    with raises(ValueError, text):
+        make()
 
 
 @pytest.mark.kernels
 def test_registered_ops_check_sizes(x):
     w, taps, f32 = x.new_zeros(2, 2, 9, 30), x.new_zeros(2, 4, 9, 30), torch.float32
     tail, far = (*WINDOW, False), ((1, 1), (2**30, 1), (2**29, 0), (1, 1), "zeros", False)
+    form, doubled = (*WINDOW, "block", 1, False), (*WINDOW, "block", 2, False, False)
+    shifted = (7, 1), (1, 1), (0, 0), (1, 1), "shift", "block", 1, False
+    backward = OPS.softmax_aggregate_backward
     for op, args, text in [
-        (OPS.aggregation, (x, w[..., 1:], *tail), "weight must have shape (2, 2, 9, 30)"),
-        (OPS.aggregation, (x, taps[:, :3], *tail), "must divide the input's 4, but are 3"),
-        (OPS.aggregation, (x, w.half(), *tail), "weight must be Float"),
-        (OPS.aggregation, (x, None, *tail), "weight must be a tensor"),
-        (OPS.aggregation, (x[:, :, :1], w, *tail), "reflect padding (1, 1) is too large"),
-        (OPS.aggregation_grad_input, (x, w, (6, 5), *tail), "grad_output must have shape"),
-        (OPS.aggregation_grad_input, (x, w[:1], (5, 6), *tail), "weight must have shape"),
-        (OPS.aggregation_grad_weight, (x[:1], x, 2, f32, *WINDOW), "grad_output must have shape"),
-        (OPS.aggregation_grad_weight, (x.half(), x, 2, f32, *WINDOW), "grad_output must be Float"),
-        (OPS.aggregation_grad_weight, (x, x, 0, f32, *WINDOW), "must divide"),
+        (OPS.aggregate, (x, w[..., 1:], *form, False), "weight must have shape (2, 2, 9, 30)"),
+        (OPS.aggregate, (x, w, *doubled), "weight must have shape (2, 2, 9, 120)"),
+        (OPS.aggregate, (x, taps[:, :3], *form, False), "must divide the input's 4, but are 3"),
+        (OPS.aggregate, (x, w.half(), *form, False), "weight must be Float"),
+        (OPS.aggregate, (x, None, *form, False), "weight must be a tensor"),
+        (OPS.aggregate, (x[:, :, :1], w, *form, False), "reflect padding (1, 1) is too large"),
+        (OPS.aggregate_transposed, (x, w, (6, 5), *form, False), "grad_output must have shape"),
+        (OPS.aggregate_transposed, (x, w[:1], (5, 6), *form, False), "weight must have shape"),
+        (OPS.correlate, (x[:1], x, 2, f32, *form), "grad_output must have shape"),
+        (OPS.correlate, (x.half(), x, 2, f32, *form), "grad_output must be Float"),
+        (OPS.correlate, (x, x, 0, f32, *form), "must divide"),
+        (OPS.correlate, (x, x, 1, f32, *shifted), "does not fit a map of (5, 6)"),
+        (backward, (x, w, x[:1], (5, 6), True, *form, False), "input must have shape"),
+        (backward, (x, w, x[..., 1:], (5, 6), True, *form, False), "input must have shape"),
         (OPS.subtraction, (x, (9, 9), *tail[1:]), "does not fit a map of (5, 6)"),
         (OPS.subtraction, (x, *far), "a padded side must be at most 1073741824"),
         (OPS.subtraction2, (x, x[:, :2], *tail), "input2 must have shape (2, 4, 5, 6)"),

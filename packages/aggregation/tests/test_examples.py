@@ -35,7 +35,7 @@ def test_san_blocks_match_the_reference(kind, monkeypatch):
         return output, torch.autograd.grad(output.square().sum(), list(block.parameters()))
 
     actual = step()
-    for name in reference.__all__:
+    for name in "aggregation", "subtraction", "subtraction2":
         monkeypatch.setattr(modules, name, getattr(reference, name))
     torch.testing.assert_close(actual, step())
 

@@ -3,6 +3,7 @@
 import random
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,34 +11,80 @@ from support.accuracy import assert_accurate
 from support.layouts import LAYOUTS, contiguous
 from support.spec import DTYPES, Call, Sample
 
-SAMPLES = runpy.run_path(str(Path(__file__).with_name("samples.py")))
+samples = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("samples.py"))))
+
+PADDINGS = ["zeros", "reflect", "replicate", "circular"]
 
 
-def random_axis(rng, pad_mode):
+def random_side(rng):
+    return rng.choice([rng.randint(1, 9), rng.randint(1, 20), rng.randint(30, 70)])
+
+
+def random_axis(rng, pad_mode, is_short):
     """(size, kernel, stride, padding, dilation), up to the limits of what is valid."""
     while True:
-        size = rng.choice([rng.randint(1, 9), rng.randint(1, 20), rng.randint(30, 70)])
-        kernel, stride, dilation = rng.randint(1, 8), *rng.choices([1, 1, 1, 2, 3, 4, 6], k=2)
-        most = {"reflect": size - 1, "circular": size}.get(pad_mode, 12)
+        size = rng.randint(1, 9) if is_short else random_side(rng)
+        kernel = rng.randint(1, 4 if is_short else 8)
+        stride, dilation = rng.choices([1, 1, 1, 2, 3, 4, 6], k=2)
+        most = {"reflect": size - 1, "circular": size}.get(pad_mode, 3 if is_short else 12)
         padding = min(rng.choice([0, kernel // 2, rng.randint(0, 12), 12]), most)
-        if (kernel - 1) * dilation < size + 2 * padding:
+        if pad_mode == "shift":
+            if kernel * dilation <= size:
+                return size, kernel, 1, 0, dilation
+        elif (kernel - 1) * dilation < size + 2 * padding:
             return size, kernel, stride, padding, dilation
 
 
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("op", SAMPLES["OPS"], ids=str)
-def test_random_calls(op, seed, device):
-    rng = random.Random(f"{op}{seed}")
-    for _ in range(12):
-        pad_mode = rng.choice(["zeros", "reflect", "replicate", "circular"])
-        size, *geometry = zip(random_axis(rng, pad_mode), random_axis(rng, pad_mode), strict=True)
-        options = SAMPLES["geometry"](*geometry, pad_mode)
-        groups = rng.randint(1, 3)
-        shape = rng.randint(1, 2), groups * rng.choice([1, 2, 3, 5, 8, 11]), *size
-        other = SAMPLES["weight_shape"](shape, groups, options)
-        shapes = tuple(other if name == "weight" else shape for name in op.tensor_names)
+def random_planes(rng):
+    groups = rng.randint(1, 3)
+    return (rng.randint(1, 2), groups * rng.choice([1, 2, 3, 5, 8, 11])), groups
 
-        call, dtype = Call(op, Sample(shapes, options)), rng.choice(DTYPES)
+
+def random_case(rng, dims, pad_modes):
+    pad_mode, (planes, groups) = rng.choice(pad_modes), random_planes(rng)
+    axes = [random_axis(rng, pad_mode, is_short=dims == 3) for _ in range(dims)]
+    size, *geometry = zip(*axes, strict=True)
+    return (*planes, *size), groups, samples.geometry(*geometry, pad_mode)
+
+
+def random_aggregation(rng, **more):
+    shape, groups, options = random_case(rng, rng.choice([1, 2, 2, 2, 3]), [*PADDINGS, "shift"])
+    options["share"] = rng.choice(["modulo", "block"])
+    return samples.aggregation_sample(shape, groups, options, **more)
+
+
+def random_subtraction(rng, count):
+    shape, _, options = random_case(rng, 2, PADDINGS)
+    return Sample((shape,) * count, options)
+
+
+def random_carafe(rng):
+    planes, groups = random_planes(rng)
+    shape = *planes, rng.randint(1, 7), random_side(rng)
+    return samples.carafe_sample(shape, rng.choice([1, 3, 5]), groups, rng.randint(1, 4))
+
+
+def random_convex_upsample(rng):
+    shape = rng.randint(1, 2), rng.choice([1, 2, 3, 9]), rng.randint(1, 7), random_side(rng)
+    return samples.convex_sample(shape, rng.choice([1, 2, 3, 4, 5, 8]))
+
+
+DRAWS = [
+    (samples.AGGREGATION, random_aggregation, 12),
+    (samples.SOFTMAX_AGGREGATION, lambda rng: random_aggregation(rng, softmax=True), 8),
+    (samples.CARAFE, random_carafe, 3),
+    (samples.CONVEX_UPSAMPLE, random_convex_upsample, 3),
+    (samples.SUBTRACTION, lambda rng: random_subtraction(rng, 1), 12),
+    (samples.SUBTRACTION2, lambda rng: random_subtraction(rng, 2), 12),
+]
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("op", "draw", "count"), DRAWS, ids=[str(op) for op, *_ in DRAWS])
+def test_random_calls(op, draw, count, seed, device):
+    rng = random.Random(f"{op}{seed}")
+    for _ in range(count):
+        call, dtype = Call(op, draw(rng)), rng.choice(DTYPES)
         tensors = *call.inputs(device, dtype), call.grad_output(device, dtype)
         layouts = [rng.choice([contiguous, rng.choice(LAYOUTS)]) for _ in tensors]
         *inputs, grad_output = (layout(t) for layout, t in zip(layouts, tensors, strict=True))

@@ -1,4 +1,4 @@
-// output[c, h, w] = sum over taps t of weight[c mod G, t, h, w] * input[c, tap t of (h, w)]
+// output[c, h, w] = sum over taps t of weight[group of c, t, h, w] * input[c, tap t of (h, w)]
 #include "planar.h"
 #include "sweep.h"
 

@@ -1,21 +1,16 @@
 // input[c, y, x] = sum over the taps t of outputs (h, w) that read (y, x) of
-//                  weight[c mod G, t, h, w] * output[c, h, w]
+//                  weight[group of c, t, h, w] * output[c, h, w]
 //
-// One input row at a time, in two steps. The first sums over the (output row, tap row) pairs that
+// One input row at a time, in two steps. The first sums over the rows of outputs and taps that
 // read it, for each tap column apart, so nothing is shifted and one load serves several columns.
 // The second shifts those partial rows into place and folds the padding.
-#include "channels.h"
-#include "footprint.h"
+#include "phase_sums.h"
 #include "planar.h"
 #include "readers.h"
+#include "terms.h"
 
 namespace gradops::aggregation {
 namespace {
-
-// A reader, as offsets into the tiles of weights and outputs.
-struct Term {
-  int64_t weight, weight_ahead, output;
-};
 
 // partial[j, c] = sum over terms of weight[j] * output[c], for `Columns` tap columns.
 template <class V, int Channels, int Columns, class Acc = Lane<V>>
@@ -47,34 +42,19 @@ class Gather {
   explicit Gather(const AggregationParams& p)
       : p_(p),
         pitch_(round_up(p.window.columns.output, kLanes<V>)),
-        bands_(aggregation_bands(p, p.window.rows.input)),
-        readers_(p.window.rows),
-        footprints_(find_footprints()),
-        weights_(p.weight, bands_.workers(), p.window.taps(), Footprint::tallest(footprints_)),
-        outputs_(p.output, bands_.workers(), block_size(p), Footprint::tallest(footprints_)),
-        inputs_(p.input, bands_.workers(), block_size(p), bands_.rows()),
+        bands_(input_bands(p)),
+        terms_(p, bands_),
+        inputs_(p.input[0][0][0], bands_.workers(), block_size(p), bands_.rows()),
         partials_(bands_.workers(), block_size(p) * p.window.columns.kernel * pitch_),
-        fold_(fold_columns<V>(p.window.columns, pitch_)) {
-    const Lookahead lookahead = weight_lookahead<Acc>(p);
-    for (int row = 0; row < p.window.rows.input; ++row) {
-      const Footprint& footprint = footprints_[row / bands_.rows()];
-      for (const auto [out, tap] : readers_.of(row)) {
-        const int64_t plane = p.window.tap(tap, 0) * weights_.plane_stride();
-        terms_.push_back({plane + footprint.offset(weights_, out), lookahead.from(out),
-                          footprint.offset(outputs_, out)});
-      }
-    }
-  }
+        fold_(fold_columns<V>(p.window.columns, pitch_)) {}
 
   void run() const {
     bands_.run([&](const Band& band) {
-      const Footprint& footprint = footprints_[band.row / bands_.rows()];
-      const Tile<Acc> weight = footprint.read(weights_, band.worker, p_.weight[band.n][band.group]);
-      for_each_channel_block(
-          p_, bands_, band, [&](auto count, const auto& block, const auto& next) {
-            const Tile<Acc> output = footprint.read(outputs_, band.worker, block.planes(p_.output));
-            run_block<count>(block, next, weight, output);
-          });
+      const Tile<Acc> weight = terms_.read_weights(band);
+      for_each_channel_block(p_, bands_, band,
+                             [&](auto count, const auto& block, const auto& next) {
+                               run_block<count>(block, next, weight, terms_.read_outputs(block));
+                             });
     });
   }
 
@@ -86,20 +66,22 @@ class Gather {
                                    Tile<Acc> weight, Tile<Acc> output) const {
     const Band& band = block.band;
     const Axis &rows = p_.window.rows, &columns = p_.window.columns;
-    const View<3> x = block.rows(p_.input);
+    const View<3> x = block.rows(p_.input)[0];
     const Tile<Acc> input = inputs_.open(band.worker, x);
     const Tile<Acc> partial{partials_[band.worker], pitch_, columns.kernel * pitch_};
     const int top = lesser(next.band.row / rows.stride, rows.output);
-    const Upcoming next_input(next.rows(p_.input), 1, columns.stride);
-    const Upcoming next_output(next.planes(p_.output).slice(1, top, 0));
+    const Upcoming next_input(next.rows(p_.input)[0], 1, columns.stride);
+    const int slice = lesser(next.band.slice / p_.depth.stride, p_.slices() - 1);
+    const Upcoming next_output(next.planes(p_.output, slice)[0].slice(1, top, 0));
 
     for (int row = 0; row < band.rows; ++row) {
-      const std::span<const Term> terms = readers_.select(std::span(terms_), band.row + row);
-      for_each_vector<V>(columns.output, [&](int64_t column, auto lanes) GRADOPS_INLINE_LAMBDA {
+      const std::span<const Term> terms = terms_.of(band.slice, band.row + row);
+      for_each_row_vector<V>(columns.output, [&]<class U>(int64_t column,
+                                                          Prefix<U> lanes) GRADOPS_INLINE_LAMBDA {
         next_input.prefetch<Channels>(row, column);
         next_output.prefetch<Channels>(row / rows.stride, column);
         const auto sum = [&](auto count, int64_t j) GRADOPS_INLINE_LAMBDA {
-          sum_terms<V, Channels, count>(terms, weight.from(j, 0, column), output.from(0, 0, column),
+          sum_terms<U, Channels, count>(terms, weight.from(j, 0, column), output.from(0, 0, column),
                                         partial.from(j, 0, column), lanes);
         };
         // Threes, but never a column left on its own, which would load as much as it multiplies.
@@ -114,27 +96,13 @@ class Gather {
     inputs_.commit(band.worker, x);
   }
 
-  std::vector<Footprint> find_footprints() const {
-    std::vector<Footprint> footprints;
-    for (int64_t row = 0, height = p_.window.rows.input; row < height; row += bands_.rows()) {
-      std::vector<int> rows;
-      for (const Reader& reader : readers_.of(row, lesser(bands_.rows(), height - row))) {
-        rows.push_back(reader.out);
-      }
-      footprints.emplace_back(std::move(rows));
-    }
-    return footprints;
-  }
-
   const AggregationParams& p_;
   int64_t pitch_;
   Bands bands_;
-  Readers readers_;
-  std::vector<Footprint> footprints_;
-  Stage<Acc> weights_, outputs_, inputs_;
+  Terms<Acc> terms_;
+  Stage<Acc> inputs_;
   Scratch<Acc> partials_;
   RowMap<V> fold_;
-  std::vector<Term> terms_;  // One for each reader.
 };
 
 void gather(const AggregationParams& p) {
@@ -144,7 +112,10 @@ void gather(const AggregationParams& p) {
 }  // namespace
 
 void aggregation_grad_input(const AggregationParams& p, Stream) {
-  run_planar(p, Writes::kInput, gather);
+  if (!p.phase_sums.data) return run_planar(p, Writes::kInput, gather);
+  dispatch_accumulator(p.input.dtype, [&]<class Acc>(Acc) {
+    run_planar(spreading_phase_sums<Acc>(p), Writes::kInput, gather);
+  });
 }
 
 }  // namespace gradops::aggregation

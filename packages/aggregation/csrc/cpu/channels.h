@@ -2,10 +2,8 @@
 // load of a weight.
 #pragma once
 
-#include <gradops/cpu/tile.h>
-
-#include "../params.h"
 #include "bands.h"
+#include "phased.h"
 #include "prefetch.h"
 
 namespace gradops::aggregation {
@@ -16,30 +14,63 @@ inline int64_t block_size(const AggregationParams& p) {
   return lesser(p.group_size(), kMaxChannels);
 }
 
-inline Bands aggregation_bands(const AggregationParams& p, int64_t height) {
-  const double row = greater(p.output.size[3], p.input.size[3]);
-  const double planes = p.window.taps() + 2 * block_size(p);
-  const double bytes = p.input.dtype == DType::kFloat64 ? 8 : 4;
-  return {p.batch(), p.groups(), height, planes * row * bytes,
-          p.output.numel() * (p.window.taps() + 8.0) / 8};
+// Calls f(start, Prefix) for each vector of a row. A short end takes half an AVX-512 register.
+template <class V, class F>
+GRADOPS_INLINE void for_each_row_vector(int64_t length, F&& f) {
+  constexpr int kHalf = std::is_same_v<V, Vec<float, 16>> ? 8 : 0;
+  int64_t start = 0;
+  for (; start < length - kHalf; start += kLanes<V>) f(start, Prefix<V>(length - start));
+  if constexpr (kHalf > 0) {
+    if (start < length) f(start, Prefix<Vec<float, kHalf>>(length - start));
+  }
 }
 
-template <class Acc>
-Lookahead weight_lookahead(const AggregationParams& p) {
-  return is_tiled<Acc>(p.weight) ? Lookahead(p.weight) : Lookahead();
+// A band's row touches the weights and outputs of `sheets` slices.
+inline Bands aggregation_bands(const AggregationParams& p, Slices slices, int64_t height,
+                               int64_t sheets) {
+  const double row = greater(p.window.columns.output, p.window.columns.input);
+  const double planes = double(sheets) * p.phases() * (p.taps() + block_size(p)) +
+                        double(p.depth.kernel) * block_size(p);
+  const double bytes = p.output.dtype == DType::kFloat64 ? 8 : 4;
+  const double exponentials = p.normalises() ? p.weight.numel() : 0;
+  return {p.batch(), p.groups(),           slices,
+          height,    planes * row * bytes, p.output.numel() * (p.taps() + 8.0) / 8 + exponentials};
+}
+
+inline Bands input_bands(const AggregationParams& p) {
+  return aggregation_bands(p, {p.depth.input, false}, p.window.rows.input, p.phases());
+}
+
+// The slices of an upsampling read the same rows.
+inline Bands output_bands(const AggregationParams& p) {
+  return aggregation_bands(p, {p.slices(), p.phases() > 1}, p.window.rows.output, 1);
+}
+
+// For weights that are used in place.
+inline Lookahead weight_lookahead(const AggregationParams& p) {
+  const int next = p.phases() > 1 ? 3 : p.slices() > 1 ? 2 : p.groups() > 1 ? 1 : 0;
+  return {p.weight[0][0][0][0], p.weight.stride[next]};
 }
 
 // `count` channels of a band's group, from its `first`-th on.
 struct ChannelBlock {
+  const AggregationParams& p;
   Band band;
-  int64_t groups, first, count;
+  int64_t first, count;
 
-  View<3> planes(const View<4>& features) const {
-    return features[band.n].slice(0, band.group + first * groups, count, groups);
+  // (phases, channels, rows, columns) of one slice of the input or the output.
+  GRADOPS_INLINE View<4> planes(const View<6>& features, int64_t slice) const {
+    const int64_t *const size = features.size, *const stride = features.stride;
+    const int64_t offset =
+        band.n * stride[0] + slice * stride[1] + p.channel(band.group, first) * stride[3];
+    return {static_cast<char*>(features.data) + offset * size_of(features.dtype),
+            features.dtype,
+            {size[2], count, size[4], size[5]},
+            {stride[2], stride[3] * p.channel_step(), stride[4], stride[5]}};
   }
 
-  View<3> rows(const View<4>& features) const {
-    return planes(features).slice(1, band.row, band.rows);
+  GRADOPS_INLINE View<4> rows(const View<6>& features) const {
+    return planes(features, band.slice).slice(2, band.row, band.rows);
   }
 };
 
@@ -49,10 +80,9 @@ void for_each_channel_block(const AggregationParams& p, const Bands& bands, cons
                             F&& f) {
   const int64_t size = p.group_size();
   for_each_block<kMaxChannels, 4, 3, 2, 1>(size, [&](auto count, int64_t first) {
-    const ChannelBlock block{band, p.groups(), first, count};
     const bool is_last = first + count == size;
-    f(count, block,
-      ChannelBlock{is_last ? bands.after(band) : band, p.groups(), is_last ? 0 : first + count, 1});
+    f(count, ChannelBlock{p, band, first, count},
+      ChannelBlock{p, is_last ? bands.after(band) : band, is_last ? 0 : first + count, 1});
   });
 }
 

@@ -1,5 +1,6 @@
-// The rows of a tensor that a band reads. With circular padding or a large dilation they are not
-// adjacent, so when they must be staged they are stacked, and scratch stays the size of a band.
+// The rows, or the slices, of a tensor that a band reads. With circular padding or a large dilation
+// they are not adjacent, so when they must be staged they are stacked, and scratch stays the size
+// of a band.
 #pragma once
 
 #include <gradops/cpu/tile.h>
@@ -24,23 +25,31 @@ class Footprint {
     return most;
   }
 
+  // Calls f(first, count, its place in the stack) for each run of adjacent rows.
+  template <class F>
+  void for_each_run(F&& f) const {
+    for (size_t first = 0, end = 1; first < rows_.size(); first = end++) {
+      while (end < rows_.size() && rows_[end] == rows_[end - 1] + 1) ++end;
+      f(rows_[first], int64_t(end - first), int64_t(first));
+    }
+  }
+
   // A tile that holds these rows of `planes`.
   template <class Acc>
   Tile<Acc> read(const Stage<Acc>& stage, int64_t worker, const View<3>& planes) const {
     const Tile<Acc> tile = stage.open(worker, planes);
     if (stage.in_place()) return tile;
-    for (size_t first = 0, end = 1; first < rows_.size(); first = end++) {
-      while (end < rows_.size() && rows_[end] == rows_[end - 1] + 1) ++end;
-      copy(planes.slice(1, rows_[first], end - first), tile.from(0, first));
-    }
+    for_each_run([&](int first, int64_t count, int64_t place) {
+      copy(planes.slice(1, first, count), tile.from(0, place));
+    });
     return tile;
   }
 
-  // Where `row` starts in a plane of that tile.
-  template <class Acc>
-  int64_t offset(const Stage<Acc>& stage, int row) const {
-    if (stage.in_place()) return row * stage.row_stride();
-    return (std::lower_bound(rows_.begin(), rows_.end(), row) - rows_.begin()) * stage.row_stride();
+  // Which of a stage's rows holds `row`.
+  template <class Stage>
+  int64_t place(const Stage& stage, int row) const {
+    if (stage.in_place()) return row;
+    return std::lower_bound(rows_.begin(), rows_.end(), row) - rows_.begin();
   }
 
  private:

@@ -43,14 +43,16 @@ struct Slots {
 template <class Acc>
 class Patch {
  public:
-  // For up to `channels` channels of `input` at a time.
-  Patch(const Window& window, const View<4>& input, const Bands& bands, int64_t channels)
+  // For up to `channels` planes like those of `input`, at each of `layers` depths.
+  Patch(const Window& window, const View<3>& input, const Bands& bands, int64_t channels,
+        int64_t layers)
       : axis_(window.rows),
         band_rows_(bands.rows()),
         rows_(window.rows, bands.rows()),
         columns_(window.columns, window.columns.output),
         pitch_(round_up(columns_.size(), kLanes<V>)),
         row_stride_(channels * pitch_),
+        layer_stride_(rows_.size() * row_stride_),
         pad_(window.columns.input, pitch_,
              [&](int64_t slot, auto add) {
                if (slot >= columns_.size()) return;
@@ -60,30 +62,41 @@ class Patch {
         footprints_(find_footprints(bands)),
         stage_(input, bands.workers(), channels, Footprint::tallest(footprints_)),
         // Inner loops load whole vectors, and discard the lanes that lie past a row's end.
-        scratch_(bands.workers(), rows_.size() * row_stride_ + kLanes<V>) {
+        scratch_(bands.workers(), layers * layer_stride_ + kLanes<V>) {
     for (int64_t index = 0; index < bands.count(); ++index) {
       for (int64_t slot = 0; slot < rows_.size(); ++slot) {
         const int row = source(index, slot);
         const bool is_zero = row == Axis::kZero || window.columns.input == 0;
-        sources_.push_back(is_zero ? Axis::kZero : footprints_[index].offset(stage_, row));
+        sources_.push_back(is_zero ? Axis::kZero
+                                   : footprints_[index].place(stage_, row) * stage_.row_stride());
       }
     }
   }
 
   const Slots& rows() const { return rows_; }
   int64_t row_stride() const { return row_stride_; }
+  int64_t layer_stride() const { return layer_stride_; }
 
   // Where tap (i, j) of output (0, 0) lies in a packed tile.
   int64_t offset(int64_t i, int64_t j) const {
     return rows_.start[i] * row_stride_ + columns_.start[j];
   }
 
+  Tile<Acc> tile(const Band& band, int64_t layer = 0) const {
+    return {scratch_[band.worker] + layer * layer_stride_, pitch_, row_stride_};
+  }
+
+  void clear(const Band& band, int64_t layer) const {
+    std::fill_n(tile(band, layer).data, layer_stride_, Acc{});
+  }
+
   template <int Channels>
-  [[gnu::noinline]] Tile<Acc> pack(const Band& band, const View<3>& planes) const {
+  [[gnu::noinline]] Tile<Acc> pack(const Band& band, const View<3>& planes,
+                                   int64_t layer = 0) const {
     const int64_t index = band.row / band_rows_, slots = rows_.size();
     const int64_t* sources = sources_.data() + index * slots;
     const Tile<Acc> input = footprints_[index].read(stage_, band.worker, planes);
-    const Tile<Acc> patch{scratch_[band.worker], pitch_, row_stride_};
+    const Tile<Acc> patch = tile(band, layer);
     for (int64_t slot = 0; slot < slots; ++slot) {
       if (sources[slot] == Axis::kZero) {
         std::fill_n(patch.at(0, slot), Channels * patch.plane_stride, Acc{});
@@ -117,7 +130,7 @@ class Patch {
   Axis axis_;
   int64_t band_rows_;
   Slots rows_, columns_;
-  int64_t pitch_, row_stride_;
+  int64_t pitch_, row_stride_, layer_stride_;
   RowMap<V> pad_;
   std::vector<Footprint> footprints_;
   Stage<Acc> stage_;

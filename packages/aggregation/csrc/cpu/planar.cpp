@@ -7,23 +7,25 @@
 namespace gradops::aggregation {
 namespace {
 
-// With few channels a line holds several pixels, and with one group Stage transposes by itself.
-bool is_scattered(const View<4>& features, int64_t groups) {
-  return is_channels_last(features) && features.stride[3] > 1 && features.size[1] >= 8 &&
-         groups > 1 && features.numel() > 0;
+// With few channels a line holds several pixels. A stage transposes by itself if there is one
+// group, or a group has many adjacent channels.
+bool is_scattered(const View<6>& features, const AggregationParams& p) {
+  const bool is_channels_last = features.stride[3] == 1 && features.stride[5] > 1;
+  const bool is_together = p.groups() == 1 || (p.shares_blocks && p.group_size() >= 8);
+  return is_channels_last && features.size[3] >= 8 && !is_together && features.numel() > 0;
 }
 
 // One tensor's chunks: as they are, or transposed through scratch.
 template <class Acc>
 class Chunks {
  public:
-  Chunks(const View<4>& features, int64_t groups, int64_t samples, bool is_written)
+  Chunks(const View<6>& features, const AggregationParams& p, int64_t samples, bool is_written)
       : features_(features),
-        in_place_(!is_scattered(features, groups)),
+        in_place_(!is_scattered(features, p)),
         is_written_(is_written),
         scratch_(1, in_place_ ? 0 : samples * features[0].numel()) {}
 
-  View<4> open(int64_t first, int64_t samples) const {
+  View<6> open(int64_t first, int64_t samples) const {
     if (in_place_) return features_.slice(0, first, samples);
     if (!is_written_) transfer(first, samples);
     return planar(samples);
@@ -34,25 +36,27 @@ class Chunks {
   }
 
  private:
-  View<4> planar(int64_t samples) const {
-    const auto [_, channels, height, width] = features_.size;
-    return {scratch_[0],
-            kDTypeOf<Acc>,
-            {samples, channels, height, width},
-            {channels * height * width, height * width, width, 1}};
+  View<6> planar(int64_t samples) const {
+    View<6> chunk = features_.slice(0, 0, samples);
+    chunk.data = scratch_[0], chunk.dtype = kDTypeOf<Acc>, chunk.stride[5] = 1;
+    for (int dim = 5; dim > 0; --dim) chunk.stride[dim - 1] = chunk.stride[dim] * chunk.size[dim];
+    return chunk;
   }
 
   void transfer(int64_t first, int64_t samples) const {
-    const View<4> chunk = planar(samples);
-    const double row_bytes = 2.0 * sizeof(Acc) * chunk.size[1] * chunk.size[3];
-    Bands(samples, 1, chunk.size[2], row_bytes, chunk.numel()).run([&](const Band& band) {
-      const View<3> rows = features_[first + band.n].slice(1, band.row, band.rows);
-      const Tile<Acc> tile{chunk.at<Acc>(band.n, 0, band.row), chunk.stride[1], chunk.stride[2]};
+    const View<6> chunk = planar(samples);
+    const auto [_, slices, phases, channels, height, width] = chunk.size;
+    const double row_bytes = 2.0 * sizeof(Acc) * channels * width;
+    Bands(samples, phases, {slices}, height, row_bytes, chunk.numel()).run([&](const Band& band) {
+      const View<3> planes = features_[first + band.n][band.slice][band.group];
+      const View<3> rows = planes.slice(1, band.row, band.rows);
+      const Tile<Acc> tile{chunk.at<Acc>(band.n, band.slice, band.group, 0, band.row),
+                           chunk.stride[3], chunk.stride[4]};
       is_written_ ? copy(tile, rows) : copy(rows, tile);
     });
   }
 
-  View<4> features_;
+  View<6> features_;
   bool in_place_, is_written_;
   Scratch<Acc> scratch_;
 };
@@ -64,12 +68,16 @@ void run_in_chunks(const AggregationParams& p, Writes writes,
   const int64_t sample = p.input[0].numel() + p.output[0].numel();
   const int64_t most = ceil_div(kElementsPerThread * thread_count(), sample);
   const int64_t samples = even_part(p.batch(), most);
-  const Chunks<Acc> inputs(p.input, p.groups(), samples, writes == Writes::kInput);
-  const Chunks<Acc> outputs(p.output, p.groups(), samples, writes == Writes::kOutput);
+  const Chunks<Acc> inputs(p.input, p, samples, writes == Writes::kInput);
+  const Chunks<Acc> outputs(p.output, p, samples, writes == Writes::kOutput);
   for (int64_t first = 0; first < p.batch(); first += samples) {
     const int64_t count = lesser(samples, p.batch() - first);
-    kernel({p.window, inputs.open(first, count), p.weight.slice(0, first, count),
-            outputs.open(first, count)});
+    AggregationParams chunk = p;
+    chunk.input = inputs.open(first, count), chunk.output = outputs.open(first, count);
+    for (View<7>* taps : {&chunk.weight, &chunk.logits, &chunk.norms, &chunk.phase_sums}) {
+      *taps = taps->slice(0, first, count);
+    }
+    kernel(chunk);
     inputs.commit(first, count);
     outputs.commit(first, count);
   }
@@ -79,7 +87,7 @@ void run_in_chunks(const AggregationParams& p, Writes writes,
 
 void run_planar(const AggregationParams& p, Writes writes,
                 void (*kernel)(const AggregationParams&)) {
-  if (!is_scattered(p.input, p.groups()) && !is_scattered(p.output, p.groups())) return kernel(p);
+  if (!is_scattered(p.input, p) && !is_scattered(p.output, p)) return kernel(p);
   p.input.dtype == DType::kFloat64 ? run_in_chunks<double>(p, writes, kernel)
                                    : run_in_chunks<float>(p, writes, kernel);
 }

@@ -1,5 +1,5 @@
-// In channels-last features a group's channels lie G apart, so a task would use one element of each
-// cache line that it loads. Such features are transposed first, a few samples at a time.
+// In channels-last features a group's channels may lie G apart, so a task would use one element of
+// each cache line that it loads. Such features are transposed first, a few samples at a time.
 #pragma once
 
 #include "../params.h"

@@ -15,13 +15,14 @@ class Lookahead {
  public:
   Lookahead() = default;  // None, for a block that is already in cache.
 
-  explicit Lookahead(const View<5>& taps) {
+  // The next block lies `next` elements after this one.
+  Lookahead(const View<3>& taps, int64_t next) {
     constexpr int64_t kBytesPerStream = 768;
-    const int64_t height = taps.size[3], row_bytes = taps.size[4] * size_of(taps.dtype);
+    const int64_t height = taps.size[1], row_bytes = taps.size[2] * size_of(taps.dtype);
     const int64_t rows = lesser(round_up(ceil_div(kBytesPerStream, row_bytes), 2), height);
     wrap_ = height - rows;
-    within_ = rows * taps.stride[3];
-    across_ = taps.stride[taps.size[1] > 1 ? 1 : 0] - wrap_ * taps.stride[3];
+    within_ = rows * taps.stride[1];
+    across_ = next - wrap_ * taps.stride[1];
   }
 
   int64_t from(int64_t row) const { return row < wrap_ ? within_ : across_; }

@@ -25,13 +25,7 @@ class Readers {
 
   // The readers of `count` consecutive indices.
   std::span<const Reader> of(int64_t index, int64_t count = 1) const {
-    return select(std::span(all_), index, count);
-  }
-
-  // The same part of a table that has an entry for each reader.
-  template <class T>
-  std::span<T> select(std::span<T> table, int64_t index, int64_t count = 1) const {
-    return table.subspan(first_[index], first_[index + count] - first_[index]);
+    return std::span(all_).subspan(first_[index], first_[index + count] - first_[index]);
   }
 
  private:

@@ -32,10 +32,10 @@ template <class V, class T>
 void subtract_planar(const SubtractionParams& p) {
   using Acc = Lane<V>;
   const Axis &rows = p.window.rows, &columns = p.window.columns;
-  const Bands bands(p.output.size[0], p.output.size[1], rows.output,
+  const Bands bands(p.output.size[0], p.output.size[1], {}, rows.output,
                     8.0 * sizeof(Acc) * columns.output, p.output.numel() / 4.0);
-  const Patch<Acc> centres({centre_only(rows), centre_only(columns)}, p.centre, bands, 1);
-  const Patch<Acc> patches(p.window, p.neighbours, bands, 1);
+  const Patch<Acc> centres({centre_only(rows), centre_only(columns)}, p.centre[0], bands, 1, 1);
+  const Patch<Acc> patches(p.window, p.neighbours[0], bands, 1, 1);
 
   bands.run([&](const Band& band) {
     const auto plane = [&](const View<4>& x) { return x[band.n].slice(0, band.group, 1); };
@@ -56,7 +56,7 @@ template <class V, class T>
 void subtract_channels_last(const SubtractionParams& p) {
   const Axis rows = p.window.rows, columns = p.window.columns;
   const int64_t channels = p.output.size[1];
-  const Bands bands(p.output.size[0], p.window.taps(), rows.output,
+  const Bands bands(p.output.size[0], p.window.taps(), {}, rows.output,
                     2.0 * sizeof(T) * channels * columns.output, p.output.numel() / 4.0);
 
   bands.run([&](const Band& band) {

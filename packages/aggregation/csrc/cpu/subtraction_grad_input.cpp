@@ -1,6 +1,5 @@
-// centre[c, y, x]     =  sum over the outputs (h, w) centred on (y, x), and all t, of output[c, t,
-// h, w] neighbours[c, y, x] = -sum over the taps t of outputs (h, w) that read (y, x) of output[c,
-// t, h, w]
+// centre[c, q]     =  sum over the outputs p centred on q, and all t, of output[c, t, p]
+// neighbours[c, q] = -sum over the taps t of outputs p that read q of output[c, t, p]
 //
 // Both are gathered in one sweep, so the second reading of the large tensor comes from cache.
 #include <gradops/core/sum.h>
@@ -80,10 +79,10 @@ void gather_planar(const SubtractionParams& p) {
   using Acc = Lane<V>;
   const Axis &rows = p.window.rows, &columns = p.window.columns;
   const int64_t pitch = round_up(columns.output, kLanes<V>);
-  const Bands bands(p.output.size[0], p.output.size[1], rows.input, sizeof(Acc) * columns.input,
+  const Bands bands(p.output.size[0], p.output.size[1], {}, rows.input, sizeof(Acc) * columns.input,
                     p.output.numel() / 4.0);
   const Readers readers(rows);
-  const Lookahead lookahead(p.output);
+  const Lookahead lookahead(p.output[0][0], p.output.stride[p.output.size[1] > 1 ? 1 : 0]);
   const RowMap<V> fold = fold_columns<V>(columns, pitch);
   const RowMap<V> fold_centre(pitch, columns.input, [&](int index, auto add) {
     columns.for_each_reader(index, [&](int out, int tap) {
@@ -122,7 +121,7 @@ void gather_channels_last(const SubtractionParams& p) {
   const int64_t channels = p.output.size[1], taps = p.window.taps();
   const int64_t tap_stride = p.output.stride[2];
   const bool summed = p.summed();
-  const Bands bands(p.output.size[0], 1, rows.input, sizeof(T) * channels * columns.input,
+  const Bands bands(p.output.size[0], 1, {}, rows.input, sizeof(T) * channels * columns.input,
                     p.output.numel() / 4.0);
   const Readers row_readers(rows), column_readers(columns);
 

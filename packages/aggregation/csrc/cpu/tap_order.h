@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "patch.h"
+#include "weights.h"
 
 namespace gradops::aggregation {
 
@@ -21,24 +22,25 @@ class TapRun {
   };
 
   template <class Acc>
-  static std::vector<TapRun> plan(const Window& window, const Patch<Acc>& patch,
-                                  const Stage<Acc>& weights) {
-    std::vector<TapRun> runs(ceil_div(window.taps(), kTermsPerRun));
+  static std::vector<TapRun> plan(const AggregationParams& p, const Patch<Acc>& patch,
+                                  const BandWeights<Acc>& weights) {
+    std::vector<TapRun> runs(ceil_div(p.taps(), kTermsPerRun));
+    const int height = p.window.rows.kernel;
     const std::vector<int64_t>& start = patch.rows().start;
     std::vector<int64_t> tap_at(patch.rows().size() + 1, -1);
-    for (int i = 0; i < window.rows.kernel; ++i) tap_at[start[i]] = i;
+    for (int i = 0; i < height; ++i) tap_at[start[i]] = i;
 
-    for (int i = 0; i < window.rows.kernel; ++i) {
-      // The tap row, if any, through which the lower pixel reads what the upper one reads through
-      // i.
+    for (int64_t line = 0; line < int64_t{p.depth.kernel} * height; ++line) {
+      const int64_t a = line / height, i = line % height;
+      // The tap row, if any, by which the lower pixel reads what the upper one reads by i.
       const int64_t lower_i = start[i] > 0 ? tap_at[start[i] - 1] : -1;
       const bool upper_reads_next = tap_at[start[i] + 1] >= 0;
-      for (int j = 0; j < window.columns.kernel; ++j) {
+      for (int j = 0; j < p.window.columns.kernel; ++j) {
         const auto weight = [&](int64_t tap_row, int row) {
-          return window.tap(tap_row, j) * weights.plane_stride() + row * weights.row_stride();
+          return p.tap(a, tap_row, j) * weights.plane_stride() + row * weights.row_stride();
         };
-        const int64_t offset = patch.offset(i, j);
-        TapRun& run = runs[window.tap(i, j) / kTermsPerRun];
+        const int64_t offset = a * patch.layer_stride() + patch.offset(i, j);
+        TapRun& run = runs[p.tap(a, i, j) / kTermsPerRun];
         (lower_i < 0 ? run.upper_ : run.both_)
             .push_back({offset, {weight(i, 0), weight(lower_i, 1)}});
         if (!upper_reads_next)

@@ -1,14 +1,14 @@
 // What the output and the weight gradient share. A block takes a tile of output pixels of one
-// group, a thread for each pixel, so a warp's accesses to the weights, the largest tensor, are
-// coalesced. The input, which every tap reads again, is padded and converted once, into shared
-// memory.
+// slice of a group, a thread for each pixel, so a warp's accesses to the weights, the largest
+// tensor, are coalesced. The input, which every tap reads again, is padded and converted once, into
+// shared memory.
 #pragma once
 
 #include <gradops/core/sum.h>
 
 #include <gradops/cuda/launch.cuh>
 
-#include "../params.h"
+#include "weights.cuh"
 
 namespace gradops::aggregation {
 
@@ -42,13 +42,14 @@ struct Tiling {
 // A thread's place: its block's tile, and its own pixel there.
 struct Place {
   int64_t n, group;
-  int top, left;
+  int slice, top, left;
   int row, column;
   bool active;  // Whether it has a pixel. The others still help to load the patch.
 
   __device__ Place(const AggregationParams& p, const Tiling& tiling, int64_t tile) {
     left = peel(tile, tiling.across) * tiling.columns;
     top = peel(tile, tiling.down) * tiling.rows;
+    slice = peel(tile, p.slices());
     group = peel(tile, p.groups());
     n = tile;
     row = threadIdx.x / tiling.columns;
@@ -58,6 +59,13 @@ struct Place {
 
   __device__ int h() const { return top + row; }
   __device__ int w() const { return left + column; }
+  __device__ Pixel pixel(int phase) const { return {n, group, slice, phase, h(), w()}; }
+
+  // Its output in the group's k-th channel.
+  template <class T>
+  __device__ T* output(const AggregationParams& p, int phase, int64_t k) const {
+    return p.output.at<T>(n, slice, phase, p.channel(group, k), h(), w());
+  }
 };
 
 // Reads `Channels` of the group's channels at the taps of a thread's pixel. Channels past the
@@ -71,10 +79,14 @@ class Patch {
   __device__ Patch(const AggregationParams& p, const Tiling& tiling, const Place& place)
       : p_(p), tiling_(tiling), place_(place) {}
 
-  // Moves to the group's channels from `first` on. Every thread of the block must call it.
-  __device__ void load(int64_t first, int64_t group_size) {
-    planes_ = p_.input.at<const T>(place_.n, place_.group + first * p_.groups());
-    channels_ = lesser(group_size - first, Channels);
+  // Moves to the group's channels from `first` on, at one depth tap. Every thread of the block must
+  // call it.
+  __device__ void load(int64_t first, int64_t group_size, int layer) {
+    if (first == first_ && layer == layer_) return;
+    first_ = first, layer_ = layer;
+    const int z = p_.depth.source(p_.depth_of(place_.slice), layer);
+    planes_ = p_.input.at<const T>(place_.n, greater(z, 0), 0, p_.channel(place_.group, first));
+    channels_ = z == Axis::kZero ? 0 : lesser(group_size - first, Channels);
     if constexpr (Staged) {
       const Axis &rows = p_.window.rows, &columns = p_.window.columns;
       __syncthreads();  // The last patch may still be in use.
@@ -109,8 +121,8 @@ class Patch {
 
   __device__ void fetch(int y, int x, Acc (&values)[Channels]) const {
     const int count = y == Axis::kZero || x == Axis::kZero ? 0 : channels_;
-    const int64_t pixel = y * p_.input.stride[2] + x * p_.input.stride[3];
-    const int64_t step = p_.groups() * p_.input.stride[1];
+    const int64_t pixel = y * p_.input.stride[4] + x * p_.input.stride[5];
+    const int64_t step = p_.channel_step() * p_.input.stride[3];
 #pragma unroll
     for (int c = 0; c < Channels; ++c) values[c] = c < count ? widen(planes_[pixel + c * step]) : 0;
   }
@@ -118,8 +130,9 @@ class Patch {
   const AggregationParams& p_;
   const Tiling& tiling_;
   const Place& place_;
-  const T* planes_;
-  int channels_;
+  const T* planes_ = nullptr;
+  int64_t first_ = -1;
+  int layer_ = 0, channels_ = 0;
 };
 
 // Calls f(T{}, W{}) with the element types of the features and the weight.
@@ -135,7 +148,7 @@ void dispatch_types(const AggregationParams& p, F&& f) {
 template <class F>
 void launch_tiled(const AggregationParams& p, Stream stream, F&& choose) {
   const Tiling tiling(p.window);
-  const int64_t tiles = p.batch() * p.groups() * tiling.down * tiling.across;
+  const int64_t tiles = p.batch() * p.groups() * p.slices() * tiling.down * tiling.across;
   dispatch_types(p, [&]<class T, class W>(T, W) {
     constexpr int64_t kBytes = sizeof(Accumulator<T>);
     const auto run = [&](auto channels, auto staged) {

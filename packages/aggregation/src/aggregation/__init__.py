@@ -1,4 +1,4 @@
-"""A different small kernel at every pixel: the three ops of self-attention networks (SAN)."""
+"""A different small kernel at every pixel: SAN, involution, CARAFE and local attention."""
 
 from . import reference
 from ._ops import build_info
@@ -6,6 +6,10 @@ from .functional import (
     aggregation,
     aggregation_refpad,
     aggregation_zeropad,
+    carafe,
+    convex_upsample,
+    correlation,
+    involution,
     subtraction,
     subtraction2,
     subtraction2_refpad,
@@ -13,18 +17,28 @@ from .functional import (
     subtraction_refpad,
     subtraction_zeropad,
 )
-from .modules import Aggregation, Subtraction, Subtraction2
+from .layers import CARAFEPack, Involution
+from .modules import CARAFE, Aggregation, ConvexUpsample, Correlation, Subtraction, Subtraction2
 
 __version__ = build_info()["version"]
 
 __all__ = [
+    "CARAFE",
     "Aggregation",
+    "CARAFEPack",
+    "ConvexUpsample",
+    "Correlation",
+    "Involution",
     "Subtraction",
     "Subtraction2",
     "aggregation",
     "aggregation_refpad",
     "aggregation_zeropad",
     "build_info",
+    "carafe",
+    "convex_upsample",
+    "correlation",
+    "involution",
     "reference",
     "subtraction",
     "subtraction2",

@@ -40,6 +40,8 @@ def ints(
 
     With no `most`, a symbolic int stays symbolic, and is free of any upper bound.
     """
+    if type(value) is int and most is not None and least <= value <= most:
+        return (value,) * count
     items = value if isinstance(value, (tuple, list)) else (value,) * count
     if len(items) != count:
         raise ValueError(f"{name} must be an int or {form}, but is {value!r}")

@@ -87,7 +87,7 @@ class Operator:
         An integer tensor, such as offsets, has that dimension only if it varies along it.
         """
         shape = size, tensors[0].shape[1]
-        result = op(*(tensor.flatten(0, 1) for tensor in tensors), *options)
+        result = op(*(t if t is None else t.flatten(0, 1) for t in tensors), *options)
         if isinstance(result, Tensor):
             return result.unflatten(0, shape)
         return tuple(output.unflatten(0, shape) for output in result)

@@ -24,6 +24,9 @@ class Case:
     flops: int
     """Of both passes."""
 
+    handed_on: int = 0
+    """If ours is two calls, the elements that the first returns. They count as an output."""
+
     backward_reads_inputs: bool = False
     is_whole_step: bool = False
     """The functions return gradients themselves, as a sequence, and are timed as they are."""

@@ -33,7 +33,8 @@ def run_case(
         grad_output = torch.randn_like(case.ours(*inputs))
         moved = given if case.backward_reads_inputs else 0
         given += grad_output.nbytes
-        essential, moved = 2 * given, moved + 2 * given
+        essential = 2 * (given + case.handed_on * case.dtype.itemsize)
+        moved += essential
         trained = [t.requires_grad_() for k, t in enumerate(inputs) if k not in case.frozen]
 
     def step(function: Function) -> Sequence[Tensor]:

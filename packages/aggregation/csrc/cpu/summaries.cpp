@@ -1,0 +1,27 @@
+// What the input's gradient needs of a softmax, for when the logits' gradient does not leave it.
+#include "phase_sums.h"
+#include "weights.h"
+
+namespace gradops::aggregation {
+
+bool sums_phases(const AggregationParams& p) {
+  const int64_t scale = p.phases(), channels = p.group_size();
+  const bool is_one_block = channels <= 4, is_small = 4 * channels <= scale * scale;
+  return is_one_block && is_small && scale <= kTermsPerRun && !p.window.columns.shifts;
+}
+
+void softmax_summaries(const AggregationParams& p, Stream) {
+  const Bands bands = output_bands(p);
+  dispatch_accumulator(p.logits.dtype, [&]<class Acc>(Acc) {
+    const BandWeights<Acc> weights(p, bands);
+    const OutputStage<Acc> outputs(p.output, bands.workers(), 1, block_size(p), bands.rows());
+    bands.run([&](const Band& band) {
+      const Phased<Acc> probabilities = weights.read(band);
+      if (!p.phase_sums.data) return;
+      const View<4> y = ChannelBlock{p, band, 0, p.group_size()}.rows(p.output);
+      add_phases(p, band, probabilities, outputs.read(band.worker, y));
+    });
+  });
+}
+
+}  // namespace gradops::aggregation

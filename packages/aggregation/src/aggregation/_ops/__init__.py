@@ -1,0 +1,21 @@
+"""The ops in `torch.ops.aggregation`, and their derivatives. csrc/ops.cpp implements them.
+
+A gradient op takes `size`, the input's map. `channels_last` is the layout of an op's features.
+"""
+
+from . import aliases
+from .form import aggregate, correlate
+from .library import _extension, build_info
+from .softmax import softmax_aggregate
+from .subtractions import subtraction, subtraction2
+
+__all__ = [
+    "_extension",
+    "aggregate",
+    "aliases",
+    "build_info",
+    "correlate",
+    "softmax_aggregate",
+    "subtraction",
+    "subtraction2",
+]
