@@ -89,7 +89,6 @@ GROUPS = [
             relatives.involution((4, 96, 33, 45), 6, 5),
             relatives.carafe((4, 64, 25, 42), 3, 2, 4),
             relatives.convex_upsample((2, 1, 80, 180), 4),
-            relatives.attention((2, 64, 56, 56), 2, 5, "shift"),
         ],
     ),
     Group(

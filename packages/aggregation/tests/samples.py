@@ -64,6 +64,7 @@ WEIGHTED_CASES = {
     "case-shift-whole-map": ((2, 2, 5, 6), 1, geometry((5, 6), pad_mode="shift")),
     "case-1d": ((2, 10, 83), 2, blocks(5, 2, 3, 2)),
     "case-1d-shift": ((2, 4, 50), 2, geometry(7, dilation=3, pad_mode="shift")),
+    "case-1d-long": ((2, 8, 1700), 2, blocks(5, dilation=3, pad_mode="shift")),
     "case-3d": ((2, 10, 5, 6, 7), 2, blocks((3, 2, 3), (2, 1, 1), (2, 1, 1), pad_mode="zeros")),
     "case-3d-shift": ((2, 6, 7, 4, 5), 3, geometry(3, 1, 0, (2, 1, 1), "shift")),
     "case-21x21": ((2, 9, 13, 34), 1, geometry(21, padding=10, pad_mode="zeros")),

@@ -130,6 +130,7 @@ def test_bad_sharing_or_shifting(x, options, text):
         (carafe, [(1, 4, 3, 5), (1, 4, 6, 10)], (2, 1, 2), "kernel_size must be odd"),
         (convex_upsample, [(1, 2, 3, 5), (1, 36, 5, 3)], (2,), "H, W) = (1, 36, 3, 5)"),
         (convex_upsample, [(1, 2, 3, 5), (1, 0, 3, 5)], (0,), "scale_factor must be from 1"),
+        (convex_upsample, [(1, 2, 0, 5), (1, 36, 0, 5)], (2,), "map, (0, 5), is empty"),
         (subtraction, [(1, 2, 5, 5)], (3, 1, 0, 1, "shift"), "pad_mode cannot be 'shift'"),
     ],
 )

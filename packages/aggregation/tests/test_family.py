@@ -91,6 +91,23 @@ def test_neighborhood_attention_is_masked_attention(ops, axes, randn, device):
     assert_same_function(local, masked, *randn(3, 2, 3 * heads, *size))
 
 
+def test_causal_attention(ops, randn, device):
+    k, d, positions = 4, 2, torch.arange(15, device=device)
+
+    def local(query, key, value):
+        key, value = (F.pad(tensor, ((k - 1) * d, 0)) for tensor in (key, value))
+        is_padding = positions < d * torch.arange(k - 1, -1, -1, device=device).unsqueeze(1)
+        scores = ops.correlation(query, key, k, dilation=d).masked_fill(is_padding, -math.inf)
+        return ops.aggregation(value, scores, k, dilation=d, softmax=True)
+
+    def masked(*tensors):
+        lag = positions.unsqueeze(1) - positions
+        mask = (lag >= 0) & (lag < k * d) & (lag % d == 0)
+        return F.scaled_dot_product_attention(*(t.mT for t in tensors), mask, scale=1).mT
+
+    assert_same_function(local, masked, *randn(3, 2, 3, 15))
+
+
 def test_a_cost_volume(ops, randn):
     def by_displacement(first, second):
         padded = F.pad(second, [4] * 4)

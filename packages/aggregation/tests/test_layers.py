@@ -113,6 +113,9 @@ def test_autocast_and_channels_last(make, device):
     [
         (lambda: Involution(24, 3), "group_channels must divide the input's 24 channels"),
         (lambda: Involution(16, 4), "kernel_size must be odd"),
+        (lambda: Involution(16, 3)(torch.zeros(16, 8, 8)), "input must have shape (N, C, H, W)"),
+        (lambda: CARAFEPack(8, 2, encoder_dilation=0), "encoder_dilation must be from 1 to"),
+        (lambda: CARAFEPack(8, 2, compressed_channels=0), "compressed_channels must be from 1 to"),
         (lambda: CARAFEPack(8, 0), "scale_factor must be from 1 to"),
         (lambda: CARAFEPack(8, 2, up_group=3), "up_group must divide the input's 8 channels"),
         (lambda: CARAFEPack(8, 2, encoder_kernel=2), "encoder_kernel must be odd"),

@@ -53,6 +53,15 @@ def random_aggregation(rng, **more):
     return samples.aggregation_sample(shape, groups, options, **more)
 
 
+def random_sequence(rng, **more):
+    """Long enough for the CPU to cut it into segments."""
+    pad_mode = rng.choice([*PADDINGS, "shift"])
+    _, kernel, stride, padding, dilation = random_axis(rng, pad_mode, is_short=False)
+    options = samples.geometry(kernel, stride, padding, dilation, pad_mode)
+    shape = 1, rng.choice([2, 8]), rng.randint(1000, 1700) * stride + rng.randrange(stride)
+    return samples.aggregation_sample(shape, 2, options, **more)
+
+
 def random_subtraction(rng, count):
     shape, _, options = random_case(rng, 2, PADDINGS)
     return Sample((shape,) * count, options)
@@ -72,6 +81,8 @@ def random_convex_upsample(rng):
 DRAWS = [
     (samples.AGGREGATION, random_aggregation, 12),
     (samples.SOFTMAX_AGGREGATION, lambda rng: random_aggregation(rng, softmax=True), 8),
+    (samples.AGGREGATION, random_sequence, 4),
+    (samples.SOFTMAX_AGGREGATION, lambda rng: random_sequence(rng, softmax=True), 2),
     (samples.CARAFE, random_carafe, 3),
     (samples.CONVEX_UPSAMPLE, random_convex_upsample, 3),
     (samples.SUBTRACTION, lambda rng: random_subtraction(rng, 1), 12),

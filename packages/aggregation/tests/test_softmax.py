@@ -11,9 +11,8 @@ from aggregation import aggregation, reference
 from support.accuracy import assert_accurate, results
 from support.spec import DTYPES
 
-CALL = runpy.run_path(str(Path(__file__).with_name("samples.py")))["SOFTMAX_AGGREGATION"].call(
-    "typical"
-)
+OP = runpy.run_path(str(Path(__file__).with_name("samples.py")))["SOFTMAX_AGGREGATION"]
+CALL = OP.call("typical")
 
 
 def one_window(values, logits, device, dtype=torch.float32):
@@ -63,6 +62,14 @@ def test_accuracy_with_masks(scale, offset, dtype, device):
 def test_float32_logits_beside_half_features(dtype, device):
     x, logits = CALL.inputs(device)
     assert_accurate(CALL, [x.to(dtype), logits], CALL.grad_output(device, dtype))
+
+
+@pytest.mark.parametrize("name", ["case-1d-long", "case-3d-shift", "case-strided"])
+def test_the_inputs_gradient_is_the_same_alone(name, device):
+    call = OP.call(name)
+    (x, logits), grad = call.inputs(device), call.grad_output(device)
+    expected = results(call, (x, logits), grad)[1]
+    assert torch.equal(results(lambda x: call(x, logits), [x], grad)[1], expected)
 
 
 @pytest.mark.once

@@ -87,9 +87,14 @@ void run_in_chunks(const AggregationParams& p, Writes writes,
 
 void run_planar(const AggregationParams& p, Writes writes,
                 void (*kernel)(const AggregationParams&)) {
-  if (!is_scattered(p.input, p) && !is_scattered(p.output, p)) return kernel(p);
-  p.input.dtype == DType::kFloat64 ? run_in_chunks<double>(p, writes, kernel)
-                                   : run_in_chunks<float>(p, writes, kernel);
+  for (const AggregationParams& part : segments_of(p, writes)) {
+    if (!is_scattered(part.input, part) && !is_scattered(part.output, part)) {
+      kernel(part);
+    } else {
+      dispatch_accumulator(p.input.dtype,
+                           [&]<class Acc>(Acc) { run_in_chunks<Acc>(part, writes, kernel); });
+    }
+  }
 }
 
 }  // namespace gradops::aggregation

@@ -2,13 +2,11 @@
 // each cache line that it loads. Such features are transposed first, a few samples at a time.
 #pragma once
 
-#include "../params.h"
+#include "segments.h"
 
 namespace gradops::aggregation {
 
-enum class Writes { kInput, kWeight, kOutput };
-
-// Runs `kernel` on the whole of `p`: at once, or in chunks of the batch with planar features.
+// Runs `kernel` on the whole of `p`: each segment at once, or in planar chunks of the batch.
 void run_planar(const AggregationParams& p, Writes writes,
                 void (*kernel)(const AggregationParams&));
 

@@ -1,16 +1,12 @@
 // What the input's gradient needs of a softmax, for when the logits' gradient does not leave it.
 #include "phase_sums.h"
+#include "segments.h"
 #include "weights.h"
 
 namespace gradops::aggregation {
+namespace {
 
-bool sums_phases(const AggregationParams& p) {
-  const int64_t scale = p.phases(), channels = p.group_size();
-  const bool is_one_block = channels <= 4, is_small = 4 * channels <= scale * scale;
-  return is_one_block && is_small && scale <= kTermsPerRun && !p.window.columns.shifts;
-}
-
-void softmax_summaries(const AggregationParams& p, Stream) {
+void summarise(const AggregationParams& p) {
   const Bands bands = output_bands(p);
   dispatch_accumulator(p.logits.dtype, [&]<class Acc>(Acc) {
     const BandWeights<Acc> weights(p, bands);
@@ -22,6 +18,18 @@ void softmax_summaries(const AggregationParams& p, Stream) {
       add_phases(p, band, probabilities, outputs.read(band.worker, y));
     });
   });
+}
+
+}  // namespace
+
+bool sums_phases(const AggregationParams& p) {
+  const int64_t scale = p.phases(), channels = p.group_size();
+  const bool is_one_block = channels <= 4, is_small = 4 * channels <= scale * scale;
+  return is_one_block && is_small && scale <= kTermsPerRun && !p.window.columns.shifts;
+}
+
+void softmax_summaries(const AggregationParams& p, Stream) {
+  for (const AggregationParams& part : segments_of(p, Writes::kWeight)) summarise(part);
 }
 
 }  // namespace gradops::aggregation

@@ -22,9 +22,11 @@ struct Tiling {
   int64_t patch_rows, patch_columns;
 
   explicit Tiling(const Window& window) {
-    // Whole rows while they are short, since those are adjacent in memory; else a warp for each.
+    // Whole rows while they are short, since those are adjacent in memory; else a warp for each, or
+    // more if rows are too few to fill a block.
     const int64_t height = window.rows.output, width = window.columns.output;
-    columns = width <= 2 * kWarpSize ? width : kWarpSize;
+    const int64_t warps = greater(kMaxThreads / kWarpSize / height, 1);
+    columns = width <= 2 * kWarpSize ? width : lesser(warps * kWarpSize, width);
     rows = even_part(height, kMaxThreads / columns);
     down = ceil_div(height, rows);
     across = ceil_div(width, columns);

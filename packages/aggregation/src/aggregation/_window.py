@@ -63,6 +63,8 @@ class Window(NamedTuple):
                     f"{cause} needs a {_SIDES[dim - len(size)]} of at least {least}, "
                     f"but the input's map is {tuple(size)}"
                 )
+            if output[dim] < 1 and size[dim] == 0:
+                raise ValueError(f"the input's map, {tuple(size)}, is empty and has no window")
             if output[dim] < 1:
                 raise ValueError(
                     f"kernel_size {self.kernel_size} with dilation {self.dilation} must fit the "

@@ -4,6 +4,8 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from gradops_utils.arguments import check_tensor
+
 from . import _checks, _dispatch
 from ._window import odd, positive, upsampling_window
 from .functional import involution
@@ -48,8 +50,9 @@ class Involution(nn.Module):
                 _zero_bias(layer)
 
     def forward(self, input: Tensor) -> Tensor:
+        check_tensor(input, "input", _checks.MAP)
         k = self.kernel_size
-        weight = self.conv2(self.conv1(self.avgpool(input))).unflatten(-3, (self.groups, k, k))
+        weight = self.conv2(self.conv1(self.avgpool(input))).unflatten(1, (self.groups, k, k))
         return involution(input, weight, self.stride, k // 2)
 
     def extra_repr(self) -> str:
@@ -74,7 +77,9 @@ class CARAFEPack(nn.Module):
         self.scale_factor = positive(scale_factor, "scale_factor")
         self.up_kernel, self.up_group = odd(up_kernel, "up_kernel"), positive(up_group, "up_group")
         _checks.groups(up_group, "up_group", channels)
-        reach = (encoder_kernel - 1) * encoder_dilation + 1
+        positive(compressed_channels, "compressed_channels")
+        gaps = positive(encoder_kernel, "encoder_kernel") - 1
+        reach = gaps * positive(encoder_dilation, "encoder_dilation") + 1
         self.channel_compressor = nn.Conv2d(channels, compressed_channels, 1)
         self.content_encoder = nn.Conv2d(
             compressed_channels,
