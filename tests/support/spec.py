@@ -125,7 +125,9 @@ class Call:
         return dict(zip(self.op.tensor_names, tensors, strict=True), **options)
 
     def convolves_in_torch(self, device):
-        return self.op.convolves_in_torch_on_cuda and self.op.extension.backend(device) == "cuda"
+        backend = self.op.extension.backend(device)
+        is_left_to_torch = backend is None and self.sample.options.get("engine") == "auto"
+        return self.op.convolves_in_torch_on_cuda and (backend == "cuda" or is_left_to_torch)
 
     def module(self):
         """The op's own module, or else one that calls its function."""
