@@ -19,18 +19,16 @@ def torchvision():
     return pytest.importorskip("torchvision")
 
 
-def test_torchvisions_raft_gives_the_same_flow_and_gradients():
+def test_torchvisions_raft_gives_the_same_flow_and_gradients(monkeypatch):
     example = runpy.run_path(str(EXAMPLE))
     raft = example["raft"]
     model, frames = raft.raft_large().double(), torch.rand(2, 1, 3, 128, 128).double()
-    torch.set_default_dtype(torch.float64)  # For the grids that the model makes.
-    try:
-        ours, theirs = (
-            example["model_step"](model, frames, 2, upsample)
-            for upsample in (example["upsample_flow"], raft.upsample_flow)
-        )
-    finally:
-        torch.set_default_dtype(torch.float32)
+    float_grid = raft.make_coords_grid
+    monkeypatch.setattr(raft, "make_coords_grid", lambda *args: float_grid(*args).double())
+    ours, theirs = (
+        example["model_step"](model, frames, 2, upsample)
+        for upsample in (example["upsample_flow"], raft.upsample_flow)
+    )
     torch.testing.assert_close(ours, theirs)
 
 
