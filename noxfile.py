@@ -104,6 +104,10 @@ def sanitizers(session: nox.Session, package: str) -> None:
         env.run(compiler, f"-print-file-name={name}", quiet=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
+    # ASan wraps `dlopen`, which then ignores the path where cuDNN keeps its parts.
+    cudnn = Path(env.evaluate("sysconfig", "sysconfig.get_path('purelib')"), "nvidia/cudnn/lib")
+    search = filter(None, [str(cudnn), os.environ.get("LD_LIBRARY_PATH")])
+    library_path = os.pathsep.join(search)
     for kernels in chosen_kernels(session, [*runnable_isas(env, package), "cuda-host-descending"]):
         if kernels in ISAS:
             libraries = builds.sanitized_cpu(env, package, kernels)
@@ -115,6 +119,7 @@ def sanitizers(session: nox.Session, package: str) -> None:
             *(f"--kernels={kernels}", f"--libraries={libraries}", "--capture=sys"),
             *("-m", "not revalued"),
             LD_PRELOAD=" ".join(preload),
+            LD_LIBRARY_PATH=library_path,
             ASAN_OPTIONS=ASAN_OPTIONS,
             UBSAN_OPTIONS="print_stacktrace=1",
         )
