@@ -77,7 +77,7 @@ def test_more_elements_than_32_bits_count(call, device):
     batch, dtype = call.sample.shapes[0][0], torch.bfloat16
     shared, shapes = call.op.shared, call.sample.shapes
     shapes = [shape if k in shared else (1, *shape[1:]) for k, shape in enumerate(shapes)]
-    inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
+    inputs = [call.sample.draw(shape).to(device, dtype) for shape in shapes]
     grad_output = torch.randn_like(call.reference(*inputs))
     *many, many_grads = (
         t if k in shared else t.expand(batch, *t.shape[1:])

@@ -104,8 +104,8 @@ OPS = [
                 1,
                 {"lengths": (torch.arange(66_000) % 300 == 299).long()},
             ),
-            "huge": (2**14, 2**10, 1, 129),
         },
         num_layers=2,
     ),
+    entry("one-layer", "RNN", "native", {"huge": (2**14, 2**10, 1, 129)}),
 ]
