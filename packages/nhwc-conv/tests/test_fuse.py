@@ -1,9 +1,11 @@
 """`fuse` keeps what a model computes and holds, and says what it left."""
 
 import copy
+import gc
 import inspect
 import pickle
 import random
+import signal
 import warnings
 from functools import partial
 from types import SimpleNamespace
@@ -207,6 +209,52 @@ def test_chains(name):
     assert fused.fusion_report.fused == chains
     assert assert_equivalent(fused, model) == 0
     assert assert_equivalent(fused.train(), model) == 0
+
+
+def dawdling(m, x):
+    lists = []
+    for _ in range(2000):
+        lists = [lists]
+    return residual(m, x)
+
+
+def test_finalizers_that_interrupt_the_trace_are_left_alone():
+    seen = SimpleNamespace(count=0, enough=False)
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            seen.count += 1
+            if not seen.enough:
+                Garbage()
+
+    Garbage()
+    try:
+        assert fuse(prepared(Block(dawdling))).fusion_report.fused == {"conv": WHOLE}
+        before = seen.count
+        gc.collect()
+        assert seen.count > before
+    finally:
+        seen.enough = True
+    assert gc.isenabled()
+
+
+def test_so_are_signal_handlers():
+    seen = SimpleNamespace(count=0)
+
+    def handler(*_):
+        seen.count += 1
+
+    model, before = prepared(Block(dawdling)), signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+    try:
+        assert fuse(model).fusion_report.fused == {"conv": WHOLE}
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert seen.count > 0
 
 
 def test_a_model_that_reads_strides_keeps_its_memory_format():

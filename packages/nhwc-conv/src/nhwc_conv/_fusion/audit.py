@@ -3,6 +3,7 @@ that a graph would not repeat. It allows only what it knows: a refusal merely le
 """
 
 import dis
+import gc
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -58,6 +59,12 @@ def _is_audited(module: str, function: str) -> bool:
     return module.split(".")[0] != "torch" or function.endswith("forward")
 
 
+def _handles_signal(frame: FrameType) -> bool:
+    """A handler also seems to be called by the frame that it interrupts, and is handed that."""
+    groups = (value if type(value) is tuple else (value,) for value in frame.f_locals.values())
+    return any(argument is frame.f_back for group in groups for argument in group)
+
+
 class Audit:
     def __init__(self, conditions: Conditions) -> None:
         self.frames: list[FrameType] = []
@@ -68,12 +75,16 @@ class Audit:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        debugger = sys.gettrace()
+        debugger, was_collecting = sys.gettrace(), gc.isenabled()
+        # The finalizers of anyone's garbage would look like calls that the forward makes.
+        gc.disable()
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(debugger)
+            if was_collecting:
+                gc.enable()
 
     def _on_call(self, frame: Any, event: str, argument: Any) -> Any:
         module, caller = frame.f_globals.get("__name__", ""), frame.f_back
@@ -85,6 +96,8 @@ class Audit:
         if not is_forward and not (
             caller in self.frames and _is_audited(module, frame.f_code.co_name)
         ):
+            return None
+        if _handles_signal(frame):
             return None
         if any(step.opname in _HANDLERS for step in _steps(frame.f_code)):
             raise Untraceable("its forward has a `with` or a `try`")
