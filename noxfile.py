@@ -1,44 +1,57 @@
-"""Every task, once for each package: `nox -s tests`, or `nox -s "tests(aggregation)"`.
+"""Every task, most once for each package: `nox -s tests`, or `nox -s "tests(aggregation)"`.
 
-Arguments after `--` go to pytest, the benchmark or the demo. `utils` stands for all that is shared.
-To `tests` and `sanitizers`, any number of `--kernels=NAME` select among their pytest runs.
+Arguments after `--` go to the tool. `utils` stands for all that is shared. To `tests` and
+`sanitizers`, any number of `--kernels=NAME` select among their pytest runs.
 """
 
+import functools
 import os
+import shutil
 import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import nox
 
-sys.path.insert(0, str(Path(__file__).parent / "ci"))
+sys.path.insert(0, str(Path(__file__).parent))
 
-import builds
-from environment import ENVIRONMENTS, ROOT, Environment
+from ci import aarch64, builds, kernel_tests, matrix, tools, versions, wheels
+from ci.environment import ENVIRONMENTS, Environment
+from ci.layout import BUILD, OP_PACKAGES, PACKAGES, ROOT
 
 nox.options.default_venv_backend = "none"  # See ci/environment.py.
 nox.options.sessions = ["lint", "types", "tests"]
 
-PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
-OP_PACKAGES = [package for package in PACKAGES if package != "utils"]
-ISAS = ["avx512", "avx2", "baseline"]
-HOST_ORDERS = ["cuda-host", "cuda-host-descending"]
-KERNELS = "--kernels="
-# Only the kernels are of interest, and they keep nothing between calls.
-ASAN_OPTIONS = (
-    "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0:quarantine_size_mb=16"
-)
-
-each_package = nox.parametrize("package", PACKAGES, ids=PACKAGES)
-each_op_package = nox.parametrize("package", OP_PACKAGES, ids=OP_PACKAGES)
+Task = Callable[..., None]
 
 
-@nox.session
-@each_package
+def task(name: str | None = None, **each: Iterable[str]) -> Callable[[Task], Task]:
+    """A session, for each value of its argument. What the machine lacks skips it, but fails CI."""
+
+    def register(function: Task) -> Task:
+        @functools.wraps(function)
+        def guarded(session: nox.Session, **arguments: str) -> None:
+            try:
+                function(session, **arguments)
+            except tools.Unavailable as reason:
+                (session.error if os.environ.get("CI") else session.skip)(f"cannot run: {reason}")
+
+        result: Any = guarded
+        for argument, values in each.items():
+            result = nox.parametrize(argument, list(values), ids=list(values))(result)
+        return nox.session(name=name)(result)
+
+    return register
+
+
+@task(package=PACKAGES)
 def lint(session: nox.Session, package: str) -> None:
-    """ruff and clang-format. With `-- --fix`, they rewrite the files."""
-    env, fix = Environment(session, "lint"), "--fix" in session.posargs
+    """ruff, clang-format, and the rules of versions. With `-- --fix`, it rewrites the files."""
+    env, fix = Environment.named(session, "lint"), "--fix" in session.posargs
     shared = package == "utils"
-    python = [f"packages/{package}", *(["noxfile.py", "ci", "tests"] if shared else [])]
+    tooling = ["noxfile.py", "ci", "ci/gpu-check", "tests"] if shared else []
+    python = [f"packages/{package}", *tooling]
     folders = (
         ["packages/utils/include", "tests"]
         if shared
@@ -49,140 +62,136 @@ def lint(session: nox.Session, package: str) -> None:
     env.run("clang-format", *(["-i"] if fix else ["--dry-run", "--Werror"]), *cpp)
     env.run("ruff", "format", *([] if fix else ["--check"]), *python)
     env.run("ruff", "check", *(["--fix"] if fix else []), *python)
+    if faults := list(versions.faults(ROOT, package)):
+        session.error("\n".join(faults))
 
 
-@nox.session
-@each_package
+@task()
+def workflows(session: nox.Session) -> None:
+    """actionlint, on the GitHub workflows."""
+    checker = f"-shellcheck={tools.program('shellcheck')}"
+    session.run(tools.program("actionlint"), checker, *ROOT.glob(".github/workflows/*.yml"))
+
+
+@task(package=PACKAGES)
 def types(session: nox.Session, package: str) -> None:
     """mypy on everything but the tests."""
     folders = [Path("packages", package, name) for name in ("src", "benchmarks", "examples")]
-    tooling = ["noxfile.py", "ci"] if package == "utils" else []
-    sources = filter(Path.exists, folders)
-    Environment(session).run("mypy", *sources, *tooling, MYPYPATH="packages/utils/src")
+    tooling = ["noxfile.py", "ci", "ci/gpu-check"] if package == "utils" else []
+    sources = *filter(Path.exists, folders), *tooling
+    Environment.named(session).run("mypy", *sources, MYPYPATH="packages/utils/src")
 
 
-@nox.session
-@each_package
+@task(package=PACKAGES)
 def tests(session: nox.Session, package: str) -> None:
     """The tests: on each instruction set, on the host-run CUDA kernels, and on any GPU."""
-    env = Environment(session)
+    env = Environment.named(session)
     builds.install(env, package)
     if package == "utils":
-        env.run("pytest", "-q", "packages/utils/tests", "tests/cuda_host", *session.posargs)
-        return
-    best, *lesser = runnable_isas(env, package)
-    session.log(f"The native kernels are {best}")
-    for kernels in chosen_kernels(session, ["native", *lesser, "reference", *HOST_ORDERS]):
-        on_host = kernels in HOST_ORDERS
-        libraries = [f"--libraries={builds.cuda_on_host(env, package)}"] if on_host else []
-        # A race depends on the shape, and these two have every kind. `sanitizers` runs the rest.
-        shapes = ["-k", "test_accuracy or test_random"] if kernels.endswith("descending") else []
-        run_tests(env, package, f"--kernels={kernels}", *libraries, *shapes)
-    report_skips(env, package)
+        env.pytest("packages/utils/tests", "tests/cuda_host", "tests/ci", *session.posargs)
+    else:
+        kernel_tests.run(env, package)
+        kernel_tests.report_skips(env, package)
 
 
-@nox.session(name="cuda-torch")
-@each_op_package
-def cuda_torch(session: nox.Session, package: str) -> None:
-    """The same wheel under a CUDA build of another torch: autograd, compilation and loading."""
-    env = Environment(session, "cuda-torch")
-    builds.install(env, package, builder=Environment(session))
-    if problem := build_info(env, package, "cuda_problem"):
-        session.error(f"{package} has no CUDA kernels to load: {problem}")
-    run_tests(env, package, "-m", "once and not example")
-
-
-@nox.session
-@each_op_package
+@task(package=OP_PACKAGES)
 def sanitizers(session: nox.Session, package: str) -> None:
     """The kernel tests under ASan and UBSan: on the CPU kernels, and the host-run CUDA kernels."""
-    env = Environment(session)
+    env = Environment.named(session)
     builds.install(env, package)
-    # Python is not instrumented, so ASan is preloaded, with the library whose `throw` it wraps.
-    compiler = os.environ.get("CXX", "c++")
-    preload = [
-        env.run(compiler, f"-print-file-name={name}", quiet=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    # ASan wraps `dlopen`, which then ignores the path where cuDNN keeps its parts.
-    cudnn = Path(env.evaluate("sysconfig", "sysconfig.get_path('purelib')"), "nvidia/cudnn/lib")
-    search = filter(None, [str(cudnn), os.environ.get("LD_LIBRARY_PATH")])
-    library_path = os.pathsep.join(search)
-    for kernels in chosen_kernels(session, [*runnable_isas(env, package), "cuda-host-descending"]):
-        if kernels in ISAS:
-            libraries = builds.sanitized_cpu(env, package, kernels)
-        else:
-            libraries = builds.cuda_on_host(env, package, sanitize=True)
-        run_tests(
-            env,
-            package,
-            *(f"--kernels={kernels}", f"--libraries={libraries}", "--capture=sys"),
-            *("-m", "not revalued"),
-            LD_PRELOAD=" ".join(preload),
-            LD_LIBRARY_PATH=library_path,
-            ASAN_OPTIONS=ASAN_OPTIONS,
-            UBSAN_OPTIONS="print_stacktrace=1",
-        )
+    kernel_tests.run_sanitized(env, package)
 
 
-@nox.session
-@each_op_package
+@task("cuda-torch", package=OP_PACKAGES)
+def cuda_torch(session: nox.Session, package: str) -> None:
+    """The checkout's own build, under a CUDA build of another torch."""
+    matrix.test_checkout(session, [package])
+
+
+@task()
+def together(session: nox.Session) -> None:
+    """`cuda-torch`, with all the packages in one process."""
+    matrix.test_checkout(session, OP_PACKAGES)
+
+
+@task("wheels", package=OP_PACKAGES)
+def build_wheels(session: nox.Session, package: str) -> None:
+    """The sdist, and from it the audited wheels. `-- cpu`, `cu12` or `cu13` builds only those."""
+    if unknown := set(session.posargs) - set(wheels.VARIANTS):
+        session.error(f"The variants are {list(wheels.VARIANTS)}, and not {sorted(unknown)}")
+    for variant in session.posargs or wheels.VARIANTS:
+        session.log(wheels.wheel(session, package, variant).relative_to(ROOT))
+
+
+@task("matrix", leg=matrix.LEGS)
+def run_matrix(session: nox.Session, leg: str) -> None:
+    """The same wheels on each leg of ci/matrix.toml."""
+    matrix.run(session, leg)
+
+
+@task("aarch64", package=OP_PACKAGES)
+def cross_compile(session: nox.Session, package: str) -> None:
+    """Cross-compiles the CPU kernels, and runs `python -m gradops_utils` on them in QEMU."""
+    aarch64.check(session, package)
+
+
+@task()
+def installs(session: nox.Session) -> None:
+    """Every way to install a package, each in a clean environment."""
+    files = [wheels.wheel(session, package) for package in PACKAGES]
+    Environment.named(session, "packaging").run(
+        *("pytest", "-q", "--numprocesses=auto", "--maxprocesses=4", "tests/install"),
+        *("-o", "addopts=", *session.posargs),  # The usual options need torch.
+        GRADOPS_BASE_PYTHON=str(Environment.named(session, "bare").python),
+        GRADOPS_FILES=os.pathsep.join(map(str, [*files, *wheels.STORE.glob("*/sdist/*")])),
+        **wheels.shared_objects(),
+    )
+
+
+@task()
+def release(session: nox.Session) -> None:
+    """`-- <package>-vX.Y.Z`: builds, audits and tests that release, into dist/<tag>."""
+    tag, *options = session.posargs or [""]
+    try:
+        package = versions.package_to_release(ROOT, tag)
+    except versions.Refused as reason:
+        session.error(f"refused: {reason}")
+    folder = ROOT / "dist" / tag
+    shutil.rmtree(folder, ignore_errors=True)
+    matrix.test_release(session, package, options)
+    wheels.gather(session, package, folder)
+    session.log(f"The release is in {folder.relative_to(ROOT)}")
+
+
+@task("gpu-rehearsal")
+def gpu_rehearsal(session: nox.Session) -> None:
+    """ci/gpu-check on the host-run kernels, with the software that it asks for. See `-- --help`."""
+    sanitizer = tools.program("compute-sanitizer", "cuda-sanitizer-api>=13")
+    with Environment.named(session, "torch2.11").clean() as env:
+        env.pip("install", "scikit-build-core>=1.2", "cmake", "ninja", "hypothesis", "matplotlib")
+        (env.folder / "bin" / sanitizer.name).symlink_to(sanitizer)
+        options = "--rehearse", "--minutes=60", *session.posargs
+        env.run("python", "ci/gpu-check", BUILD / "rehearsal", *options, **tools.compiler_cache())
+
+
+@task(package=OP_PACKAGES)
 def benchmarks(session: nox.Session, package: str) -> None:
     """Time and memory against stock torch, into build/benchmarks. See `-- --help`."""
-    env = Environment(session)
+    env = Environment.named(session)
     builds.install(env, package)
     env.run("python", f"packages/{package}/benchmarks/run.py", *session.posargs)
 
 
-@nox.session
-@each_op_package
+@task(package=OP_PACKAGES)
 def demo(session: nox.Session, package: str) -> None:
     """The package's demo."""
-    env = Environment(session)
+    env = Environment.named(session)
     builds.install(env, package)
     env.run("python", f"packages/{package}/examples/demo.py", *session.posargs)
-    report_skips(env, package)
+    kernel_tests.report_skips(env, package)
 
 
-@nox.session
-@nox.parametrize("name", list(ENVIRONMENTS), ids=list(ENVIRONMENTS))
-def environment(session: nox.Session, name: str) -> None:
+@task(environment=[*ENVIRONMENTS, "cuda-torch"])
+def environment(session: nox.Session, environment: str) -> None:
     """Sets an environment up ahead of the sessions that need it."""
-    Environment(session, name)
-
-
-def chosen_kernels(session: nox.Session, available: list[str]) -> list[str]:
-    named = [arg.removeprefix(KERNELS) for arg in session.posargs if arg.startswith(KERNELS)]
-    if unknown := set(named) - set(available):
-        session.error(f"The kernels here are {available}, and not {sorted(unknown)}")
-    return named or available
-
-
-def run_tests(env: Environment, package: str, *options: str, **variables: str) -> None:
-    paths = "tests/contract", f"packages/{package}/tests"
-    extra = [arg for arg in env.session.posargs if not arg.startswith(KERNELS)]
-    arguments = "-q", f"--package={package}", *options, *paths, *extra
-    # Two threads each, so that work is still shared out, and no spinning, since cores are too.
-    threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
-    parallel = "--numprocesses=auto", "--maxprocesses=4"
-    env.run("pytest", *parallel, *arguments, quiet=False, **threads, **variables)
-
-
-def build_info(env: Environment, package: str, key: str) -> str:
-    name = builds.import_name(package)
-    return env.evaluate(name, f"{name}.build_info()[{key!r}] or ''")
-
-
-def runnable_isas(env: Environment, package: str) -> list[str]:
-    best = ISAS.index(build_info(env, package, "cpu_isa"))
-    for isa in ISAS[:best]:
-        env.session.warn(f"Skipped the {isa} kernels: this CPU cannot run them")
-    return ISAS[best:]
-
-
-def report_skips(env: Environment, package: str) -> None:
-    if not build_info(env, package, "cuda_version"):
-        reason = "GRADOPS_CUDA=off" if os.environ.get("GRADOPS_CUDA") == "off" else "no nvcc found"
-        env.session.warn(f"Skipped building the CUDA library of {package}: {reason}")
-    if env.evaluate("torch", "torch.cuda.is_available()") != "True":
-        env.session.warn("Nothing ran on a GPU: torch sees none")
+    Environment.named(session, matrix.CHECKOUT_LEG if environment == "cuda-torch" else environment)

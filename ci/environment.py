@@ -1,35 +1,60 @@
-"""The virtual environments of environments.toml, made on first use and kept under build/."""
+"""Virtual environments: those of environments.toml and of the matrix's legs, kept under build/."""
 
 import os
-import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import nox
 
-ROOT = Path(__file__).resolve().parents[1]
-BUILD = ROOT / "build"
-ENVIRONMENTS = nox.project.load_toml(ROOT / "ci/environments.toml")
+from . import overlay, tools
+from .layout import BUILD, ROOT
+
+MATRIX = nox.project.load_toml(ROOT / "ci/matrix.toml")
+ENVIRONMENTS = nox.project.load_toml(ROOT / "ci/environments.toml") | {
+    name: leg | {"requirements": [*leg["requirements"], "numpy", "pytest>=8.4", "pytest-xdist"]}
+    for name, leg in MATRIX["legs"].items()
+}
 
 
+@dataclass(frozen=True)
 class Environment:
-    def __init__(self, session: nox.Session, name: str = "default") -> None:
-        self.session = session
-        self._folder = BUILD / "env" / name
-        self.python = self._folder / "bin" / "python"
+    session: nox.Session
+    folder: Path
+    base: "Environment | None" = None
 
-        requirements = ENVIRONMENTS[name]["requirements"]
+    @classmethod
+    def named(cls, session: nox.Session, name: str = "default") -> "Environment":
+        """It is made on first use."""
+        env, settings = cls(session, BUILD / "env" / name), ENVIRONMENTS[name]
         # Written last, so that an interrupted install is taken up again.
-        stamp, wanted = self._folder / "requirements.txt", "\n".join(requirements)
-        if not self.python.exists():
-            session.run(sys.executable, "-m", "venv", "--clear", self._folder)
-        if not stamp.exists() or stamp.read_text() != wanted:
-            session.log(f"Setting up the {name} environment; with torch this takes minutes")
-            self.pip("install", *requirements)
+        stamp, wanted = env.folder / "requirements.txt", "\n".join(settings["requirements"])
+        if not env.python.exists():
+            session.run(tools.python(settings.get("python")), "-m", "venv", "--clear", env.folder)
+        upgrade = ["--upgrade"] if settings.get("upgrade") else []
+        if upgrade or not stamp.exists() or stamp.read_text() != wanted:
+            pip = env.python, "-m", "pip", "install", "--no-compile", *upgrade
+            tools.install(f"the {name} environment", *pip, *settings["requirements"])
             stamp.write_text(wanted)
+        return env
+
+    @contextmanager
+    def clean(self) -> Iterator["Environment"]:
+        """A passing environment on top of this one, outside the checkout."""
+        with tempfile.TemporaryDirectory(prefix="gradops-") as folder:
+            overlay.create(Path(folder), self.python)
+            yield Environment(self.session, Path(folder), self)
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
 
     def run(self, *command: str | Path, quiet: bool = False, **variables: str) -> str:
         """Runs a command with the environment active. If `quiet`, returns what it printed."""
-        path = f"{self.python.parent}{os.pathsep}{os.environ['PATH']}"
+        bins = [str(env.python.parent) for env in (self, self.base) if env]
+        path = os.pathsep.join([*bins, os.environ["PATH"]])
         own = self.python.with_name(Path(command[0]).name)
         program = own if own.exists() else command[0]
         output = self.session.run(
@@ -37,8 +62,16 @@ class Environment:
         )
         return output if isinstance(output, str) else ""
 
-    def pip(self, *arguments: str | Path, **variables: str) -> None:
-        self.run("python", "-m", "pip", *arguments, quiet=True, **variables)
+    def pip(self, *arguments: str | Path, **variables: str) -> str:
+        return self.run("python", "-m", "pip", *arguments, quiet=True, **variables)
+
+    def pytest(self, *arguments: str, alone: bool = True, **variables: str) -> str:
+        """If it is not `alone`, it takes one process, and returns what it printed."""
+        # Two threads each, so that work is still shared out, and no spinning, since cores are too.
+        threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
+        workers = ["--numprocesses=auto", "--maxprocesses=4"] if alone else []
+        command = "python", "-m", "pytest", "-q", *workers, *arguments
+        return self.run(*command, quiet=not alone, **threads, **variables)
 
     def evaluate(self, module: str, expression: str) -> str:
         code = f"import {module}; print({expression})"

@@ -29,10 +29,11 @@ endif()
 function(gradops_use_cuda target names_variable)
   string(REGEX MATCHALL "[^ ;,]+" requested "$ENV{TORCH_CUDA_ARCH_LIST}")
   if(NOT requested)
-    # One for each generation: its code also runs on later minor versions, and the PTX on the rest.
-    set(requested 7.5 8.0 9.0+PTX)
+    # Code also runs on the later minor versions of its generation, and the PTX on all the rest.
+    # 8.6 has twice the float32 lanes of 8.0, which only its own code uses.
+    set(requested 7.5 8.0 8.6 9.0+PTX)
     if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-      set(requested 7.5 8.0 9.0+PTX 10.0 12.0)
+      list(APPEND requested 10.0 12.0)
     endif()
   endif()
 

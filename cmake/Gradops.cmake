@@ -4,13 +4,12 @@
 # one library for each CPU instruction set, one for CUDA, and build.json, which describes them.
 # Ops that only one device has are in csrc/cpu_ops.cpp or csrc/cuda_ops.cpp.
 
+# A package's `cmake` and `include` are links into the monorepo, and copies in an sdist.
+if(NOT GRADOPS_INCLUDE)
+  set(GRADOPS_INCLUDE ${PROJECT_SOURCE_DIR}/include)
+endif()
 include(${CMAKE_CURRENT_LIST_DIR}/Targets.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
-
-# The CPU sources behind gradops/conv/engine.h, for the packages that use it.
-file(GLOB GRADOPS_CONV_ENGINE CONFIGURE_DEPENDS
-  ${GRADOPS_INCLUDE}/gradops/cpu/gemm.cpp ${GRADOPS_INCLUDE}/gradops/cpu/slide.cpp
-  ${GRADOPS_INCLUDE}/gradops/conv/*.cpp)
 
 function(gradops_add_libraries)
   cmake_parse_arguments(PARSE_ARGV 0 sources "" "" "CPU;CUDA")

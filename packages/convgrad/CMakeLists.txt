@@ -1,9 +1,8 @@
 cmake_minimum_required(VERSION 3.25...4.1)
 project(convgrad LANGUAGES CXX)
 
-# `cmake` and `include` are links into the monorepo, and copies in an sdist.
-set(GRADOPS_INCLUDE ${PROJECT_SOURCE_DIR}/include)
 include(cmake/Gradops.cmake)
+include(cmake/ConvEngine.cmake)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)

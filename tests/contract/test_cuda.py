@@ -15,7 +15,6 @@ from support.recorder import Recorder
 
 pytestmark = [pytest.mark.once, pytest.mark.samples("typical")]
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_cuda_torch = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
 
@@ -45,6 +44,7 @@ def test_cpu_tensors_reach_the_compiled_kernels(call):
     assert all("ops.cpp" in registered_by(op, "CPU") for op, *_ in recorded_calls(call, "cpu"))
 
 
+@pytest.mark.gpu
 @needs_cuda_torch
 @shares_inner_ops
 def test_the_cuda_library_loads_and_registers_every_op(call):
@@ -84,9 +84,9 @@ def test_without_cuda_kernels_the_reference_runs_with_one_warning(call, monkeypa
     assert "GRADOPS_CUDA=on" in str(warning.message)
 
 
-@needs_gpu
-def test_a_step_never_synchronises(call):
-    inputs, grad_output = call.inputs("cuda"), call.grad_output("cuda")
+@pytest.mark.gpu
+def test_a_step_never_synchronises(call, gpu):
+    inputs, grad_output = call.inputs(gpu), call.grad_output(gpu)
     torch.cuda.set_sync_debug_mode("error")
     try:
         actual = results(call, inputs, grad_output)
@@ -95,20 +95,37 @@ def test_a_step_never_synchronises(call):
     assert_accurate(call, inputs, grad_output, actual)
 
 
-@needs_gpu
-def test_a_step_is_captured_in_a_graph(call):
-    """Capture happens on a side stream, so a launch on any other fails or is left out."""
-    inputs, grad_output = call.inputs("cuda"), call.grad_output("cuda")
+@pytest.mark.gpu
+def test_a_step_waits_its_turn_on_a_side_stream(call, gpu):
+    """Its tensors arrive late there, so a launch on any other stream reads NaN."""
+    tensors = [*call.inputs(gpu), call.grad_output(gpu)]
+    late = [torch.full_like(tensor, torch.nan) for tensor in tensors]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        results(call, late[:-1], late[-1])  # A first launch may wait for the whole device.
+        torch.cuda._sleep(200_000_000)
+        for target, source in zip(late, tensors, strict=True):
+            target.copy_(source)
+        actual = results(call, late[:-1], late[-1])
+    torch.cuda.synchronize()
+    assert_accurate(call, tensors[:-1], tensors[-1], actual)
+
+
+@pytest.mark.gpu
+def test_a_step_is_captured_in_a_graph(call, gpu):
+    fresh, captured = ([*call.inputs(gpu), call.grad_output(gpu)] for _ in range(2))
+    *inputs, grad_output = captured
     results(call, inputs, grad_output)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         actual = results(call, inputs, grad_output)
-    for tensor in (*inputs, grad_output):
-        tensor.normal_()
+    for target, source in zip(captured, fresh, strict=True):
+        target.copy_(source)
     graph.replay()
     assert_accurate(call, inputs, grad_output, actual)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_on_a_device_that_is_not_the_current_one(call):
     with torch.cuda.device(0):

@@ -150,6 +150,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
   const std::lock_guard lock(one_launch_at_a_time);
   status = cudaSuccess;
   check_limits(config);
+  if (std::getenv("CUDA_HOST_WRONG_GPU")) fail(cudaErrorNoKernelImageForDevice, "no kernel image");
   if (status != cudaSuccess) return status;
 
   const char* order = std::getenv("CUDA_HOST_ORDER");

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import pytest
 
-ISAS = {"avx512": "avx512", "avx2": "avx2", "baseline": "default"}
-HOST_ORDERS = {"cuda-host": "ascending", "cuda-host-descending": "descending"}
+from .kernels import HOST_ORDERS, ISAS, use
 
 
 def pytest_addoption(parser):
@@ -37,7 +36,22 @@ def pytest_addoption(parser):
         metavar="N",
         help="on all but the native kernels, run one in N of each test's cases",
     )
+    group.addoption(
+        "--slice", type=fraction, default=(1, 1), metavar="K/N", help="every Nth test, from the Kth"
+    )
+    group.addoption(
+        "--gpu",
+        action="store_true",
+        help="only what runs on a GPU; with --kernels=cuda-host, a rehearsal of that",
+    )
     group.addoption("--huge", action="store_true", help="also fill tensors of over 2**31 elements")
+
+
+def fraction(text):
+    first, step = map(int, text.split("/"))
+    if not 1 <= first <= step:
+        raise ValueError(text)
+    return first, step
 
 
 def pytest_configure(config):
@@ -50,20 +64,14 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--kernels={kernels} needs --libraries; nox builds them")
         os.environ["CUDA_HOST_ORDER"] = HOST_ORDERS[kernels]
 
+    if getattr(config.option, "numprocesses", None) and not hasattr(config, "workerinput"):
+        return  # It only hands the tests out, and they can start sooner without torch.
+
     from gradops_utils import loader
 
     if kernels in ISAS and loader.cpu_isa() != kernels:
         raise pytest.UsageError(f"this machine cannot run the {kernels} kernels")
-    load_installed = loader.load_cpu
-
-    def load_cpu(folder, isa):
-        if kernels != "reference":
-            folder = libraries.resolve() / folder.parent.name if libraries else folder
-            load_installed(folder, "cuda_host" if kernels in HOST_ORDERS else isa)
-            return "cuda" if kernels in HOST_ORDERS else "cpu"
-        return None
-
-    loader.load_cpu = load_cpu
+    use(kernels, libraries)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -72,15 +80,21 @@ def pytest_collection_modifyitems(config, items):
             return False
         if item.get_closest_marker("kernels") and config.option.kernels == "reference":
             return False
+        if item.get_closest_marker("on_shim") and config.option.kernels not in HOST_ORDERS:
+            return False
         # The shim takes no notice of torch's thread count.
         threads = item.callspec.params.get("threads", 1) if hasattr(item, "callspec") else 1
         if threads > 1 and config.option.kernels in HOST_ORDERS:
             return False
+        if config.option.gpu:
+            return "device" in item.fixturenames or item.get_closest_marker("gpu")
         return config.option.kernels == "native" or not item.get_closest_marker("once")
 
     selected = list(filter(is_selected, items))
     if config.option.kernels != "native":
         selected = sample(selected, config.option.one_in, seed=config.option.kernels)
+    first, step = config.option.slice
+    selected = selected[first - 1 :: step]
     kept = set(selected)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = selected
@@ -100,8 +114,26 @@ def pytest_generate_tests(metafunc):
     import torch
 
     if "device" in metafunc.fixturenames:
-        has_gpu = metafunc.config.option.kernels == "native" and torch.cuda.is_available()
-        metafunc.parametrize("device", ["cpu", "cuda"] if has_gpu else ["cpu"])
+        option, devices = metafunc.config.option, ["cpu"]
+        if option.kernels == "native" and (option.gpu or torch.cuda.is_available()):
+            devices = ["cuda"] if option.gpu else ["cpu", "cuda"]
+        metafunc.parametrize("device", devices)
+
+
+@pytest.fixture
+def gpu(request):
+    """The device for a test that means nothing on another."""
+    import torch
+
+    if request.config.option.kernels in HOST_ORDERS:
+        from .rehearsal import stand_ins
+
+        with stand_ins():
+            yield "cpu"
+    elif request.config.option.gpu or torch.cuda.is_available():
+        yield "cuda"
+    else:
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

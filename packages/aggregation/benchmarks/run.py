@@ -111,6 +111,7 @@ GROUPS = [
             channels_last(subtraction2_case((8, 32, 28, 28), 5), 0, 1),
         ],
     ),
+    Group("call overhead", [aggregation_case((2, 8, 8, 8), 2, 3)]),
 ]
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from opacus.grad_sample.conv import compute_conv_grad_sample
 from torch import Tensor
 
 import convgrad
@@ -126,6 +125,8 @@ def per_sample(layer: Layer, *, norms: bool) -> Case:
         return [function(x, layer.weight, dy, *layer.geometry)]
 
     def opacus(dy: Tensor, x: Tensor) -> list[Tensor]:
+        from opacus.grad_sample.conv import compute_conv_grad_sample
+
         (grads,) = compute_conv_grad_sample(module, [x], dy).values()
         return [grads.reshape(len(x), -1).norm(2, dim=-1) if norms else grads]
 

@@ -33,7 +33,12 @@ GROUPS = [
     Group("other cells", [*map(dense, OTHER_CELLS)], target=4),
     Group("packed", [*map(packed, LSTMS + OTHER_CELLS)], target=5),
     Group("resets", [with_resets(Network("GRU", 128, 128, 256, 256))], target=4),
-    Group("per-sample gradients", [per_sample(Network("LSTM", 128, 32, 100, 100))], target=4),
+    Group(
+        "per-sample gradients",
+        [per_sample(Network("LSTM", 128, 32, 100, 100))],
+        target=4,
+        needs="opacus",
+    ),
     Group(
         "long sequences",
         [*(kind(n) for kind in (dense, padded) for n in (SHORT, LONG)), decaying(LONG)],

@@ -5,6 +5,7 @@ cudnn_stub.cpp the rest. The other tests check its results, wherever they have `
 import ctypes
 import threading
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -165,6 +166,17 @@ def test_cuda_and_cudnn_libraries_load_and_route():
         lengths = [None, *(torch.empty(3, dtype=torch.int64, device=d) for d in ("cpu", "cuda"))]
     engines = [_routing.resolve("auto", stack._replace(lengths=each)) for each in lengths]
     assert engines == ["cudnn", "cudnn", "native"]
+
+
+@pytest.mark.once
+def test_a_missing_cudnn_has_its_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(extension, "_cuda_problem", None)
+    monkeypatch.setattr(extension, "folder", tmp_path)
+    assert "pip install nvidia-cudnn-cu12" in _cudnn_library._load()[1]
+    (tmp_path / "libcudnn_binding.so").touch()
+    monkeypatch.setattr(ctypes, "CDLL", mock.Mock(side_effect=OSError))
+    assert "has not loaded cuDNN 9. Install one" in _cudnn_library._load()[1]
 
 
 @pytest.mark.once

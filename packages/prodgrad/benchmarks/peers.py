@@ -1,5 +1,7 @@
 """The same products in stock torch."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,15 +39,15 @@ class Padded:
         lengths = offsets.diff()
         self.shape = len(lengths), int(lengths.max())
         is_real = torch.arange(self.shape[1]) < lengths.unsqueeze(1)
-        self.index = is_real.flatten().nonzero().flatten()
+        self._index_on = cache(is_real.flatten().nonzero().flatten().to)
 
     def prod(self, x: Tensor) -> Tensor:
         return self._pad(x).prod(1)
 
     def exclusive_cumprod(self, x: Tensor) -> Tensor:
         running = F.pad(self._pad(x)[:, :-1], (1, 0), value=1).cumprod(1)
-        return running.flatten().index_select(0, self.index.to(x.device))
+        return running.flatten().index_select(0, self._index_on(x.device))
 
     def _pad(self, x: Tensor) -> Tensor:
         ones = x.new_ones(self.shape[0] * self.shape[1])
-        return ones.index_copy_(0, self.index.to(x.device), x).view(self.shape)
+        return ones.index_copy_(0, self._index_on(x.device), x).view(self.shape)

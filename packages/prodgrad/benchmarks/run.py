@@ -71,7 +71,7 @@ def segment_cases(rows: int, longest: int) -> list[Case]:
             longest,
             lambda x: prodgrad.segment_prod(x, on(x.device)),
             padded=padded.prod,
-            segment_reduce=lambda x: torch.segment_reduce(x, "prod", offsets=offsets.to(x.device)),
+            segment_reduce=lambda x: torch.segment_reduce(x, "prod", offsets=on(x.device)),
         ),
         case(
             f"segment_cumprod {name}, exclusive",

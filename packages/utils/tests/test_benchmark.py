@@ -1,12 +1,13 @@
 """The harness measures and judges rightly. Nothing here depends on how long anything takes."""
 
 import re
+import sys
 from dataclasses import fields, replace
 
 import pytest
 import torch
 
-from gradops_utils.benchmark import Case, measure, peak_bytes, time_in_turns
+from gradops_utils.benchmark import Case, Group, cli, measure, peak_bytes, time_in_turns
 from gradops_utils.benchmark.case import Row, Table
 from gradops_utils.benchmark.report import markdown
 from gradops_utils.benchmark.runner import run_case
@@ -67,3 +68,16 @@ def test_short_times_are_in_microseconds(ms, shown):
     ones = Row(**dict.fromkeys((field.name for field in fields(Row)), 1))
     row = replace(ones, name="row", best_peer="stock", peer_ms={"stock": 1}, ms=ms)
     assert re.search(shown, markdown([Table("group", None, [row])]), re.DOTALL)
+
+
+@pytest.mark.example
+def test_going_on_after_a_wrong_case_keeps_the_others_and_still_fails(tmp_path, monkeypatch):
+    peers = {"stock": lambda x: 2 * x}
+    cases = [Case(f"times {k}", [(8,)], lambda x, k=k: k * x, peers, 16) for k in (3, 2)]
+    groups = [Group("here", cases), Group("absent", cases, needs="no_such_module")]
+    options = "--device=cpu", "--as-users-run", "--eager-peers", "--rounds=1", "--keep-going"
+    monkeypatch.setattr(sys, "argv", ["run.py", *options, f"--out={tmp_path}"])
+    monkeypatch.setattr(cli, "peak_flops", lambda _: 1e6)
+    with pytest.raises(SystemExit, match="1 of 2 cases failed"):
+        cli.main("double", {"cpu_isa": "baseline"}, groups)
+    assert re.findall(r"times \d", (tmp_path / "double.md").read_text()) == ["times 2"]

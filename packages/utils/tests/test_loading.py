@@ -1,6 +1,7 @@
 """A package whose libraries are missing or broken says so, with the cause."""
 
 import json
+import subprocess
 import sys
 import types
 
@@ -56,17 +57,24 @@ def test_a_broken_cuda_library_never_falls_back(lib, monkeypatch):
     assert isinstance(caught.value.__cause__, OSError)
 
 
-@pytest.mark.parametrize(
-    ("built_with", "torch_has", "reason"),
-    [
-        ("13.0", "13.2", None),
-        ("", "13.0", "it was built without CUDA"),
-        ("13.0", None, "this torch was built without CUDA"),
-        ("13.0", "12.8", "it was built with CUDA 13.0, and torch with CUDA 12.8"),
-    ],
-)
-def test_cuda_must_match_in_its_major_version(built_with, torch_has, reason):
-    assert loader.why_no_cuda(built_with, torch_has) == reason
+def import_error(prelude):
+    command = [sys.executable, "-c", f"import sys, types; {prelude}; import gradops_utils"]
+    return subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
+
+
+def test_an_old_torch_is_refused_with_the_remedy():
+    message = import_error("sys.modules['torch'] = types.SimpleNamespace(__version__='2.9.1+cpu')")
+    assert message == (
+        "ImportError: gradops needs torch 2.10 or later, but this is 2.9.1+cpu. "
+        'Upgrade it: pip install "torch>=2.10"'
+    )
+
+
+def test_a_torch_without_its_cudnn_is_refused_with_the_remedy(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so.9: cannot open shared object')")
+    message = import_error(f"sys.path.insert(0, {str(tmp_path)!r})")
+    assert "libcudnn.so.9" in message
+    assert "pip install --force-reinstall" in message
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,8 @@ enum cudaError_t {
   cudaErrorIllegalAddress,
   cudaErrorLaunchFailure,
   cudaErrorAssert,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion,
 };
 
 using cudaStream_t = struct CUstream_st*;

@@ -15,18 +15,22 @@ class RnnBuildInfo(BuildInfo):
     cudnn_problem: str | None
 
 
+def _pip_install() -> str:
+    return f"pip install nvidia-cudnn-cu{str(torch.version.cuda).partition('.')[0]}"
+
+
 def _load() -> tuple[int, str | None, OSError | None]:
     """cuDNN's version. Or why there is no binding, and the error if it is broken."""
     path = extension.folder / "libcudnn_binding.so"
     if problem := extension.build_info()["cuda_problem"]:
         return 0, problem, None
     if not path.is_file():
-        return 0, "it was built without cudnn.h. Install NVIDIA's cuDNN wheel, and reinstall", None
+        return 0, f"it was built without cudnn.h. Reinstall it after `{_pip_install()}`", None
     try:
         # The one that torch has loaded. The binding links to none, and takes its symbols from here.
         cudnn = ctypes.CDLL("libcudnn.so.9", ctypes.RTLD_GLOBAL | os.RTLD_NOLOAD)
     except OSError:
-        return 0, "this torch does not use cuDNN 9", None
+        return 0, "this torch has not loaded cuDNN 9. Install one that does, as PyPI's do", None
     try:
         torch.ops.load_library(str(path))
     except OSError as error:

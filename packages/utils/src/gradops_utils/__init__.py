@@ -1,5 +1,6 @@
 """What the gradops operator packages share. Users of those packages need nothing from here."""
 
+from . import _torch_version  # noqa: F401
 from .extension import BuildInfo, Extension, MissingKernelsWarning
 from .operators import Context, Gradients, InnerOperator, Needs, Operator
 

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 import torch
 
 from . import loader
+from ._cuda_support import how_to_get_cuda
 from .operators import Operator, autograd_kernel, fake_kernel, vmap_rule
 
 __all__ = ["BuildInfo", "Extension", "MissingKernelsWarning"]
@@ -94,10 +95,7 @@ class Extension:
     def report_missing_kernels(self) -> None:
         """Warns, once. If the CUDA library is there but broken, it raises."""
         problem = f"{self._package} has no CUDA kernels here: {self._cuda_problem}."
-        remedy = (
-            "To get them, reinstall it from source with GRADOPS_CUDA=on and the nvcc of CUDA "
-            f"{torch.version.cuda} on PATH."
-        )
+        remedy = how_to_get_cuda(torch.version.cuda)
         if self._cuda_error is not None:
             raise RuntimeError(f"{problem} {remedy}") from self._cuda_error
         if not self._warned:

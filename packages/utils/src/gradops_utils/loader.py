@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from ._cuda_support import why_no_cuda as why_no_cuda
+
 
 def library_folder(package: str) -> Path:
     # An editable install has two entries in __path__: the sources, and what was built from them.
@@ -39,17 +41,6 @@ def load_cpu(folder: Path, isa: str) -> str:
     except OSError as error:
         raise ImportError(f"cannot load the CPU kernels {path}: {root_cause(error)}") from error
     return "cpu"
-
-
-def why_no_cuda(built_with: str, torch_has: str | None) -> str | None:
-    """Why a build with that CUDA version, "" for none, cannot serve this torch. None if it can."""
-    if not built_with:
-        return "it was built without CUDA"
-    if torch_has is None:
-        return "this torch was built without CUDA"
-    if built_with.split(".")[0] != torch_has.split(".")[0]:
-        return f"it was built with CUDA {built_with}, and torch with CUDA {torch_has}"
-    return None
 
 
 def load_cuda(folder: Path) -> None:

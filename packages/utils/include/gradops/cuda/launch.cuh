@@ -30,6 +30,16 @@ struct Launch {
   Stream stream;
 };
 
+inline std::runtime_error launch_error(cudaError_t status) {
+  std::string message = std::string("CUDA launch failed: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
+    message +=
+        ". This build has no code for this GPU. Reinstall it from source, with "
+        "TORCH_CUDA_ARCH_LIST set to the compute capability that `python -m gradops_utils` prints.";
+  }
+  return std::runtime_error(message);
+}
+
 template <class... Args>
 void launch(void (*kernel)(Args...), const Launch& shape, std::type_identity_t<Args>... args) {
   if (shape.blocks == 0) return;
@@ -39,9 +49,7 @@ void launch(void (*kernel)(Args...), const Launch& shape, std::type_identity_t<A
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(shape.stream);
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, args...);
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA launch failed: ") + cudaGetErrorString(status));
-  }
+  if (status != cudaSuccess) throw launch_error(status);
 }
 
 // Calls f(index) for this thread's share of [0, count).

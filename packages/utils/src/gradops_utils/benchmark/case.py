@@ -52,6 +52,9 @@ class Group:
     target: float | None = None
     """The least geometric mean of the speed-ups."""
 
+    needs: str | None = None
+    """A module of its peers, without which it is left out."""
+
 
 @dataclass(frozen=True)
 class Row:

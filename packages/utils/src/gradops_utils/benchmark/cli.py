@@ -5,7 +5,9 @@ import os
 import platform
 import sys
 import time
+import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,6 +47,11 @@ def main(package: str, build: BuildInfo, groups: Sequence[Group]) -> None:
         # The allocator and OpenMP read their settings only at start-up.
         os.execve(sys.executable, sys.orig_argv, os.environ | QUIET_ENVIRONMENT)
 
+    for group in groups:
+        if group.needs and find_spec(group.needs) is None:
+            print(f"Left out {group.name}: its peer needs {group.needs}", file=sys.stderr)
+            chosen = [(g, case) for g, case in chosen if g is not group]
+
     args.out.mkdir(parents=True, exist_ok=True)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     flops_per_ms = peak_flops(device)
@@ -58,29 +65,41 @@ def main(package: str, build: BuildInfo, groups: Sequence[Group]) -> None:
     heading = f"{title}, peak {flops_per_ms / 1e6:.0f} GFLOP/s"
 
     tables: list[Table] = []
+    failures = 0
     began = time.monotonic()
     for number, (group, case) in enumerate(chosen, 1):
         progress = partial(_progress, began, f"[{number}/{len(chosen)}] {group.name}: {case.name}")
-        row = run_case(
-            case,
-            device,
-            rounds=args.rounds,
-            compiled=not args.eager_peers,
-            flops_per_ms=flops_per_ms,
-            progress=progress,
-        )
+        try:
+            row = run_case(
+                case,
+                device,
+                rounds=args.rounds,
+                compiled=not args.eager_peers,
+                flops_per_ms=flops_per_ms,
+                progress=progress,
+            )
+        except Exception:
+            if not args.keep_going:
+                raise
+            progress(f"FAILED\n{traceback.format_exc()}")
+            failures += 1
+            continue
         progress(f"{row.ms:.2f} ms, {row.speedup:.1f}x")
         if not tables or tables[-1].name != group.name:
-            # A target speaks of a whole group against all its peers.
-            whole = sum(g is group for g, _ in chosen) == len(group.cases) and not args.eager_peers
-            tables.append(Table(group.name, group.target if whole else None, []))
+            tables.append(Table(group.name, None, []))
         tables[-1].rows.append(row)
+        # A target speaks of a whole group against all its peers.
+        if len(tables[-1].rows) == len(group.cases) and not args.eager_peers:
+            tables[-1] = replace(tables[-1], target=group.target)
         report.write_json(tables, setup, args.out / f"{package}.json")
+        text = f"{heading}\n\n{report.markdown(tables)}"
+        (args.out / f"{package}.md").write_text(text, encoding="utf-8")
 
-    text = f"{heading}\n\n{report.markdown(tables)}"
-    (args.out / f"{package}.md").write_text(text, encoding="utf-8")
-    report.write_plot(tables, title, args.out / f"{package}.png")
-    print(f"{text}\nWritten to {args.out / package}.md, .json and .png")
+    if tables:
+        report.write_plot(tables, title, args.out / f"{package}.png")
+        print(f"{text}\nWritten to {args.out / package}.md, .json and .png")
+    if failures or not tables:
+        sys.exit(f"{failures} of {len(chosen)} cases failed" if failures else "No case could run")
 
 
 def _parser(package: str) -> argparse.ArgumentParser:
@@ -91,6 +110,7 @@ def _parser(package: str) -> argparse.ArgumentParser:
     add("--only", default="", metavar="TEXT", help="the cases whose 'group: name' contains TEXT")
     add("--rounds", type=int, default=15, help="turns that each contender takes")
     add("--eager-peers", action="store_true", help="skip the compiled peers, and so the verdicts")
+    add("--keep-going", action="store_true", help="report a failing case, and time the others")
     add("--as-users-run", action="store_true", help="leave the allocator and threads as they are")
     add("--out", type=Path, default=Path("build/benchmarks"), help="the folder for the results")
     return parser

@@ -1,0 +1,1 @@
+"""What the nox sessions and `gpu-check` are made of."""

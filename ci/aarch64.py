@@ -1,0 +1,47 @@
+"""Cross-compiles the CPU kernels for aarch64, and runs their checks under emulation."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+from . import audit, tools, wheels
+
+_PYTHON = "3.11"
+# The last release whose aarch64 wheel has no CUDA. pip would choose its needs for this machine.
+_TORCH = "torch==2.10.0", "filelock", "fsspec", "jinja2", "markupsafe", "mpmath<1.4", "networkx"
+_TORCH += "numpy", "sympy", "typing-extensions"
+
+
+def check(session: nox.Session, package: str) -> None:
+    cross = tools.conda_forge(
+        "aarch64-compiler", "gxx_impl_linux-aarch64=14", "qemu-execve-aarch64"
+    )
+    python = tools.conda_forge("aarch64-python", f"python={_PYTHON}", platform="linux-aarch64")
+    torch = tools.pip_target(
+        "aarch64-torch",
+        *_TORCH,
+        *(f"--platform=manylinux_2_{minor}_aarch64" for minor in (17, 28)),
+        *(f"--python-version={_PYTHON}", "--only-binary=:all:"),
+    )
+    settings = {
+        "CXX": str(cross / "bin/aarch64-conda-linux-gnu-g++"),
+        "CMAKE_ARGS": "-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "GRADOPS_CUDA": "off",
+        "PYTHONPATH": str(torch),
+    }
+    with (
+        wheels.built(session, wheels.sdist(session, package), **settings) as wheel,
+        tempfile.TemporaryDirectory() as site,
+    ):
+        for archive in wheel, wheels.wheel(session, "utils"):
+            shutil.unpack_archive(archive, site, "zip")
+        (library,) = Path(site).rglob("*.so")
+        if faults := list(audit.linkage_faults(library)):
+            session.error("\n".join(faults))
+        emulator = cross / "bin/qemu-aarch64", "-L", cross / "aarch64-conda-linux-gnu/sysroot"
+        session.run(
+            *(*emulator, "-cpu", "neoverse-n1", python / "bin/python", "-m", "gradops_utils"),
+            env={"PYTHONPATH": f"{site}:{torch}"},
+        )

@@ -1,0 +1,1 @@
+"""`ci/gpu-check`. It needs neither nox, nor pip, nor a network."""

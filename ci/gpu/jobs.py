@@ -1,0 +1,92 @@
+"""Runs commands side by side against a deadline, and logs their output as it comes."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TextIO
+
+from ..layout import ROOT
+
+GRACE_SECONDS = 10
+"""How long before its deadline a job is interrupted, so that pytest can still list its failures."""
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    command: Sequence[str | Path]
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    verdict: str
+    seconds: float = 0
+    last_line: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"
+
+
+def run(jobs: Sequence[Job], log: TextIO, deadline: float) -> Iterator[Outcome]:
+    """All at once. `deadline` is on the clock of `time.monotonic`."""
+    running: set[subprocess.Popen[str]] = set()
+    with ThreadPoolExecutor(max(len(jobs), 1)) as pool:
+        futures = [pool.submit(_run_one, job, log, deadline, running) for job in jobs]
+        try:
+            yield from (future.result() for future in as_completed(futures))
+        finally:
+            for process in list(running):  # After Ctrl-C, which does not reach their groups.
+                _signal(process, signal.SIGKILL)
+
+
+def _run_one(
+    job: Job, log: TextIO, deadline: float, running: set[subprocess.Popen[str]]
+) -> Outcome:
+    began, last_line = time.monotonic(), ""
+    if (left := deadline - began) <= GRACE_SECONDS:
+        return Outcome(job.name, "NOT RUN: no time was left")
+    process = subprocess.Popen(
+        job.command,
+        cwd=ROOT,
+        env={**os.environ, "PYTHONUNBUFFERED": "1", **job.variables},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+    running.add(process)
+    timers = [
+        threading.Timer(left - GRACE_SECONDS, _signal, (process, signal.SIGINT)),
+        threading.Timer(left, _signal, (process, signal.SIGKILL)),
+    ]
+    for timer in timers:
+        timer.start()
+    with process:
+        for line in process.stdout or ():
+            log.write(f"[{job.name}] {line.rstrip()}\n")
+            log.flush()
+            last_line = line.strip() or last_line
+    running.remove(process)
+    for timer in timers:
+        timer.cancel()
+
+    seconds = time.monotonic() - began
+    failure = "OUT OF TIME" if seconds >= left - GRACE_SECONDS else "FAILED"
+    return Outcome(job.name, failure if process.returncode else "passed", seconds, last_line)
+
+
+def _signal(process: subprocess.Popen[str], number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, number)

@@ -1,0 +1,40 @@
+"""What `python -m gradops_utils` checks. On a GPU, the "auto" engine is cuDNN."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradops_utils.selfcheck import Check
+
+from . import modules, reference
+
+_STEPS, _BATCH, _INPUTS, _HIDDEN = 5, 3, 6, 19
+_LENGTHS = torch.tensor([5, 2, 4])
+
+
+def _small(shape: Sequence[int]) -> Tensor:
+    """Weights about as large as a new layer's, which make the recurrence forget its errors."""
+    return torch.randn(shape) / 7
+
+
+def _check(cell: str, engine: str) -> Check:
+    layer = getattr(modules, cell)(_INPUTS, _HIDDEN, bidirectional=True, engine=engine)
+    shapes = {name: weight.shape for name, weight in layer.named_parameters()}
+
+    def ours(input: Tensor, *weights: Tensor) -> Tensor:
+        named = dict(zip(shapes, weights, strict=True))
+        return torch.func.functional_call(layer, named, input, {"lengths": _LENGTHS})[0]
+
+    def defined(input: Tensor, *weights: Tensor) -> Tensor:
+        h = input.new_zeros(2, _BATCH, _HIDDEN)
+        options: Any = {"bidirectional": True, "lengths": _LENGTHS}
+        c = h if cell == "LSTM" else None
+        return reference.recurrence(layer.mode, input, h, c, weights, **options)[0]
+
+    tensors = [(_STEPS, _BATCH, _INPUTS), *shapes.values()]
+    return Check(f"{cell} on the {engine} engine", ours, defined, tensors, draw=_small)
+
+
+CHECKS = [_check(cell, engine) for cell in ("LSTM", "GRU", "RNN") for engine in ("native", "auto")]

@@ -1,0 +1,48 @@
+"""Whether a build's CUDA kernels can serve this torch and a GPU, and if not, what to do."""
+
+import re
+from collections.abc import Sequence
+
+
+def why_no_cuda(built_with: str, torch_has: str | None) -> str | None:
+    """Why a build with that CUDA version, "" for none, cannot serve this torch. None if it can."""
+    if not built_with:
+        return "it was built without CUDA"
+    if torch_has is None:
+        return "this torch was built without CUDA"
+    if _major(built_with) != _major(torch_has):
+        return f"it was built with CUDA {built_with}, and torch with CUDA {torch_has}"
+    return None
+
+
+def how_to_get_cuda(torch_has: str | None) -> str:
+    if torch_has is None:
+        return "A GPU needs a CUDA build of torch, and a build of this with the same major version."
+    return (
+        f"To get them, install its +cu{_major(torch_has)} wheel, or reinstall it from source with "
+        f"GRADOPS_CUDA=on and the nvcc of CUDA {_major(torch_has)} on PATH."
+    )
+
+
+def why_not_this_gpu(archs: Sequence[str], capability: tuple[int, int]) -> str | None:
+    """With the remedy. None if some of the code, named as in `cuda_archs`, runs on it."""
+    if any(_runs_on(arch, capability) for arch in archs):
+        return None
+    name = "{}.{}".format(*capability)
+    return (
+        f"it has no code for compute capability {name}. "
+        f"Reinstall it from source with TORCH_CUDA_ARCH_LIST={name}."
+    )
+
+
+def _runs_on(arch: str, capability: tuple[int, int]) -> bool:
+    ((kind, number, suffix),) = re.findall(r"(sm|compute)_(\d+)([af]?)", arch)
+    built_for = divmod(int(number), 10)
+    if suffix == "a":
+        return built_for == capability
+    spans_generations = kind == "compute" and not suffix
+    return built_for <= capability and (spans_generations or built_for[0] == capability[0])
+
+
+def _major(version: str) -> str:
+    return version.partition(".")[0]

@@ -1,0 +1,54 @@
+"""The parts of ci/gpu-check that a rehearsal does not reach: failures, and running out of time."""
+
+import io
+import os
+import subprocess
+import sys
+import time
+
+from ci.gpu import jobs
+from ci.gpu.machine import Machine
+from ci.gpu.stages import Stages
+from ci.layout import ROOT
+
+
+def run(seconds, **programs):
+    log = io.StringIO()
+    listed = [jobs.Job(name, [sys.executable, "-c", code]) for name, code in programs.items()]
+    outcomes = jobs.run(listed, log, time.monotonic() + seconds)
+    return {outcome.name: outcome for outcome in outcomes}, log.getvalue()
+
+
+def test_each_job_has_its_own_verdict():
+    outcomes, log = run(600, good="print('fine')", bad="raise SystemExit('broken')")
+    assert (outcomes["good"].verdict, outcomes["good"].last_line) == ("passed", "fine")
+    assert (outcomes["bad"].verdict, outcomes["bad"].last_line) == ("FAILED", "broken")
+    assert sorted(log.splitlines()) == ["[bad] broken", "[good] fine"]
+
+
+def test_a_job_that_hangs_is_stopped_with_its_children_and_keeps_its_log(monkeypatch):
+    monkeypatch.setattr(jobs, "GRACE_SECONDS", 0.5)
+    deaf = "import os, signal; signal.signal(signal.SIGINT, signal.SIG_IGN); print('begun')"
+    outcomes, log = run(3, hung=f"{deaf}; os.fork(); signal.pause()")
+    assert outcomes["hung"].verdict == "OUT OF TIME"
+    assert log == "[hung] begun\n"
+
+
+def test_a_job_without_time_has_not_passed():
+    outcomes, log = run(0, late="print('ran')")
+    assert (outcomes["late"].passed, log) == (False, "")
+
+
+def test_a_missing_sanitizer_has_not_passed(tmp_path):
+    machine = Machine("", "9.0", tmp_path / "nvcc", sanitizer=None)
+    stages = Stages(["prodgrad"], machine, tmp_path, False, False, [])
+    assert [outcome.passed for outcome in stages.sanitizer(io.StringIO(), 0)] == [False]
+
+
+def test_without_a_gpu_it_refuses_at_once(tmp_path):
+    command = sys.executable, ROOT / "ci/gpu-check", tmp_path
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=hidden, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "sees no GPU" in result.stderr
+    assert not list(tmp_path.iterdir())
