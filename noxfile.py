@@ -167,11 +167,12 @@ def release(session: nox.Session) -> None:
 def gpu_rehearsal(session: nox.Session) -> None:
     """ci/gpu-check on the host-run kernels, with the software that it asks for. See `-- --help`."""
     sanitizer = tools.program("compute-sanitizer", "cuda-sanitizer-api>=13")
+    toolchain = builds.toolchain("utils")  # cuDNN is torch's.
     with Environment.named(session, "torch2.11").clean() as env:
         env.pip("install", "scikit-build-core>=1.2", "cmake", "ninja", "hypothesis", "matplotlib")
         (env.folder / "bin" / sanitizer.name).symlink_to(sanitizer)
         options = "--rehearse", "--minutes=60", *session.posargs
-        env.run("python", "ci/gpu-check", BUILD / "rehearsal", *options, **tools.compiler_cache())
+        env.run("python", "ci/gpu-check", BUILD / "rehearsal", *options, **toolchain)
 
 
 @task(package=OP_PACKAGES)

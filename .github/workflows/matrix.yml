@@ -31,3 +31,4 @@ jobs:
       - run: python3 ci/bootstrap.py -s "$SESSION"
         env:
           SESSION: ${{ matrix.session }}
+          GRADOPS_CUDA: "on" # Has nox install nvcc.

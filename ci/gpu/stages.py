@@ -118,4 +118,5 @@ class Stages:
         on_host = ["--kernels=cuda-host", f"--libraries={self._work}/cuda-host"] * self.rehearse
         # After a fault on the GPU, all of a process's tests fail.
         options = "-q", "--tb=short", "--maxfail=20", "--disable-warnings", "-p", "no:cacheprovider"
-        return [sys.executable, "-m", "pytest", "--gpu", *options, *on_host]
+        selection = "--gpu", "-m", "not example"  # Examples need more packages.
+        return [sys.executable, "-m", "pytest", *selection, *options, *on_host]

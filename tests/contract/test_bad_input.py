@@ -79,10 +79,10 @@ def test_registered_ops_check_for_themselves(call, kernels, device):
         results(call, call.inputs(device), call.grad_output(device))
     assert recorder.calls
     for op, args, _ in recorder.calls:
-        errors = RuntimeError if has_compiled_kernel(op) else (RuntimeError, TypeError, ValueError)
+        in_python = () if has_compiled_kernel(op, args) else (TypeError, ValueError)
         for index, argument in enumerate(args):
             for value in spoiled(argument, any_rank=index == 0 and call.op.takes_any_rank):
-                with pytest.raises(errors):
+                with pytest.raises((RuntimeError, *in_python)):
                     op(*args[:index], value, *args[index + 1 :])
 
 

@@ -14,7 +14,7 @@ class Recorder(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if self.kernels and op.namespace != "aten" and not has_compiled_kernel(op):
+        if self.kernels and op.namespace != "aten" and not has_compiled_kernel(op, args):
             with self:
                 return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args)
         result = op(*args, **(kwargs or {}))
@@ -24,5 +24,6 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def has_compiled_kernel(op):
-    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
+def has_compiled_kernel(op, args):
+    on_gpu = any(torch.is_tensor(arg) and arg.is_cuda for arg in args)
+    return op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, "CUDA" if on_gpu else "CPU"))

@@ -84,6 +84,7 @@ OPS = [
         "auto",
         {
             "typical": (3, 4, 5, 18, lengths(4, 0, 2)),
+            "typical-dense": (3, 4, 5, 18),  # Lengths on a GPU would keep it from cuDNN.
             "threaded": (12, 6, 20, 64),
             "case-one": (1, 1, 1, 1),
             "case-blocks": (110, 3, 2, 5),

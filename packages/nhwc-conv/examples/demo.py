@@ -76,6 +76,7 @@ def main() -> None:
         parser.error("--batch and --rounds must be at least 1")
 
     torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False  # So that the losses can be compared.
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     block, head = Bottleneck(256).to(device), mask_head().to(device)
     for model in (block, head):
