@@ -78,7 +78,7 @@ def types(session: nox.Session, package: str) -> None:
     """mypy on everything but the tests."""
     folders = [Path("packages", package, name) for name in ("src", "benchmarks", "examples")]
     tooling = ["noxfile.py", "ci", "ci/gpu-check"] if package == "utils" else []
-    sources = *filter(Path.exists, folders), *tooling
+    sources = [str(folder) for folder in folders if folder.exists()] + tooling
     Environment.named(session).run("mypy", *sources, MYPYPATH="packages/utils/src")
 
 
@@ -144,6 +144,7 @@ def installs(session: nox.Session) -> None:
         *("-o", "addopts=", *session.posargs),  # The usual options need torch.
         GRADOPS_BASE_PYTHON=str(Environment.named(session, "bare").python),
         GRADOPS_FILES=os.pathsep.join(map(str, [*files, *wheels.STORE.glob("*/sdist/*")])),
+        quiet=False,
         **wheels.shared_objects(),
     )
 
@@ -172,7 +173,7 @@ def gpu_rehearsal(session: nox.Session) -> None:
         env.pip("install", "scikit-build-core>=1.2", "cmake", "ninja", "hypothesis", "matplotlib")
         (env.folder / "bin" / sanitizer.name).symlink_to(sanitizer)
         options = "--rehearse", "--minutes=60", *session.posargs
-        env.run("python", "ci/gpu-check", BUILD / "rehearsal", *options, **toolchain)
+        env.run("python", "ci/gpu-check", BUILD / "rehearsal", *options, quiet=False, **toolchain)
 
 
 @task(package=OP_PACKAGES)

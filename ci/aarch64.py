@@ -10,8 +10,8 @@ from . import audit, tools, wheels
 
 _PYTHON = "3.11"
 # The last release whose aarch64 wheel has no CUDA. pip would choose its needs for this machine.
-_TORCH = "torch==2.10.0", "filelock", "fsspec", "jinja2", "markupsafe", "mpmath<1.4", "networkx"
-_TORCH += "numpy", "sympy", "typing-extensions"
+_TORCH = ["torch==2.10.0", "filelock", "fsspec", "jinja2", "markupsafe", "mpmath<1.4", "networkx"]
+_TORCH += ["numpy", "sympy", "typing-extensions"]
 
 
 def check(session: nox.Session, package: str) -> None:

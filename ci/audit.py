@@ -49,16 +49,16 @@ def linkage_faults(library: Path) -> Iterator[str]:
 
 
 def instruction_faults(folder: Path) -> Iterator[str]:
-    for isa, expected in ("baseline", set()), ("avx2", {"AVX"}), ("avx512", {"AVX", "AVX-512"}):
-        if (used := vector_extensions(folder / f"lib{isa}.so")) != expected:
-            yield f"lib{isa}.so uses {sorted(used)}, and should use {sorted(expected)}"
+    for isa, expected in ("baseline", "no AVX"), ("avx2", "AVX"), ("avx512", "AVX-512"):
+        if (used := widest_extension(folder / f"lib{isa}.so")) != expected:
+            yield f"lib{isa}.so uses {used}, and should use {expected}"
 
 
-def vector_extensions(library: Path) -> set[str]:
+def widest_extension(library: Path) -> str:
     """In 64-bit code, an opcode of c4 or c5 can only begin a VEX instruction, and 62 an EVEX."""
     listing = _read("objdump", "--disassemble", "--wide", library)
     opcodes = set(re.findall(r"^ *[0-9a-f]+:\t(?:(?:2e|3e|6[457]) )*(c4|c5|62) ", listing, re.M))
-    return {"AVX-512" if opcode == "62" else "AVX" for opcode in opcodes}
+    return "AVX-512" if "62" in opcodes else "AVX" if opcodes else "no AVX"
 
 
 def gpu_code(library: Path) -> set[str]:

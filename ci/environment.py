@@ -35,7 +35,7 @@ class Environment:
             session.run(tools.python(settings.get("python")), "-m", "venv", "--clear", env.folder)
         upgrade = ["--upgrade"] if settings.get("upgrade") else []
         if upgrade or not stamp.exists() or stamp.read_text() != wanted:
-            pip = env.python, "-m", "pip", "install", "--no-compile", *upgrade
+            pip = str(env.python), "-m", "pip", "install", "--no-compile", *upgrade
             tools.install(f"the {name} environment", *pip, *settings["requirements"])
             stamp.write_text(wanted)
         return env

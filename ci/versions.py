@@ -117,5 +117,5 @@ def _numbers(version: str) -> list[int]:
 
 
 def _git(root: Path, *arguments: str) -> str:
-    command = "git", "-C", root, *arguments
+    command = "git", "-C", str(root), *arguments
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

@@ -37,7 +37,7 @@ class Stages:
             "TORCH_CUDA_ARCH_LIST": self.machine.arch,
         }
         install = sys.executable, "-m", "ci.gpu.install"
-        where = self._work, *(["--on-host"] if self.rehearse else [])
+        where = str(self._work), *(["--on-host"] if self.rehearse else [])
         builds = [
             Job(name, [*install, name, *where], variables) for name in ("utils", *self.packages)
         ]
@@ -110,7 +110,7 @@ class Stages:
 
     @property
     def _python(self) -> list[str | Path]:
-        on_host = ["-m", "support.kernels", self._work / "cuda-host"] if self.rehearse else []
+        on_host = ["-m", "support.kernels", f"{self._work}/cuda-host"] if self.rehearse else []
         return [sys.executable, *on_host]
 
     @property

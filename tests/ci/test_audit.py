@@ -46,8 +46,8 @@ def test_a_cuda_wheel_that_silently_has_no_cuda(lib, tmp_path):
 @pytest.mark.parametrize(
     ("isa", "source", "flags", "fault"),
     [
-        ("baseline", ADD, ["-mavx"], "libbaseline.so uses ['AVX']"),
-        ("avx2", ADD, ["-mavx512f"], "libavx2.so uses ['AVX', 'AVX-512']"),
+        ("baseline", ADD, ["-mavx"], "libbaseline.so uses AVX,"),
+        ("avx2", ADD, ["-mavx512f"], "libavx2.so uses AVX-512,"),
         ("baseline", "namespace at { int sum(); } int f() { return at::sum(); }", [], "_ZN2at3sum"),
         (
             "baseline",
