@@ -70,6 +70,9 @@ def built(session: nox.Session, source: Path, **variables: str) -> Iterator[Path
         for line in log.splitlines():
             if "warning" in line and "NumPy" not in line:
                 session.warn(line.strip())
+        # CI compiles only some of the architectures, and each allots registers in its own way.
+        if "ptxas warning" in log:
+            session.error("A kernel spills registers or uses local memory")
         yield _only(Path(folder))
 
 

@@ -20,7 +20,7 @@ struct Job {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) sum_channels(const Job job) {
+__global__ void __launch_bounds__(kThreads, 2) sum_channels(const Job job) {
   using Acc = Accumulator<T>;
   Acc* const totals = cuda::shared_memory<Acc>();
   const View<5>& dy = job.dy;

@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
 }
 
 template <class Acc>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     finish_norms(const double* squares, int64_t each, const View<1> norms) {
   for (int64_t set = blockIdx.x; set < norms.size[0]; set += gridDim.x) {
     double sum = 0;

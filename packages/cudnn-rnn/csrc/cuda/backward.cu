@@ -14,7 +14,7 @@ __device__ __forceinline__ Accumulator<T> gather(const BackwardStep& p, const Un
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) gather_units(const BackwardStep p) {
+__global__ void __launch_bounds__(kThreads, 2) gather_units(const BackwardStep p) {
   for_each_unit(p, p.outputs, [&](const Unit& unit) {
     const T grad = narrow<T>(gather<T>(p, unit));
     unit.of<T>(p.projected, unit.state, p.outputs) = grad;
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) gather_units(const BackwardStep p) {
 }
 
 template <Cell C, class T>
-__global__ void __launch_bounds__(kThreads) retreat_units(const BackwardStep p) {
+__global__ void __launch_bounds__(kThreads, 2) retreat_units(const BackwardStep p) {
   using Acc = Accumulator<T>;
   constexpr int kGates = gates_of(C), kSlots = slots_of(C);
   for_each_unit(p, p.hidden, [&](const Unit& unit) {

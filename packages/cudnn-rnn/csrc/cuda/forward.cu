@@ -46,7 +46,7 @@ __device__ __forceinline__ T advance_unit(const ForwardStep& p, const Unit& unit
 }
 
 template <Cell C, class T>
-__global__ void __launch_bounds__(kThreads) advance_units(const ForwardStep p) {
+__global__ void __launch_bounds__(kThreads, 2) advance_units(const ForwardStep p) {
   for_each_unit(p, p.hidden, [&](const Unit& unit) {
     const T output = unit.is_live ? advance_unit<C, T>(p, unit) : T{};
     if (C == Cell::kLstm && p.projects()) {
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) advance_units(const ForwardStep p) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) emit_units(const ForwardStep p) {
+__global__ void __launch_bounds__(kThreads, 2) emit_units(const ForwardStep p) {
   for_each_unit(p, p.outputs, [&](const Unit& unit) {
     if (unit.has_row) emit(p, unit, unit.of<T>(p.projected, unit.state, p.outputs));
   });

@@ -10,7 +10,7 @@ namespace {
 constexpr int kPixelsPerThread = 8;
 
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     finish_pixels(const FinishParams p, const Sheet sheet, const int64_t blocks) {
   using Acc = Accumulator<T>;
   for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
