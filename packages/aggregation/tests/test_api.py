@@ -94,7 +94,8 @@ def test_the_ops_that_version_0_1_exported_still_run():
 
 def test_build_info():
     info = aggregation.build_info()
-    assert info["version"] == aggregation.__version__ == metadata.version("aggregation")
+    without_variant = metadata.version("aggregation").partition("+")[0]
+    assert info["version"] == aggregation.__version__ == without_variant
     assert info["cpu_isa"] in ("avx512", "avx2", "baseline")
     assert bool(info["cuda_archs"]) == bool(info["cuda_version"])
     assert info["cuda_loaded"] == (info["cuda_problem"] is None)

@@ -164,7 +164,7 @@ def test_cuda_and_cudnn_libraries_load_and_route():
             x, torch.empty(1, 3, 4, device="cuda"), None, None, None, None, [], "GRU", False
         )
         lengths = [None, *(torch.empty(3, dtype=torch.int64, device=d) for d in ("cpu", "cuda"))]
-    engines = [_routing.resolve("auto", stack._replace(lengths=each)) for each in lengths]
+    engines = [_routing.resolve("auto", stack.replace(lengths=each)) for each in lengths]
     assert engines == ["cudnn", "cudnn", "native"]
 
 

@@ -22,7 +22,7 @@ def forward(recur: Callable[[Stack], Values], size: int, stack: Stack) -> Sequen
     if _is_ensemble(stack):
         return _stacked([recur(_member(stack, index)) for index in range(size)])
     results = recur(_joined(stack, size))
-    return [_split(each, like) for each, like in zip(results, stack[:3], strict=True)]
+    return [_split(each, like) for each, like in zip(results, stack.values, strict=True)]
 
 
 def backward(
@@ -42,7 +42,7 @@ def backward(
         for grad in results[3:]
     ]
     return [
-        *(_split(each, like) for each, like in zip(results[:3], stack[:3], strict=True)),
+        *(_split(each, like) for each, like in zip(results[:3], stack.values, strict=True)),
         *weights,
     ]
 
@@ -57,7 +57,7 @@ def _at(tensor: Tensor | None, index: int, own_dims: int = 0) -> Any:
 
 def _member(stack: Stack, index: int) -> Stack:
     lengths, resets = _at(stack.lengths, index, 1), _at(stack.resets, index, 2)
-    return stack.map(lambda tensor: tensor[index])._replace(lengths=lengths, resets=resets)
+    return stack.map(lambda tensor: tensor[index]).replace(lengths=lengths, resets=resets)
 
 
 def _stacked(members: Sequence[Sequence[Any]]) -> list[Any]:
@@ -73,7 +73,7 @@ def _joined(stack: Stack, size: int) -> Stack:
         members = tensor.expand(size, *tensor.shape) if tensor.dim() == own_dims else tensor
         return members.movedim(0, -1).flatten(-2)
 
-    return stack._replace(
+    return stack.replace(
         input=_join(stack.input),
         h=_join(stack.h),
         c=_join(stack.c),

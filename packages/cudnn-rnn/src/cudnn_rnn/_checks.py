@@ -34,7 +34,7 @@ def check_shape(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
 
 
 def check_stack(stack: Stack) -> None:
-    input, h, c = stack[:3]
+    input, h, c = stack.values
     if stack.cell not in GATES:
         raise ValueError(f"cell must be one of {tuple(GATES)}, but is {stack.cell!r}")
     check_tensor(input, "input", ("T", "B", "F") if stack.batch_sizes is None else ("N", "F"))

@@ -48,7 +48,7 @@ def forward(stack: Stack, keeps: bool, trims: bool) -> tuple[Values, Tensor]:
     size = reserve_bytes(stack, trims) if keeps else 0
     size = int(stack.lengths.sum()) * _row_bytes(stack) if size is None else size
     reserve = stack.input.new_empty(size, dtype=torch.uint8)
-    return Values(*_forward(*stack[:6], reserve, stack.weights, stack.cell)), reserve
+    return Values(*_forward(*stack.tensors, reserve, stack.weights, stack.cell)), reserve
 
 
 def backward_data(
@@ -56,11 +56,11 @@ def backward_data(
 ) -> tuple[Values, WeightPass]:
     reserve, layer = kept.reserve, (stack.weights, stack.cell)
     output = kept.output if reads_output(stack) else None
-    tensors = stack.input, grads.h, grads.c, *stack[3:6], reserve, grads.sequences
+    tensors = stack.input, grads.h, grads.c, *stack.schedule, reserve, grads.sequences
     results = Values(*_backward_data(*tensors, *layer, needs_input))
 
     def weight_pass(needs: Sequence[bool], sets: int | None) -> list[Any]:
-        grads = _backward_weight(*stack[:6], reserve, output, *layer, needs, sets)
+        grads = _backward_weight(*stack.tensors, reserve, output, *layer, needs, sets)
         return [grad if needed else None for grad, needed in zip(grads, needs, strict=True)]
 
     return results, weight_pass

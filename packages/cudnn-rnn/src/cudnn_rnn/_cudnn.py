@@ -56,7 +56,7 @@ class _Batch:
             batch_sizes, places = live.sum(1), (times * stack.batch + order)[live]
             self._order, self._places = (to_device(each, stack.input) for each in (order, places))
         options = stack.cell, stack.bidirectional, cudnn_allows_tf32("rnn")
-        self.arguments = *self.pack(Values(*stack[:3])), batch_sizes, *options
+        self.arguments = *self.pack(stack.values), batch_sizes, *options
 
     def pack_sequences(self, sequences: Tensor) -> Tensor:
         if self._places is None:
@@ -111,7 +111,7 @@ def reserve_bytes(stack: Stack, trims: bool) -> None:
 def forward(stack: Stack, keeps: bool, trims: bool) -> tuple[Values, Tensor]:
     batch = _Batch(stack)
     *results, reserve = _forward(batch.layout().flatten(stack.weights), *batch.arguments, keeps)
-    return batch.unpack(Values(*results), Values(*stack[:3])), reserve
+    return batch.unpack(Values(*results), stack.values), reserve
 
 
 def backward_data(

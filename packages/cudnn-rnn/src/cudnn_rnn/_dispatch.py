@@ -133,8 +133,8 @@ def _is_whole(engine: Any, stack: Stack) -> bool:
 def _prepared(stack: Stack, engine: Any) -> Stack:
     if engine is _portable:  # How `matmul` rounds depends on `requires_grad`.
         return stack.map(Tensor.detach)
-    steps = [None if each is None else each.contiguous() for each in stack[3:6]]
-    return Stack._make((*stack[:3], *steps, *stack[6:]))
+    lengths, sizes, resets = [None if x is None else x.contiguous() for x in stack.schedule]
+    return stack.replace(lengths=lengths, batch_sizes=sizes, resets=resets)
 
 
 def _with_c_of(stack: Stack, values: Values) -> Values:

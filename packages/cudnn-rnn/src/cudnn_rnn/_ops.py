@@ -30,7 +30,9 @@ _BEFORE_STACK = 5  # The backward op's tensors: three gradients, the reserve and
 
 def recur(stack: Stack, engine: str) -> Values:
     is_private = not (internals.is_transformed() or internals.is_observed())
-    output, h, c, _ = _recurrence(*stack, engine, _batching.needs_reserve(stack), is_private)
+    output, h, c, _ = _recurrence(
+        *stack.arguments, engine, _batching.needs_reserve(stack), is_private
+    )
     return Values(output, h, None if stack.c is None else c)
 
 
@@ -49,14 +51,14 @@ class Recurrence(Operator):
 
     @staticmethod
     def reference(*args: Any) -> tuple[Tensor, ...]:
-        stack = Stack._make(args[:9])
+        stack = Stack(*args[:9])
         check_stack(stack)
         results, reserve = _dispatch.forward(stack, *args[9:])
         return *_or_empty(results, stack), reserve
 
     @staticmethod
     def fake(*args: Any) -> tuple[Tensor, ...]:
-        stack, (engine, keeps, is_private) = Stack._make(args[:9]), args[9:]
+        stack, (engine, keeps, is_private) = Stack(*args[:9]), args[9:]
         size: Any = _dispatch.reserve_bytes(stack, engine, is_private) if keeps else 0
         size = torch.library.get_ctx().new_dynamic_size() if size is None else size
         shapes = stack.output_shape, stack.h.shape, (0,) if stack.c is None else stack.c.shape
@@ -84,7 +86,7 @@ class Recurrence(Operator):
             results = _gradients(stack, ctx.engine, Kept(reserve, output), given, wanted, None)
         else:
             results = _recurrence_backward(
-                *given, reserve, output, *stack, ctx.engine, wanted, None
+                *given, reserve, output, *stack.arguments, ctx.engine, wanted, None
             )
         return _for_inputs(results, needs)
 
@@ -117,7 +119,7 @@ class RecurrenceBackward(Operator):
 
     @staticmethod
     def reference(*args: Any) -> list[Tensor]:
-        grads, (reserve, output), stack = Values(*args[:3]), args[3:5], Stack._make(args[5:14])
+        grads, (reserve, output), stack = Values(*args[:3]), args[3:5], Stack(*args[5:14])
         engine, needs, sets = args[14:]
         check_stack(stack)
         check_gradients(stack, grads, needs, sets)
@@ -136,8 +138,8 @@ class RecurrenceBackward(Operator):
 
     @staticmethod
     def fake(*args: Any) -> list[Tensor]:
-        stack, (needs, sets) = Stack._make(args[5:14]), args[15:]
-        shapes: list[Any] = [None if each is None else each.shape for each in stack[:3]]
+        stack, (needs, sets) = Stack(*args[5:14]), args[15:]
+        shapes: list[Any] = [None if each is None else each.shape for each in stack.values]
         shapes += [each.shape if sets is None else (sets, *each.shape) for each in stack.weights]
         pairs = zip(shapes, _computed(stack, needs), strict=True)
         return [stack.h.new_empty(shape if is_computed else (0,)) for shape, is_computed in pairs]
@@ -189,7 +191,7 @@ class RecurrenceBackward(Operator):
         computed = _computed(stack, needs)
 
         def gradients(stack: Stack, grads: Values, sets: int | None) -> list[Any]:
-            results = op(*grads, None, None, *stack, engine, needs, sets)
+            results = op(*grads, None, None, *stack.arguments, engine, needs, sets)
             return [g if real else None for g, real in zip(results, computed, strict=True)]
 
         results = _batching.backward(gradients, size, stack, Values(*tensors[:3]), sets)
@@ -235,9 +237,9 @@ def _or_empty(results: Tensors, stack: Stack) -> tuple[Tensor, ...]:
 
 
 def _moving(stack: Stack, tangents: Tensors) -> Stack:
-    input, h, c = map(dual, stack[:3], tangents[:3])
+    input, h, c = map(dual, stack.values, tangents[:3])
     weights = list(map(dual, stack.weights, tangents[WEIGHTS:]))
-    return stack._replace(input=input, h=h, c=c, weights=weights)
+    return stack.replace(input=input, h=h, c=c, weights=weights)
 
 
 def _tangents(moving: Stack) -> list[Any]:

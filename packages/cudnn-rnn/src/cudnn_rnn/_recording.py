@@ -32,7 +32,7 @@ class Recording:
         results = call.in_segments(lambda part: self._recur(part, keeps), self._drop)
 
         output = self._segments[-1].kept.output if keeps else None  # type: ignore[union-attr]
-        tensors = *stack[:6], output
+        tensors = *stack.tensors, output
         names = "the input", "hx", "hx", "lengths", "batch_sizes", "resets", "the output"
         self._watched = [
             (n, t, version_of(t)) for n, t in zip(names, tensors, strict=True) if t is not None

@@ -1,6 +1,7 @@
 """What an engine is given: layers with no dropout between them, and their batch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -56,7 +57,8 @@ With `sets`, each has that leading size, and sequence b adds to set b % sets.
 """
 
 
-class Stack(NamedTuple):
+@dataclass(eq=False)  # The Dynamo of torch 2.10 cannot read the properties of a NamedTuple.
+class Stack:
     input: Tensor
     """(T, B, F), or (N, F) if there are batch sizes."""
 
@@ -76,7 +78,25 @@ class Stack(NamedTuple):
     @staticmethod
     def of(tensors: Sequence[Any], options: Sequence[Any]) -> "Stack":
         """From an op's tensors, with the weights one by one."""
-        return Stack._make((*tensors[:WEIGHTS], list(tensors[WEIGHTS:]), *options[:2]))
+        return Stack(*(*tensors[:WEIGHTS], list(tensors[WEIGHTS:]), *options[:2]))
+
+    @property
+    def values(self) -> Values:
+        return Values(self.input, self.h, self.c)
+
+    @property
+    def schedule(self) -> tuple[Any, Any, Any]:
+        """When each sequence ends or starts afresh."""
+        return self.lengths, self.batch_sizes, self.resets
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        """As in `TENSORS`."""
+        return self.input, self.h, self.c, self.lengths, self.batch_sizes, self.resets
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return *self.tensors, self.weights, self.cell, self.bidirectional
 
     @property
     def directions(self) -> int:
@@ -117,33 +137,27 @@ class Stack(NamedTuple):
         count = len(self.weights) // self.layers
         weights = self.weights[index * count : (index + 1) * count]
         h, c = self.layer_of(self.h, index), self.layer_of(self.c, index)
-        return Stack(
-            input,
-            h,
-            c,
-            self.lengths,
-            self.batch_sizes,
-            self.resets,
-            weights,
-            self.cell,
-            self.bidirectional,
-        )
+        return Stack(input, h, c, *self.schedule, weights, self.cell, self.bidirectional)
 
     def layer_of(self, state: Any, index: int) -> Any:
         if state is None or self.layers == 1:
             return state
         return state[index * self.directions : (index + 1) * self.directions]
 
+    def replace(self, **changes: Any) -> "Stack":
+        return Stack(**(vars(self) | changes))
+
     def map(self, function: Callable[[Any], Any]) -> "Stack":
         """Of the floating-point tensors."""
         c = None if self.c is None else function(self.c)
         weights = [function(weight) for weight in self.weights]
-        return self._replace(input=function(self.input), h=function(self.h), c=c, weights=weights)
+        return self.replace(input=function(self.input), h=function(self.h), c=c, weights=weights)
 
     def or_zeros(self, grads: Sequence[Any]) -> Values:
         """The gradients of its results, where None stands for zeros."""
         shapes = self.output_shape, self.h.shape, None if self.c is None else self.c.shape
-        return Values._make(
+        filled = [  # With a generator here, compiled autograd fails in torch 2.10.
             None if shape is None else self.h.new_zeros(()).expand(shape) if grad is None else grad
             for grad, shape in zip(grads, shapes, strict=True)
-        )
+        ]
+        return Values(*filled)

@@ -85,7 +85,7 @@ class _Sampler:
         ):
             return call.run()
         if self._is_replayed:
-            if call.dropout or any(each is not None for each in call.stack[3:6]):
+            if call.dropout or any(each is not None for each in call.stack.schedule):
                 raise NotImplementedError(
                     "Opacus replays a module that has Parameters of its own, and would lose this "
                     "one's lengths, resets, packing or dropout. Move those Parameters into a "
@@ -99,7 +99,7 @@ class _Sampler:
                 "get no per-sample gradient. Move it out of the recurrent module."
             )
         sampled: Any = _Sampled
-        results = sampled.apply(self, recording, *call.stack[:3], *call.weights)
+        results = sampled.apply(self, recording, *call.stack.values, *call.weights)
         for parameter in trained:
             parameter._forward_counter += 1  # type: ignore[attr-defined]
         return call.give(Values(*results))

@@ -1,5 +1,6 @@
 """Frozen batch norms of (N, H, W, C) tensors."""
 
+import sys
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -72,7 +73,8 @@ class FrozenBatchNorm2d(nn.Module):
     def to_torch(self) -> nn.BatchNorm2d:
         """In eval mode and without gradients. Its `train()` would thaw the statistics."""
         kind: Any = {"device": self.running_var.device, "dtype": self.running_var.dtype}
-        layer = nn.BatchNorm2d(self.num_features, self.eps, **kind).requires_grad_(False).eval()
+        eps = self.eps or sys.float_info.min  # torch 2.10 and 2.11 refuse 0.
+        layer = nn.BatchNorm2d(self.num_features, eps, **kind).requires_grad_(False).eval()
         _copy_buffers(self, layer)
         return layer
 
