@@ -78,7 +78,8 @@ class Stack:
     @staticmethod
     def of(tensors: Sequence[Any], options: Sequence[Any]) -> "Stack":
         """From an op's tensors, with the weights one by one."""
-        return Stack(*(*tensors[:WEIGHTS], list(tensors[WEIGHTS:]), *options[:2]))
+        fields: list[Any] = [*tensors[:WEIGHTS], list(tensors[WEIGHTS:]), *options[:2]]
+        return Stack(*fields)
 
     @property
     def values(self) -> Values:
