@@ -68,14 +68,15 @@ def curved(function, inputs, varying):
     """A function of one short vector that goes through `function`, with no derivative zero."""
 
     def f(v):
-        moved = [(t * v[k] + v[-1]).sin() if k in varying else t for k, t in enumerate(inputs)]
+        # The sum comes first: torch 2.16 cannot compile nested tangents of constant * variable.
+        moved = [((t + v[k]) * v[-1]).sin() if k in varying else t for k, t in enumerate(inputs)]
         return function(*moved).sin().unsqueeze(-1).flatten(1).sum(1)
 
     return f
 
 
 def point(inputs):
-    return torch.rand(len(inputs) + 1).to(inputs[0])
+    return (torch.rand(len(inputs) + 1) + 0.5).to(inputs[0])
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

@@ -162,10 +162,15 @@ FLAGS = torch.zeros(3, 2, dtype=torch.bool)
         ),
         (lambda m: cudnn_rnn.GRU(1, 1, engine="fast"), ValueError, "engine must be one of"),
         (lambda m: cudnn_rnn.RNN(1, 1, 1, "gelu"), ValueError, "nonlinearity must be"),
-        (torch.jit.script, TypeError, "TorchScript is not supported"),
         (lambda m: cudnn_rnn.convert([m]), TypeError, "model must be a torch.nn.Module"),
     ],
 )
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=f"^{message}"):
         call(twins("lstm")[0])
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_torchscript_is_refused():
+    with pytest.raises(TypeError, match=r"^TorchScript is not supported"):
+        torch.jit.script(twins("lstm")[0])
