@@ -34,11 +34,16 @@ def faults(tree: Path, cuda: str | None, calls_cudnn: bool) -> list[str]:
 
 
 def linkage_faults(library: Path) -> Iterator[str]:
-    """It needs nothing of Python, and of torch only the C functions of its stable ABI."""
+    """It links to torch and the system alone, and has no search path."""
     dynamic = _read("readelf", "--dynamic", library)
     for kind, value in re.findall(r"\((NEEDED|RPATH|RUNPATH)\).*\[(.*)\]", dynamic):
         if kind != "NEEDED" or not _LIBRARIES.fullmatch(value):
             yield f"{library.name} has {kind} {value}"
+    yield from symbol_faults(library)
+
+
+def symbol_faults(library: Path) -> Iterator[str]:
+    """It needs nothing of Python, and of torch only the C functions of its stable ABI."""
     allowed = (*_STABLE_ABI, "cudnn") if "cudnn" in library.name else _STABLE_ABI
     for line in _read("nm", "--dynamic", "--undefined-only", library).splitlines():
         binding, symbol = line.split()

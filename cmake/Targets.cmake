@@ -43,5 +43,6 @@ function(gradops_use_torch name)
   target_include_directories(${name} SYSTEM PRIVATE ${torch}/include)
   target_compile_definitions(${name} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
   target_link_directories(${name} PUBLIC ${torch}/lib)
-  target_link_libraries(${name} PUBLIC torch_cpu)
+  # Some builds of torch export copies of libstdc++'s newer functions, which are no part of its ABI.
+  target_link_libraries(${name} PUBLIC $<$<CXX_COMPILER_ID:GNU>:stdc++> torch_cpu)
 endfunction()
