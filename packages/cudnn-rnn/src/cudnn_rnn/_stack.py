@@ -146,7 +146,7 @@ class Stack:
         return state[index * self.directions : (index + 1) * self.directions]
 
     def replace(self, **changes: Any) -> "Stack":
-        return Stack(**(vars(self) | changes))
+        return Stack(**{**vars(self), **changes})  # torch 2.16 cannot compile `vars(self) |`.
 
     def map(self, function: Callable[[Any], Any]) -> "Stack":
         """Of the floating-point tensors."""
