@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from ci import overlay
-from ci.layout import OP_PACKAGES, distribution_name, import_name
+from ci.layout import OP_PACKAGES, import_name
 from support.checkout import copy_checkout
 
 BASE_PYTHON = Path(os.environ["GRADOPS_BASE_PYTHON"])
@@ -79,8 +79,7 @@ def test_from_a_path_as_its_manual_says(package, run, clone, tmp_path):
 @each_package
 def test_from_a_git_url(package, run, clone, tmp_path):
     url = f"git+{clone.as_uri()}#subdirectory=packages"
-    wanted = [f"{distribution_name(name)} @ {url}/{name}" for name in ("utils", package)]
-    run("pip", "install", "--no-build-isolation", *wanted)
+    run("pip", "install", "--no-build-isolation", f"{url}/utils", f"{url}/{package}")
     shutil.rmtree(clone)
     assert_trains(run, package, tmp_path / "env")
 
