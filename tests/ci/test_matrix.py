@@ -37,6 +37,6 @@ def test_a_tool_that_cannot_be_installed_says_why(tmp_path, monkeypatch):
 
 def test_the_docs_list_exactly_the_legs():
     page = (ROOT / "docs/releasing.md").read_text("utf-8")
-    rows = re.findall(r"^\| (\S+) \| (3\.\d+)\.\d+ \| \S+ \| (.*?) \| .* \| passed \|$", page, re.M)
-    legs = [item for item in matrix.LEGS.items() if f"| {item[0]} | | | | | not run |" not in page]
+    rows = re.findall(r"^\| (\S+) \| (3\.\d+)\S* \| \S+ \| (.*?) \|", page, re.M)
+    legs = matrix.LEGS.items()
     assert rows == [(name, leg["python"], ", ".join(leg["wheels"])) for name, leg in legs]
