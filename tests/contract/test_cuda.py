@@ -81,7 +81,8 @@ def test_without_cuda_kernels_the_reference_runs_with_one_warning(call, monkeypa
                 actual = op.redispatch(cuda, *args)
             torch.testing.assert_close(actual if len(expected) > 1 else (actual,), expected)
     (warning,) = (w for w in caught if w.category is MissingKernelsWarning)
-    assert "GRADOPS_CUDA=on" in str(warning.message)
+    remedy = "GRADOPS_CUDA=on" if torch.version.cuda else "needs a CUDA build of torch"
+    assert remedy in str(warning.message)
 
 
 @pytest.mark.gpu

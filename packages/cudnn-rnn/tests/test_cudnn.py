@@ -190,7 +190,8 @@ def test_what_is_missing_on_a_gpu_is_reported(monkeypatch):
         "_warned": False,
     }.items():
         monkeypatch.setattr(extension, name, value)
-    with pytest.warns(MissingKernelsWarning, match="GRADOPS_CUDA=on"):
+    remedy = "GRADOPS_CUDA=on" if torch.version.cuda else "needs a CUDA build of torch"
+    with pytest.warns(MissingKernelsWarning, match=remedy):
         _routing.report_what_is_missing("native", gpu)
 
     monkeypatch.setattr(extension, "_cuda_problem", None)
