@@ -1,7 +1,11 @@
-"""Gives a test each op as `op`, or the samples named by its `samples` mark as `call`."""
+"""Gives a test each op as `op`, or the samples named by its `samples` mark.
+
+It takes those one by one as `call`, or as `calls`, all of a package's at once.
+"""
 
 import runpy
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 PACKAGES = Path(__file__).parents[2] / "packages"
@@ -20,9 +24,13 @@ def pytest_generate_tests(metafunc):
         ops = list(filter(mark.kwargs["where"], ops))
     if "op" in metafunc.fixturenames:
         metafunc.parametrize("op", [op for op in ops if "tiny" in op.samples], ids=str)
+    samples = metafunc.definition.get_closest_marker("samples")
+    calls = [call for op in ops for call in op.calls(*samples.args)] if samples else []
     if "call" in metafunc.fixturenames:
-        prefixes = metafunc.definition.get_closest_marker("samples").args
-        metafunc.parametrize("call", [call for op in ops for call in op.calls(*prefixes)], ids=str)
+        metafunc.parametrize("call", calls, ids=str)
+    if "calls" in metafunc.fixturenames:
+        groups = {name: list(group) for name, group in groupby(calls, lambda c: c.op.package)}
+        metafunc.parametrize("calls", list(groups.values()), ids=list(groups))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -50,20 +50,25 @@ def test_in_forked_dataloader_workers(call, set_threads):
     torch.testing.assert_close(actual, [call(*inputs) for inputs in samples], rtol=0, atol=0)
 
 
-STEP = """
+STEPS = """
 import sys, torch
 torch.set_num_threads(2)
-function, arguments, inputs, grad_output = torch.load(sys.argv[1], weights_only=False)
-output = function(**arguments)
-torch.save([output.detach(), *torch.autograd.grad(output, inputs, grad_output)], sys.argv[1])
+results = []
+for function, arguments, inputs, grad_output in torch.load(sys.argv[1], weights_only=False):
+    output = function(**arguments)
+    results.append([output.detach(), *torch.autograd.grad(output, inputs, grad_output)])
+torch.save(results, sys.argv[1])
 """
 
 
 @pytest.mark.once
-def test_when_openmp_gives_fewer_threads_than_torch_reports(call, tmp_path):
-    inputs, grad_output, file = call.inputs(), call.grad_output(), tmp_path / "step.pt"
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    torch.save((call.op.function, call.arguments(leaves), leaves, grad_output), file)
+def test_when_openmp_gives_fewer_threads_than_torch_reports(calls, tmp_path):
+    steps, file = [], tmp_path / "steps.pt"
+    for call in calls:
+        leaves = [tensor.requires_grad_() for tensor in call.inputs()]
+        steps.append((call.op.function, call.arguments(leaves), leaves, call.grad_output()))
+    torch.save(steps, file)
     environment = {**os.environ, "OMP_THREAD_LIMIT": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", STEP, file], env=environment, check=True, timeout=120)
-    assert_accurate(call, inputs, grad_output, torch.load(file))
+    subprocess.run([sys.executable, "-c", STEPS, file], env=environment, check=True, timeout=120)
+    for call, (*_, leaves, grad_output), actual in zip(calls, steps, torch.load(file), strict=True):
+        assert_accurate(call, [leaf.detach() for leaf in leaves], grad_output, actual)

@@ -91,6 +91,7 @@ def test_transform(call, name, device):
 
 
 # Dynamo cannot trace jvp-jvp of this function even through torch's own ops.
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "name", ["grad", "jvp", "dual", "vmap", "vmap-grad", "grad-jvp", "hessian", "jacfwd-jacfwd"]
 )

@@ -34,7 +34,7 @@ def pytest_addoption(parser):
         type=int,
         default=1,
         metavar="N",
-        help="on all but the native kernels, run one in N of each test's cases",
+        help="run one in N of each test's cases; on the native kernels, only of the `costly`",
     )
     group.addoption(
         "--slice", type=fraction, default=(1, 1), metavar="K/N", help="every Nth test, from the Kth"
@@ -90,9 +90,7 @@ def pytest_collection_modifyitems(config, items):
             return "device" in item.fixturenames or item.get_closest_marker("gpu")
         return config.option.kernels == "native" or not item.get_closest_marker("once")
 
-    selected = list(filter(is_selected, items))
-    if config.option.kernels != "native":
-        selected = sample(selected, config.option.one_in, seed=config.option.kernels)
+    selected = sample(list(filter(is_selected, items)), config.option.one_in, config.option.kernels)
     first, step = config.option.slice
     selected = selected[first - 1 :: step]
     kept = set(selected)
@@ -100,13 +98,16 @@ def pytest_collection_modifyitems(config, items):
     items[:] = selected
 
 
-def sample(items, one_in, seed):
-    """At least one case of each test, and others for each seed. Random shapes are all kept."""
-    draw, kept = random.Random(seed), set()
+def sample(items, one_in, kernels):
+    """At least one case of each test, and others on other kernels. Random shapes are all kept."""
+    draw, kept = random.Random(kernels), set()
     for name, group in itertools.groupby(items, lambda item: item.originalname):
         cases = list(group)
-        count = len(cases) if name.startswith("test_random") else math.ceil(len(cases) / one_in)
-        kept.update(draw.sample(cases, count))
+        if kernels == "native":
+            is_thinned = cases[0].get_closest_marker("costly")
+        else:
+            is_thinned = not name.startswith("test_random")
+        kept.update(draw.sample(cases, math.ceil(len(cases) / one_in)) if is_thinned else cases)
     return [item for item in items if item in kept]
 
 
