@@ -57,9 +57,9 @@ class Environment:
         path = os.pathsep.join([*bins, os.environ["PATH"]])
         own = self.python.with_name(Path(command[0]).name)
         program = own if own.exists() else command[0]
-        output = self.session.run(
-            program, *command[1:], env={"PATH": path, **variables}, silent=quiet
-        )
+        # Many container images forbid bytecode, and every process would then compile torch anew.
+        variables = {"PATH": path, "PYTHONDONTWRITEBYTECODE": ""} | variables
+        output = self.session.run(program, *command[1:], env=variables, silent=quiet)
         return output if isinstance(output, str) else ""
 
     def pip(self, *arguments: str | Path, **variables: str) -> str:
