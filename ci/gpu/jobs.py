@@ -1,6 +1,7 @@
 """Runs commands side by side against a deadline, and logs their output as it comes."""
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -23,6 +24,8 @@ class Job:
     name: str
     command: Sequence[str | Path]
     variables: Mapping[str, str] = field(default_factory=dict)
+    proof: str = ""
+    """A pattern that it must print. A wrapper may exit with 0 though its program has crashed."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def run(jobs: Sequence[Job], log: TextIO, deadline: float) -> Iterator[Outcome]:
 def _run_one(
     job: Job, log: TextIO, deadline: float, running: set[subprocess.Popen[str]]
 ) -> Outcome:
-    began, last_line = time.monotonic(), ""
+    began, last_line, is_proven = time.monotonic(), "", not job.proof
     if (left := deadline - began) <= GRACE_SECONDS:
         return Outcome(job.name, "NOT RUN: no time was left")
     process = subprocess.Popen(
@@ -78,13 +81,15 @@ def _run_one(
             log.write(f"[{job.name}] {line.rstrip()}\n")
             log.flush()
             last_line = line.strip() or last_line
+            is_proven = is_proven or bool(re.search(job.proof, line))
     running.remove(process)
     for timer in timers:
         timer.cancel()
 
     seconds = time.monotonic() - began
     failure = "OUT OF TIME" if seconds >= left - GRACE_SECONDS else "FAILED"
-    return Outcome(job.name, failure if process.returncode else "passed", seconds, last_line)
+    verdict = "passed" if process.returncode == 0 and is_proven else failure
+    return Outcome(job.name, verdict, seconds, last_line)
 
 
 def _signal(process: subprocess.Popen[str], number: int) -> None:

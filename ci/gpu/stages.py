@@ -1,5 +1,6 @@
 """What each stage runs. A rehearsal differs only in where the kernels come from, and in size."""
 
+import itertools
 import os
 import shutil
 import sys
@@ -15,6 +16,8 @@ from .jobs import Job, Outcome
 from .machine import Machine
 
 _SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"
+_SANITIZER_OPTIONS = "--error-exitcode=1", "--kernel-name", "kns=gradops", "--print-limit=20"
+_ALL_PASSED = r"^\d+ passed(?!.* error)"
 _SMALL_CASES = "-k", "test_accuracy and (tiny or typical) or test_any_strides"
 _MOST_PROCESSES = 12  # Each holds a CUDA context, and the GPU takes them in turns.
 _HUNGRY = "tests/contract/test_layout.py::test_offsets_beyond_32_bits"  # 13 GB for each process.
@@ -64,16 +67,20 @@ class Stages:
     def sanitizer(self, log: TextIO, deadline: float) -> Iterator[Outcome]:
         if self.machine.sanitizer is None:
             return iter([Outcome("compute-sanitizer", "NOT RUN: it is not installed")])
-        options = ["--error-exitcode=1", "--kernel-name", "kns=gradops", "--print-limit=20"]
-        options += ["--require-cuda-init=no"] if self.rehearse else []
         # Within the cache's large blocks, an overrun would go unseen.
         variables = self._test_variables | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        runs = []
+        ports, runs = itertools.count(49152, 16), []  # Each looks among ten for its program.
         for package in self.packages:
             tests = [*self._pytest, f"--package={package}", "tests/contract", *_SMALL_CASES]
             for tool in _SANITIZER_TOOLS:
-                command = [self.machine.sanitizer, f"--tool={tool}", *options, *tests]
-                runs.append(Job(f"{package} {tool}", command, variables))
+                options = f"--tool={tool}", f"--port={next(ports)}", *_SANITIZER_OPTIONS
+                name, sanitizer = f"{package} {tool}", [self.machine.sanitizer, *options]
+                if self.rehearse:  # Without a driver it can start no program.
+                    runs.append(Job(f"{name}, options only", [*sanitizer, "--version"]))
+                else:
+                    runs.append(Job(name, [*sanitizer, *tests], variables, _ALL_PASSED))
+            if self.rehearse:
+                runs.append(Job(f"{package}, unsanitized", tests, variables, _ALL_PASSED))
         return jobs.run(runs, log, deadline)
 
     def benchmarks(self, log: TextIO, deadline: float) -> Iterator[Outcome]:

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from ci.gpu import jobs
 from ci.gpu.machine import Machine
 from ci.gpu.stages import Stages
@@ -43,6 +45,25 @@ def test_a_missing_sanitizer_has_not_passed(tmp_path):
     machine = Machine("", "9.0", tmp_path / "nvcc", sanitizer=None)
     stages = Stages(["prodgrad"], machine, tmp_path, False, False, [])
     assert [outcome.passed for outcome in stages.sanitizer(io.StringIO(), 0)] == [False]
+
+
+@pytest.mark.parametrize(
+    ("printed", "passed"),
+    [
+        ("========= Error: process did not terminate successfully", False),
+        ("1 failed, 70 passed in 9.00s", False),
+        ("70 passed, 1 error in 9.00s", False),
+        ("71 passed, 9 deselected in 9.00s", True),
+    ],
+)
+def test_a_sanitizer_that_exits_with_0_must_have_seen_the_tests_pass(printed, passed, tmp_path):
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text(f"#!/bin/sh\necho '{printed}'\n")
+    sanitizer.chmod(0o755)
+    machine = Machine("", "9.0", tmp_path / "nvcc", sanitizer)
+    stages = Stages(["prodgrad"], machine, tmp_path, False, False, [])
+    outcomes = stages.sanitizer(io.StringIO(), time.monotonic() + 600)
+    assert [outcome.passed for outcome in outcomes] == [passed] * 3
 
 
 def test_without_a_gpu_it_refuses_at_once(tmp_path):
