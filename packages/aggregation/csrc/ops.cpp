@@ -1,5 +1,6 @@
 // The ops that _ops/ defines: each checks its arguments, allocates, and calls a kernel.
 #include <gradops/torch/device.h>
+#include <gradops/torch/text.h>
 
 #include <optional>
 #include <tuple>
@@ -12,8 +13,8 @@ namespace {
 // With `Softmax`, the weight is logits.
 template <bool Softmax>
 Tensor aggregate_op(Tensor input, Tensor weight, Sizes kernel_size, Sizes stride, Sizes padding,
-                    Sizes dilation, std::string pad_mode, std::string share, int64_t scale,
-                    bool phases_first, bool channels_last) {
+                    Sizes dilation, Text pad_mode, Text share, int64_t scale, bool phases_first,
+                    bool channels_last) {
   const Form form(map_of(input, "input"), {kernel_size, stride, padding, dilation, pad_mode}, share,
                   scale, phases_first);
   const View<6> x = form.view_input(input, "input");
@@ -27,9 +28,8 @@ Tensor aggregate_op(Tensor input, Tensor weight, Sizes kernel_size, Sizes stride
 }
 
 Tensor aggregate_transposed_op(Tensor grad_output, Tensor weight, Sizes map, Sizes kernel_size,
-                               Sizes stride, Sizes padding, Sizes dilation, std::string pad_mode,
-                               std::string share, int64_t scale, bool phases_first,
-                               bool channels_last) {
+                               Sizes stride, Sizes padding, Sizes dilation, Text pad_mode,
+                               Text share, int64_t scale, bool phases_first, bool channels_last) {
   const Form form(map, {kernel_size, stride, padding, dilation, pad_mode}, share, scale,
                   phases_first);
   const View<6> dy = form.view_output(grad_output, "grad_output");
@@ -42,8 +42,8 @@ Tensor aggregate_transposed_op(Tensor grad_output, Tensor weight, Sizes map, Siz
 }
 
 Tensor correlate_op(Tensor grad_output, Tensor input, int64_t groups, ScalarType dtype,
-                    Sizes kernel_size, Sizes stride, Sizes padding, Sizes dilation,
-                    std::string pad_mode, std::string share, int64_t scale, bool phases_first) {
+                    Sizes kernel_size, Sizes stride, Sizes padding, Sizes dilation, Text pad_mode,
+                    Text share, int64_t scale, bool phases_first) {
   const Form form(map_of(input, "input"), {kernel_size, stride, padding, dilation, pad_mode}, share,
                   scale, phases_first);
   const View<6> x = form.view_input(input, "input");
@@ -61,8 +61,8 @@ Tensor correlate_op(Tensor grad_output, Tensor input, int64_t groups, ScalarType
 // The logits' gradient is computed if there is an input. One that is not has no channels.
 std::tuple<Tensor, Tensor> softmax_aggregate_backward_op(
     Tensor grad_output, Tensor logits, std::optional<Tensor> input, Sizes map, bool needs_input,
-    Sizes kernel_size, Sizes stride, Sizes padding, Sizes dilation, std::string pad_mode,
-    std::string share, int64_t scale, bool phases_first, bool channels_last) {
+    Sizes kernel_size, Sizes stride, Sizes padding, Sizes dilation, Text pad_mode, Text share,
+    int64_t scale, bool phases_first, bool channels_last) {
   const Form form(map, {kernel_size, stride, padding, dilation, pad_mode}, share, scale,
                   phases_first);
   const View<6> dy = form.view_output(grad_output, "grad_output");
@@ -123,14 +123,14 @@ Tensor subtract(const View<4>& centre, const View<4>& neighbours, const Window& 
 }
 
 Tensor subtraction_op(Tensor input, Sizes kernel_size, Sizes stride, Sizes padding, Sizes dilation,
-                      std::string pad_mode, bool channels_last) {
+                      Text pad_mode, bool channels_last) {
   const View<4> x = view_of<4>(input, "input");
   const Window window = make_window(map_of(x), kernel_size, stride, padding, dilation, pad_mode);
   return subtract(x, x, window, input, channels_last);
 }
 
 Tensor subtraction2_op(Tensor input1, Tensor input2, Sizes kernel_size, Sizes stride, Sizes padding,
-                       Sizes dilation, std::string pad_mode, bool channels_last) {
+                       Sizes dilation, Text pad_mode, bool channels_last) {
   const View<4> x1 = view_of<4>(input1, "input1"), x2 = view_of<4>(input2, "input2");
   const Window window = make_window(map_of(x1), kernel_size, stride, padding, dilation, pad_mode);
   check_alike(input2, "input2", input1, "input1");
@@ -139,8 +139,7 @@ Tensor subtraction2_op(Tensor input1, Tensor input2, Sizes kernel_size, Sizes st
 }
 
 Tensor subtraction_grad_input_op(Tensor grad_output, Sizes map, Sizes kernel_size, Sizes stride,
-                                 Sizes padding, Sizes dilation, std::string pad_mode,
-                                 bool channels_last) {
+                                 Sizes padding, Sizes dilation, Text pad_mode, bool channels_last) {
   const Window window = make_window(map, kernel_size, stride, padding, dilation, pad_mode);
   const View<5> dy = view_differences(grad_output, "grad_output", window);
 
@@ -154,8 +153,8 @@ Tensor subtraction_grad_input_op(Tensor grad_output, Sizes map, Sizes kernel_siz
 // A gradient that is not needed comes back with no channels.
 std::tuple<Tensor, Tensor> subtraction2_grad_inputs_op(Tensor grad_output, Sizes map, bool needs1,
                                                        bool needs2, Sizes kernel_size, Sizes stride,
-                                                       Sizes padding, Sizes dilation,
-                                                       std::string pad_mode, bool channels_last) {
+                                                       Sizes padding, Sizes dilation, Text pad_mode,
+                                                       bool channels_last) {
   const Window window = make_window(map, kernel_size, stride, padding, dilation, pad_mode);
   const View<5> dy = view_differences(grad_output, "grad_output", window);
 

@@ -3,6 +3,7 @@
 #include <gradops/torch/device.h>
 #include <gradops/torch/padding.h>
 #include <gradops/torch/tensor.h>
+#include <gradops/torch/text.h>
 
 #include <optional>
 
@@ -55,7 +56,7 @@ Tensor write_features(void (*kernel)(const Convolution&, Stream), Convolution& p
 }
 
 Tensor output_op(Tensor input, Tensor weight, std::optional<Tensor> bias, Sizes stride,
-                 Sizes padding, Sizes dilation, int64_t groups, std::string padding_mode,
+                 Sizes padding, Sizes dilation, int64_t groups, Text padding_mode,
                  bool channels_last) {
   check_rank(input, "input"), check_rank(weight, "weight");
   check_alike(weight, "weight", input, "input");
@@ -101,7 +102,7 @@ std::pair<Convolution, Shape> describe_gradient(const Tensor& grad_output, const
 
 Tensor grad_weight_op(Tensor grad_output, Tensor input, Sizes kernel_size, int64_t sets,
                       Sizes stride, Sizes padding, Sizes dilation, int64_t groups,
-                      std::string padding_mode, bool channels_last) {
+                      Text padding_mode, bool channels_last) {
   check_rank(input, "input");
   const PadMode mode = parse_pad_mode(padding_mode, "padding_mode");
   auto [p, shape] = describe_gradient(grad_output, input, kernel_size, sets,
@@ -115,8 +116,7 @@ Tensor grad_weight_op(Tensor grad_output, Tensor input, Sizes kernel_size, int64
 }
 
 Tensor grad_weight_norm_op(Tensor grad_output, Tensor input, Sizes kernel_size, Sizes stride,
-                           Sizes padding, Sizes dilation, int64_t groups,
-                           std::string padding_mode) {
+                           Sizes padding, Sizes dilation, int64_t groups, Text padding_mode) {
   check_rank(input, "input");
   const PadMode mode = parse_pad_mode(padding_mode, "padding_mode");
   const auto [p, shape] = describe_gradient(grad_output, input, kernel_size, input.size(0),

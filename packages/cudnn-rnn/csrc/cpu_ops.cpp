@@ -1,5 +1,6 @@
 // The ops that _cpu.py defines: each checks its arguments, allocates, and runs a stage of a layer.
 #include <gradops/torch/device.h>
+#include <gradops/torch/text.h>
 
 #include <span>
 #include <tuple>
@@ -42,13 +43,20 @@ void for_each_weight(const Dims& dims, int64_t count, Weights* weights, F&& f) {
   }
 }
 
+Dims layer_dims(const Tensor& input, const Tensor& h, const Optional& c, const std::string& cell) {
+  return dims_of(parse_cell(cell), view_of<3>(h, "h").size[0], features_of(input, "input"), h, c);
+}
+
+std::vector<int64_t> output_shape(const Tensor& input, const Dims& dims) {
+  return with_features(leading_sizes(input, "input"), dims.directions * dims.outputs);
+}
+
 // What the three ops have in common. `h` and `c` are states or their gradients.
 struct Call {
   Call(const Tensor& input, const Tensor& h, const Optional& c, const Optional& lengths,
        const Optional& batch_sizes, const Optional& resets, const Tensor& reserve,
        const Tensors& weights, const std::string& cell, bool is_forward = false)
-      : dims(dims_of(parse_cell(cell), view_of<3>(h, "h").size[0], features_of(input, "input"), h,
-                     c)),
+      : dims(layer_dims(input, h, c, cell)),
         leading(leading_sizes(input, "input")),
         schedule(schedule_of(leading, h.size(1), lengths, batch_sizes)),
         layer{dims, {}, schedule, nullptr, nullptr} {
@@ -75,13 +83,9 @@ struct Call {
                 0);
   }
 
-  std::vector<int64_t> output_shape() const {
-    return with_features(leading, dims.directions * dims.outputs);
-  }
-
   View<3> like_output(const Tensor& tensor, const char* name, const Tensor& input) const {
     check_alike(tensor, name, input, "input");
-    check_shape(tensor, name, output_shape());
+    check_shape(tensor, name, output_shape(input, dims));
     return sequences_of(tensor, name);
   }
 
@@ -93,10 +97,12 @@ struct Call {
 
 std::tuple<Tensor, Tensor, Tensor> forward_op(Tensor input, Tensor h, Optional c, Optional lengths,
                                               Optional batch_sizes, Optional resets, Tensor reserve,
-                                              Tensors weights, std::string cell) {
+                                              Tensors weights, Text cell) {
+  // First: if it is too large, filling a schedule for it could get the process killed.
+  const Tensor output =
+      empty(output_shape(input, layer_dims(input, h, c, cell)), h.scalar_type(), h);
   const Call call(input, h, c, lengths, batch_sizes, resets, reserve, weights, cell, true);
   prefer_huge_pages(reserve);
-  const Tensor output = empty(call.output_shape(), h.scalar_type(), h);
   const Tensor final_h = new_state(h, h), final_c = new_state(c, h);
   forward(call.layer, sequences_of(input, "input"), states_of(h, c), sequences_of(output, "output"),
           states_of(final_h, final_c));
@@ -106,8 +112,8 @@ std::tuple<Tensor, Tensor, Tensor> forward_op(Tensor input, Tensor h, Optional c
 std::tuple<Tensor, Tensor, Tensor> backward_data_op(Tensor input, Tensor grad_h, Optional grad_c,
                                                     Optional lengths, Optional batch_sizes,
                                                     Optional resets, Tensor reserve,
-                                                    Tensor grad_output, Tensors weights,
-                                                    std::string cell, bool needs_input) {
+                                                    Tensor grad_output, Tensors weights, Text cell,
+                                                    bool needs_input) {
   const Call call(input, grad_h, grad_c, lengths, batch_sizes, resets, reserve, weights, cell);
   const View<3> grads = call.like_output(grad_output, "grad_output", input);
   const Tensor grad_input = new_state(needs_input ? Optional(input) : std::nullopt, input);
@@ -120,7 +126,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_data_op(Tensor input, Tensor grad_h,
 
 Tensors backward_weight_op(Tensor input, Tensor h, Optional c, Optional lengths,
                            Optional batch_sizes, Optional resets, Tensor reserve, Optional output,
-                           Tensors weights, std::string cell, std::vector<bool> needs,
+                           Tensors weights, Text cell, std::vector<bool> needs,
                            std::optional<int64_t> sets) {
   const Call call(input, h, c, lengths, batch_sizes, resets, reserve, weights, cell);
   const int64_t batch = call.schedule.batch();

@@ -1,5 +1,6 @@
 // The time loops that _cuda.py defines: at each step, a product in ATen and a kernel of ours.
 #include <gradops/torch/device.h>
+#include <gradops/torch/text.h>
 
 #include <tuple>
 
@@ -123,7 +124,7 @@ std::tuple<Tensor, Tensor, Tensor> forward_op(Tensor slots, Optional entering, O
                                               Tensor initial_h, Optional initial_c,
                                               Optional lengths, Optional batch_sizes,
                                               Optional resets, Tensor recurrent, Optional biases,
-                                              Optional projection, std::string cell) {
+                                              Optional projection, Text cell) {
   const Sweep sweep(slots, initial_h, initial_c, lengths, batch_sizes, resets, cell);
   const Dims& dims = sweep.dims;
   const int64_t gates = dims.gates() * dims.hidden;
@@ -162,8 +163,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_op(Tensor slots, Tensor entering, Op
                                                Optional kept_projected, Tensor grad_output,
                                                Tensor grad_h, Optional grad_c, Optional lengths,
                                                Optional batch_sizes, Optional resets,
-                                               Tensor recurrent, Optional projection,
-                                               std::string cell) {
+                                               Tensor recurrent, Optional projection, Text cell) {
   const Sweep sweep(slots, grad_h, grad_c, lengths, batch_sizes, resets, cell);
   const Dims& dims = sweep.dims;
   const int64_t width = dims.gates() * dims.hidden;

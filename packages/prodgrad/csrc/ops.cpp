@@ -1,6 +1,7 @@
 // The ops that _ops.py defines: each checks its arguments, allocates, and calls the kernel.
 #include <gradops/torch/device.h>
 #include <gradops/torch/tensor.h>
+#include <gradops/torch/text.h>
 
 #include <algorithm>
 #include <optional>
@@ -186,13 +187,13 @@ class Product {
   Params p_{};
 };
 
-Tensor product_op(Tensor input, Optional direction, Optional offsets, Sizes dims,
-                  std::string readout, bool reverse, bool keepdim, ScalarType dtype) {
+Tensor product_op(Tensor input, Optional direction, Optional offsets, Sizes dims, Text readout,
+                  bool reverse, bool keepdim, ScalarType dtype) {
   return Product(input, direction, offsets, dims, readout, reverse, keepdim).output(dtype);
 }
 
 Tensor product_backward_op(Tensor input, Optional direction, Optional offsets, Optional grad_output,
-                           Optional grad_direction, Sizes dims, std::string readout, bool reverse,
+                           Optional grad_direction, Sizes dims, Text readout, bool reverse,
                            bool keepdim) {
   return Product(input, direction, offsets, dims, readout, reverse, keepdim)
       .grad_input(grad_output, grad_direction);

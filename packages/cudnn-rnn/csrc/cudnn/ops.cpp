@@ -1,5 +1,6 @@
 // The ops that _cudnn.py defines, one for each call of cuDNN. Every tensor is contiguous.
 #include <gradops/torch/device.h>
+#include <gradops/torch/text.h>
 
 #include <tuple>
 
@@ -98,8 +99,8 @@ int64_t offset_of(const void* part, cudnnTensorDescriptor_t descriptor, const Te
 
 // The size of the flat weights. Then, for each layer and direction, the offset of each gate's part
 // of weight_ih, weight_hh, bias_ih and bias_hh, and that of any weight_hr.
-std::vector<int64_t> layout_op(Tensor input, Tensor h, Optional c, Optional batch_sizes,
-                               std::string cell, bool bidirectional, bool allows_tf32) {
+std::vector<int64_t> layout_op(Tensor input, Tensor h, Optional c, Optional batch_sizes, Text cell,
+                               bool bidirectional, bool allows_tf32) {
   const Session s(input, h, c, batch_sizes, cell, bidirectional, allows_tf32);
   const Dims& dims = s.dims;
   const Tensor space = s.new_tensor({s.weight_count()});
@@ -129,9 +130,9 @@ std::vector<int64_t> layout_op(Tensor input, Tensor h, Optional c, Optional batc
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> forward_op(Tensor weights, Tensor input, Tensor h,
-                                                      Optional c, Optional batch_sizes,
-                                                      std::string cell, bool bidirectional,
-                                                      bool allows_tf32, bool keeps) {
+                                                      Optional c, Optional batch_sizes, Text cell,
+                                                      bool bidirectional, bool allows_tf32,
+                                                      bool keeps) {
   const Session s(input, h, c, batch_sizes, cell, bidirectional, allows_tf32);
   const Descriptors& d = s.descriptors;
   const void* const w = s.data(weights, "weights", {s.weight_count()});
@@ -151,7 +152,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_data_op(Tensor reserve, Tensor outpu
                                                     Tensor grad_output, Tensor grad_h,
                                                     Optional grad_c, Tensor weights, Tensor input,
                                                     Tensor h, Optional c, Optional batch_sizes,
-                                                    std::string cell, bool bidirectional,
+                                                    Text cell, bool bidirectional,
                                                     bool allows_tf32) {
   const Session s(input, h, c, batch_sizes, cell, bidirectional, allows_tf32);
   const Descriptors& d = s.descriptors;
@@ -173,8 +174,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_data_op(Tensor reserve, Tensor outpu
 
 // The reserve must have been through `backward_data_op`.
 Tensor backward_weight_op(Tensor reserve, Tensor output, Tensor input, Tensor h, Optional c,
-                          Optional batch_sizes, std::string cell, bool bidirectional,
-                          bool allows_tf32) {
+                          Optional batch_sizes, Text cell, bool bidirectional, bool allows_tf32) {
   const Session s(input, h, c, batch_sizes, cell, bidirectional, allows_tf32);
   const Descriptors& d = s.descriptors;
   const void* const y = s.data(output, "output", s.output_shape);

@@ -118,6 +118,8 @@ def is_expanded_weight(tensor: Any) -> bool:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], nest: Any) -> Any:
+    if isinstance(nest, torch.Tensor):  # The usual case, and each flattening leaves a cycle behind.
+        return function(nest)
     return _pytree.tree_map_only(torch.Tensor, function, nest)
 
 
