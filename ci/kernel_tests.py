@@ -17,6 +17,7 @@ _KERNELS = "--kernels="
 # Only the kernels are of interest, and they keep nothing between calls.
 _ASAN_OPTIONS = (
     "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0:quarantine_size_mb=16"
+    ":allocator_may_return_null=1"  # As without it, so that torch can raise.
 )
 
 
@@ -44,7 +45,7 @@ def run(env: Environment, package: str) -> None:
         list(pool.map(run_one, options))
 
 
-def run_sanitized(env: Environment, package: str) -> None:
+def run_sanitized(env: Environment, package: str, *selection: str) -> None:
     # Python is not instrumented, so ASan is preloaded, with the library whose `throw` it wraps.
     compiler = os.environ.get("CXX", "c++")
     preload = [
@@ -61,7 +62,7 @@ def run_sanitized(env: Environment, package: str) -> None:
             libraries = builds.cuda_on_host(env, package, sanitize=True)
         env.pytest(
             *(f"{_KERNELS}{kernels}", f"--libraries={libraries}", "--capture=sys"),
-            *("-m", "not revalued", *tests_of(package), *_pytest_arguments(env.session)),
+            *(*selection, *tests_of(package), *_pytest_arguments(env.session)),
             LD_PRELOAD=" ".join(preload),
             LD_LIBRARY_PATH=os.pathsep.join(filter(None, search)),
             ASAN_OPTIONS=_ASAN_OPTIONS,

@@ -1,6 +1,7 @@
 """Gives a test each op as `op`, or the samples named by its `samples` mark.
 
-It takes those one by one as `call`, or as `calls`, all of a package's at once.
+It takes those one by one as `call`, or as `calls`, all of a package's at once. `model` is each of
+the small networks, and `models_file` each file that lists some.
 """
 
 import runpy
@@ -12,14 +13,20 @@ PACKAGES = Path(__file__).parents[2] / "packages"
 
 
 @cache
-def ops_of(path):
-    return runpy.run_path(str(path))["OPS"]
+def load(path):
+    return runpy.run_path(str(path))
 
 
 def pytest_generate_tests(metafunc):
     chosen = metafunc.config.option.package
     paths = sorted(PACKAGES.glob("*/tests/samples.py"))
-    ops = [op for p in paths if not chosen or p.parents[1].name in chosen for op in ops_of(p)]
+    paths = [path for path in paths if not chosen or path.parents[1].name in chosen]
+    if "model" in metafunc.fixturenames:
+        metafunc.parametrize("model", [m for path in paths for m in load(path)["MODELS"]], ids=str)
+    if "models_file" in metafunc.fixturenames:
+        metafunc.parametrize("models_file", paths, ids=lambda path: path.parents[1].name)
+
+    ops = [op for path in paths for op in load(path)["OPS"]]
     for mark in metafunc.definition.iter_markers("ops"):
         ops = list(filter(mark.kwargs["where"], ops))
     if "op" in metafunc.fixturenames:

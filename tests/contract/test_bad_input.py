@@ -94,3 +94,14 @@ def test_a_registered_op_refuses_a_meta_tensor_beside_real_ones(call, device):
         for index in (k for k in range(1, len(args)) if torch.is_tensor(args[k])):
             with pytest.raises(RuntimeError, match="on one device"):
                 op(*args[:index], args[index].to("meta"), *args[index + 1 :])
+
+
+@pytest.mark.once
+def test_a_registered_op_refuses_none_for_a_tensor(call, device):
+    with Recorder(call.op.package) as recorder:
+        results(call, call.inputs(device), call.grad_output(device))
+    for op, args, _ in recorder.calls:
+        for index, declared in enumerate(op._schema.arguments):
+            if str(declared.type) == "Tensor":
+                with pytest.raises(RuntimeError, match="must be a tensor, but is None"):
+                    op(*args[:index], None, *args[index + 1 :])

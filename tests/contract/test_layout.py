@@ -70,6 +70,22 @@ def test_offsets_beyond_32_bits(call, dtype, device):
             assert_accurate(call, inputs, grad_output)
 
 
+@pytest.mark.samples("typical")
+@pytest.mark.ops(where=lambda op: not op.sums_batch)
+def test_a_result_too_large_to_allocate_is_an_exception(call, device):
+    """It has torch's words, since searches for a batch size look for them."""
+    if {"input_size", "lengths", "offsets"} & set(call.sample.options):
+        pytest.skip("its options fix the size of the batch")
+    inputs = call.inputs(device)
+    vast = [
+        t if k in call.op.shared else t[:1].expand(2**46, *t.shape[1:])
+        for k, t in enumerate(inputs)
+    ]
+    with pytest.raises(RuntimeError, match=r"can't allocate memory|out of memory"):
+        call(*vast)
+    assert_accurate(call, inputs, call.grad_output(device))
+
+
 @pytest.mark.huge
 @pytest.mark.samples("huge")
 def test_more_elements_than_32_bits_count(call, device):

@@ -45,6 +45,8 @@ def pytest_addoption(parser):
         help="only what runs on a GPU; with --kernels=cuda-host, a rehearsal of that",
     )
     group.addoption("--huge", action="store_true", help="also fill tensors of over 2**31 elements")
+    group.addoption("--endurance", action="store_true", help="also train for 10,000 steps")
+    group.addoption("--fuzz", type=int, metavar="N", help="N cases of each test marked `fuzz`")
 
 
 def fraction(text):
@@ -76,8 +78,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def is_selected(item):
-        if item.get_closest_marker("huge") and not config.option.huge:
-            return False
+        for costly in "huge", "endurance":
+            if item.get_closest_marker(costly) and not config.getoption(costly):
+                return False
         if item.get_closest_marker("kernels") and config.option.kernels == "reference":
             return False
         if item.get_closest_marker("on_shim") and config.option.kernels not in HOST_ORDERS:
@@ -119,6 +122,19 @@ def pytest_generate_tests(metafunc):
         if option.kernels == "native" and (option.gpu or torch.cuda.is_available()):
             devices = ["cuda"] if option.gpu else ["cpu", "cuda"]
         metafunc.parametrize("device", devices)
+    if fuzz := metafunc.definition.get_closest_marker("fuzz"):
+        seeds = range(metafunc.config.option.fuzz or fuzz.args[0])
+        metafunc.parametrize("rng", seeds, indirect=True)
+
+
+@pytest.fixture
+def rng(request, seeded):
+    """The generator of one case of a `fuzz` test. Each set of kernels gets other cases."""
+    import torch
+
+    generator = random.Random(f"{request.config.option.kernels} {request.param}")
+    torch.default_generator.manual_seed(generator.getrandbits(32))
+    return generator
 
 
 @pytest.fixture

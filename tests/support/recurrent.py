@@ -37,6 +37,9 @@ def recurrence(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, reset
 
 
 def defined(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, resets=None, **weights):
+    if h_0 is None:
+        layers = sum(name.startswith("weight_ih") for name in weights)
+        h_0 = input.new_zeros(len(input), layers, sizes[2] or sizes[1])
     output, h, c = reference.recurrence(
         mode,
         *map(_layers_first, (input, h_0, c_0)),

@@ -1,4 +1,7 @@
-"""How an op joins the contract suite: its package's tests/samples.py lists it in `OPS`."""
+"""How an op joins the contract suite: its package's tests/samples.py lists it in `OPS`.
+
+That file's `MODELS` are small networks of the package's layers.
+"""
 
 import importlib
 from collections.abc import Callable, Set
@@ -146,6 +149,21 @@ class Call:
     def _options_on(self, device):
         options = self.sample.options
         return {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
+
+
+@dataclass(frozen=True)
+class Model:
+    """A network from one batch-first tensor to another, in which samples never meet."""
+
+    name: str
+    build: Callable[[], torch.nn.Sequential]
+    sample_shape: tuple[int, ...]
+
+    def __str__(self):
+        return self.name
+
+    def batch(self, size):
+        return torch.randn(size, *self.sample_shape)
 
 
 class _Caller(torch.nn.Module):

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from math import prod
 
+from torch import nn
+
 import aggregation
 from aggregation import _plain, reference
 from aggregation._window import make_window, upsampling_window
-from support.spec import Op, Sample
+from support.spec import Model, Op, Sample
 
 
 def geometry(kernel_size, stride=1, padding=0, dilation=1, pad_mode="reflect"):
@@ -278,3 +280,11 @@ OPS = [
     SUBTRACTION,
     SUBTRACTION2,
 ]
+
+
+def predicted_kernels():
+    involution = aggregation.Involution(8, 3, group_channels=4).eval()  # Or its norm mixes samples.
+    return nn.Sequential(involution, aggregation.CARAFEPack(8, 2, 3, compressed_channels=5))
+
+
+MODELS = [Model("predicted-kernels", predicted_kernels, (8, 5, 6))]

@@ -1,6 +1,5 @@
 """Seeded random calls: any geometry, dtype and layout is as accurate as the contract says."""
 
-import random
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -90,14 +89,12 @@ DRAWS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize(("op", "draw", "count"), DRAWS, ids=[str(op) for op, *_ in DRAWS])
-def test_random_calls(op, draw, count, seed, device):
-    rng = random.Random(f"{op}{seed}")
-    for _ in range(count):
-        call, dtype = Call(op, draw(rng)), rng.choice(DTYPES)
-        tensors = *call.inputs(device, dtype), call.grad_output(device, dtype)
-        layouts = [rng.choice([contiguous, rng.choice(LAYOUTS)]) for _ in tensors]
-        *inputs, grad_output = (layout(t) for layout, t in zip(layouts, tensors, strict=True))
-        print(call.sample, dtype, [layout.__name__ for layout in layouts])  # Shown on failure.
-        assert_accurate(call, inputs, grad_output)
+@pytest.mark.fuzz(560)
+def test_random_calls(rng, device):
+    ((op, draw, _),) = rng.choices(DRAWS, [weight for *_, weight in DRAWS])
+    call, dtype = Call(op, draw(rng)), rng.choice(DTYPES)
+    tensors = *call.inputs(device, dtype), call.grad_output(device, dtype)
+    layouts = [rng.choice([contiguous, rng.choice(LAYOUTS)]) for _ in tensors]
+    *inputs, grad_output = (layout(t) for layout, t in zip(layouts, tensors, strict=True))
+    print(op, call.sample, dtype, [layout.__name__ for layout in layouts])  # Shown on failure.
+    assert_accurate(call, inputs, grad_output)

@@ -4,11 +4,12 @@ Those that differ from another only in their number of dimensions have just a fe
 """
 
 import torch
+from torch import nn
 
 import convgrad
 from convgrad import reference
 from gradops_utils.conv.geometry import make_geometry, output_shape
-from support.spec import Op, Sample
+from support.spec import Model, Op, Sample
 
 
 def layer(input, outputs, kernel, groups=1, engine="native", **geometry):
@@ -159,3 +160,15 @@ OPS = [
         sums_batch=True,
     ),
 ]
+
+
+def convolutions():
+    return nn.Sequential(
+        convgrad.Conv2d(3, 16, 3, padding=1, padding_mode="reflect"),
+        convgrad.convert(nn.Conv2d(16, 16, 5, padding=2, groups=16)),
+        nn.utils.parametrizations.weight_norm(convgrad.Conv2d(16, 7, 1, engine="torch")),
+        convgrad.ConvTranspose2d(7, 1, 2, stride=2),
+    )
+
+
+MODELS = [Model("convolutions", convolutions, (3, 6, 7))]

@@ -36,6 +36,17 @@ def with_gradients(function, tensors):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_the_reference_takes_one_sample(name):
+    x, w, b = tensors_for(name)
+    definition = (
+        convgrad.reference.conv_transpose if "transpose" in name else convgrad.reference.conv
+    )
+    options = {"padding": 1, "groups": 2}
+    expected = getattr(F, name)(x[0], w, b, **options)
+    torch.testing.assert_close(definition(x[0], w, b, **options), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("batched", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_positional_arguments_are_torchs(name, batched, dtype, device):

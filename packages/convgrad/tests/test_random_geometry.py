@@ -1,7 +1,5 @@
 """Seeded random convolutions, on each engine, against the reference."""
 
-import random
-
 import pytest
 import torch
 
@@ -63,14 +61,8 @@ def draw(rng, device):
 
 
 @pytest.mark.parametrize("engine", ["native", pytest.param("torch", marks=pytest.mark.once)])
-@pytest.mark.parametrize("seed", range(12))
-def test_random_convolutions(seed, engine, device):
-    rng = random.Random(seed)
-    for _ in range(10):
-        check_one(rng, engine, device)
-
-
-def check_one(rng, engine, device):
+@pytest.mark.fuzz(120)
+def test_random_convolutions(rng, engine, device):
     tensor, (x, w, b), geometry, output_padding = draw(rng, device)
     transposed, dims = output_padding is not None, x.dim() - 2
     name = f"conv_transpose{dims}d" if transposed else f"conv{dims}d"

@@ -3,10 +3,11 @@
 from functools import cache
 
 import torch
+from torch import nn
 
 import cudnn_rnn
 from support import recurrent
-from support.spec import Op, Sample
+from support.spec import Model, Op, Sample
 
 
 def draw(shape):
@@ -110,3 +111,25 @@ OPS = [
     ),
     entry("one-layer", "RNN", "native", {"huge": (2**14, 2**10, 1, 129)}),
 ]
+
+
+class Padded(nn.Module):
+    """Each sample's length follows from its values."""
+
+    def __init__(self, rnn):
+        super().__init__()
+        self.rnn = rnn
+
+    def forward(self, x):
+        return self.rnn(x, lengths=(x[..., 0] > 0).sum(1))[0]
+
+
+def recurrences():
+    return nn.Sequential(
+        Padded(cudnn_rnn.LSTM(3, 7, 2, batch_first=True, bidirectional=True, proj_size=3)),
+        Padded(cudnn_rnn.convert(nn.GRU(6, 5, batch_first=True))),
+        Padded(cudnn_rnn.RNN(5, 1, batch_first=True)),
+    )
+
+
+MODELS = [Model("recurrences", recurrences, (6, 3))]

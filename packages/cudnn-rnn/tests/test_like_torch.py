@@ -1,7 +1,6 @@
 """Results and gradients against torch's own modules."""
 
 import math
-import random
 
 import pytest
 import torch
@@ -33,27 +32,25 @@ def test_every_form_of_input(engine, kind, form, is_plain, device):
 
 
 @each_engine
-@pytest.mark.parametrize("seed", range(24))
-def test_random_layers(engine, seed, set_threads, device):
+@pytest.mark.fuzz(24)
+def test_random_layers(engine, rng, set_threads, device):
     """Lengths in any order and with zeros, NaN in the padding, resets, and any thread count."""
-    draw = random.Random(seed)
-    torch.manual_seed(seed)
-    kind, has_resets = draw.choice(list(KINDS)), engine == "native" and seed % 3 == 0
-    sizes = {"inputs": draw.choice([1, 7, 33]), "hidden": draw.choice([4, 16, 17, 50])}
-    options = {"num_layers": draw.randint(1, 2), "bias": draw.random() < 0.7}
-    options["bidirectional"] = not has_resets and draw.random() < 0.5
+    kind, has_resets = rng.choice(list(KINDS)), engine == "native" and rng.random() < 1 / 3
+    sizes = {"inputs": rng.choice([1, 7, 33]), "hidden": rng.choice([4, 16, 17, 50])}
+    options = {"num_layers": rng.randint(1, 2), "bias": rng.random() < 0.7}
+    options["bidirectional"] = not has_resets and rng.random() < 0.5
     if kind == "projected":
-        options["proj_size"] = draw.randrange(1, sizes["hidden"])
+        options["proj_size"] = rng.randrange(1, sizes["hidden"])
     ours, theirs = twins(kind, engine, device, **sizes, **options)
-    steps, batch = draw.randint(1, 6), draw.randint(1, 5)
-    lengths = torch.tensor([draw.randint(0, steps) for _ in range(batch)])
+    steps, batch = rng.randint(1, 6), rng.randint(1, 5)
+    lengths = torch.tensor([rng.randint(0, steps) for _ in range(batch)])
     resets = torch.rand(steps, batch, device=device) < 0.3 if has_resets else None
     x = torch.randn(steps, batch, sizes["inputs"], dtype=torch.float64, device=device)
     x[torch.arange(steps).unsqueeze(1) >= lengths] = math.nan
     state = random_state(ours, batch)
 
     expected = step(theirs, lambda x, s: one_by_one(theirs, x, s, lengths, resets), x, state)
-    set_threads(draw.randint(1, 5))
+    set_threads(rng.randint(1, 5))
     actual = step(ours, lambda x, s: ours(x, s, lengths=lengths, resets=resets), x, state)
     torch.testing.assert_close(actual, expected)
     ours.float()

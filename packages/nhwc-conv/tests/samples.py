@@ -3,10 +3,11 @@
 from functools import partial
 
 import torch
+from torch import nn
 
 import nhwc_conv
 from nhwc_conv import reference
-from support.spec import Op, Sample
+from support.spec import Model, Op, Sample
 
 
 def layer(x, outputs, kernel, groups=1, engine="native", **geometry):
@@ -109,3 +110,23 @@ OPS = [
         filters={1},
     ),
 ]
+
+
+def mask_head():
+    return nn.Sequential(
+        nhwc_conv.Conv2d(3, 9, 3, padding=1, activation="relu"),
+        nhwc_conv.FrozenBatchNorm2d(9),
+        nhwc_conv.ConvTranspose2d(9, 5, 2, stride=2),
+        nhwc_conv.MaxPool2d(2),
+        nhwc_conv.Conv2d(5, 1, 1),
+    )
+
+
+def fused_blocks():
+    def block(inputs, outputs):
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 3), nn.BatchNorm2d(outputs), nn.ReLU())
+
+    return nhwc_conv.fuse(nn.Sequential(block(3, 9), block(9, 4)).eval())
+
+
+MODELS = [Model("mask-head", mask_head, (6, 7, 3)), Model("fused-blocks", fused_blocks, (3, 8, 7))]

@@ -1,7 +1,5 @@
 """Seeded random layers, and shapes that reach each kernel at sizes that need several tasks."""
 
-import random
-
 import pytest
 import torch
 
@@ -88,46 +86,38 @@ def draw_geometry(rng, transposed):
 
 
 @pytest.mark.parametrize("engine", ["native", pytest.param("torch", marks=pytest.mark.once)])
-@pytest.mark.parametrize("seed", range(10))
-def test_random_layers(seed, engine, device):
-    rng = random.Random(seed)
+@pytest.mark.fuzz(160)
+def test_random_layers(rng, engine, device):
     layouts = [contiguous] * 8 + [channels_last, cropped, stepped, unaligned, expanded_channels]
-    for _ in range(16):
-        transposed, (groups, inputs, outputs) = rng.random() < 0.2, rng.choice(CHANNELS)
-        size, kernel, geometry = draw_geometry(rng, transposed)
-        geometry["groups"] = groups
-        name, dtype = (
-            "conv_transpose2d" if transposed else "conv2d",
-            rng.choice([torch.float32, *DTYPES]),
-        )
-        function, definition = getattr(nhwc_conv, name), getattr(reference, name)
+    transposed, (groups, inputs, outputs) = rng.random() < 0.2, rng.choice(CHANNELS)
+    size, kernel, geometry = draw_geometry(rng, transposed)
+    geometry["groups"] = groups
+    name, dtype = (
+        "conv_transpose2d" if transposed else "conv2d",
+        rng.choice([torch.float32, *DTYPES]),
+    )
+    function, definition = getattr(nhwc_conv, name), getattr(reference, name)
 
-        weight = (
-            (groups * inputs, *kernel, outputs)
-            if transposed
-            else (groups * outputs, *kernel, inputs)
-        )
-        shapes = {"x": (rng.randint(1, 3), *size, groups * inputs), "weight": weight}
-        y = definition(
-            *(torch.empty(shape, device="meta") for shape in shapes.values()), **geometry
-        ).shape
-        optional = {"bias": y[3:]} | ({} if transposed else {"scale": y[3:], "residual": y})
-        shapes |= {name: shape for name, shape in optional.items() if rng.random() < 0.6}
-        tensors = {
-            k: rng.choice(layouts)(torch.randn(s).to(device, dtype)) for k, s in shapes.items()
-        }
-        trained = [name for name in tensors if rng.random() < 0.75] or ["x"]
-        options = geometry | (
-            {} if transposed else {"activation": rng.choice([None, "relu", "relu"])}
-        )
-        check(
-            function,
-            definition,
-            tensors,
-            trained,
-            rng.choice(layouts),
-            options | {"engine": engine},
-        )
+    weight = (
+        (groups * inputs, *kernel, outputs) if transposed else (groups * outputs, *kernel, inputs)
+    )
+    shapes = {"x": (rng.randint(1, 3), *size, groups * inputs), "weight": weight}
+    y = definition(
+        *(torch.empty(shape, device="meta") for shape in shapes.values()), **geometry
+    ).shape
+    optional = {"bias": y[3:]} | ({} if transposed else {"scale": y[3:], "residual": y})
+    shapes |= {name: shape for name, shape in optional.items() if rng.random() < 0.6}
+    tensors = {k: rng.choice(layouts)(torch.randn(s).to(device, dtype)) for k, s in shapes.items()}
+    trained = [name for name in tensors if rng.random() < 0.75] or ["x"]
+    options = geometry | ({} if transposed else {"activation": rng.choice([None, "relu", "relu"])})
+    check(
+        function,
+        definition,
+        tensors,
+        trained,
+        rng.choice(layouts),
+        options | {"engine": engine},
+    )
 
 
 # x, outputs, kernel, geometry

@@ -4,10 +4,11 @@ import math
 from functools import partial
 
 import torch
+from torch import nn
 
 import prodgrad
 from prodgrad import reference
-from support.spec import Op, Sample
+from support.spec import Model, Op, Sample
 
 
 def near_one(factors, shape):
@@ -125,3 +126,13 @@ OPS = [
     op("segment_prod", ragged()),
     op("segment_cumprod", ragged(direction)),
 ]
+
+
+class Products(nn.Module):
+    def forward(self, x):
+        factors = 1 + x.tanh() / 4
+        ragged = prodgrad.segment_cumprod(factors.T, torch.tensor([0, 2, 7])).T
+        return ragged * prodgrad.leave_one_out(prodgrad.cumprod(factors, 1), 1)
+
+
+MODELS = [Model("products", lambda: nn.Sequential(nn.Linear(5, 7), Products()), (5,))]

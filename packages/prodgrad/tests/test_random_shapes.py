@@ -1,7 +1,6 @@
 """Random shapes, strides and segments. The values make every result exact, so a factor that is
 dropped, repeated or misplaced shows."""
 
-import random
 from functools import partial
 
 import pytest
@@ -73,45 +72,39 @@ def draw_call(rng, shape, device):
     )
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_against_the_reference(seed, set_threads, device):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    for _ in range(10):
-        shape, dtype = draw_shape(rng), rng.choice([torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.fuzz(200)
+def test_random_calls(rng, set_threads, device):
+    shape, dtype = draw_shape(rng), rng.choice([torch.float32, torch.float64, torch.bfloat16])
+    name, options = draw_call(rng, shape, device)
+    ours, theirs = (partial(getattr(m, name), **options) for m in (prodgrad, reference))
+
+    x = (torch.randint(2, shape) * 2.0 - 1).to(device)
+    for value in [0.5, 2, 3, 0][: rng.choice([3, 4]) if x.numel() else 0]:
+        x.view(-1)[rng.randrange(x.numel())] *= value
+    grad = torch.randint_like(theirs(x), -2, 3)
+    expected = [result.to(dtype) for result in results(theirs, [x], grad)]
+    x, grad = (in_any_layout(rng, tensor.to(dtype)) for tensor in (x, grad))
+    set_threads(rng.choice([1, 2, 3, 8]))
+    actual = results(ours, [x], grad)
+    set_threads(1)
+    assert all(map(torch.equal, actual, expected)), (name, options, x.shape, x.stride(), dtype)
+
+
+@pytest.mark.fuzz(40)
+def test_random_tangents_of_gradients(rng, set_threads, device):
+    shape = draw_shape(rng)
+    name, options = draw_call(rng, shape, device)
+    while name == "leave_one_out":
         name, options = draw_call(rng, shape, device)
-        ours, theirs = (partial(getattr(m, name), **options) for m in (prodgrad, reference))
 
-        x = (torch.randint(2, shape) * 2.0 - 1).to(device)
-        for value in [0.5, 2, 3, 0][: rng.choice([3, 4]) if x.numel() else 0]:
-            x.view(-1)[rng.randrange(x.numel())] *= value
-        grad = torch.randint_like(theirs(x), -2, 3)
-        expected = [result.to(dtype) for result in results(theirs, [x], grad)]
-        x, grad = (in_any_layout(rng, tensor.to(dtype)) for tensor in (x, grad))
-        set_threads(rng.choice([1, 2, 3, 8]))
-        actual = results(ours, [x], grad)
-        set_threads(1)
-        assert all(map(torch.equal, actual, expected)), (name, options, x.shape, x.stride(), dtype)
+    def gradient(module, x, grad):
+        return torch.func.vjp(partial(getattr(module, name), **options), x)[1](grad)[0]
 
-
-@pytest.mark.parametrize("seed", range(10))
-def test_tangents_of_gradients_against_the_reference(seed, set_threads, device):
-    rng = random.Random(-seed - 1)
-    torch.manual_seed(seed)
-    for _ in range(5):
-        shape = draw_shape(rng)
-        name, options = draw_call(rng, shape, device)
-        if name == "leave_one_out":
-            continue
-
-        def gradient(module, x, grad, name=name, options=options):
-            return torch.func.vjp(partial(getattr(module, name), **options), x)[1](grad)[0]
-
-        x = (torch.randint(2, shape) * 2.0 - 1).to(device, torch.float64)
-        primals = x, torch.randint_like(getattr(reference, name)(x, **options), -2, 3)
-        tangents = tuple(in_any_layout(rng, torch.randint_like(t, -2, 3)) for t in primals)
-        expected = torch.func.jvp(partial(gradient, reference), primals, tangents)
-        set_threads(rng.choice([1, 2, 3, 8]))
-        actual = torch.func.jvp(partial(gradient, prodgrad), primals, tangents)
-        set_threads(1)
-        assert all(map(torch.equal, actual, expected)), (name, options, shape)
+    x = (torch.randint(2, shape) * 2.0 - 1).to(device, torch.float64)
+    primals = x, torch.randint_like(getattr(reference, name)(x, **options), -2, 3)
+    tangents = tuple(in_any_layout(rng, torch.randint_like(t, -2, 3)) for t in primals)
+    expected = torch.func.jvp(partial(gradient, reference), primals, tangents)
+    set_threads(rng.choice([1, 2, 3, 8]))
+    actual = torch.func.jvp(partial(gradient, prodgrad), primals, tangents)
+    set_threads(1)
+    assert all(map(torch.equal, actual, expected)), (name, options, shape)

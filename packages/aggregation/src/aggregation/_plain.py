@@ -32,7 +32,7 @@ def correlate(grad_output: Tensor, input: Tensor, groups: int, window: Window) -
     products = _widen(grad_output).flatten(2).unsqueeze(2) * _gather(_widen(input), window)
     by_group, members = _by_group(products, groups, window)
     weight = by_group.sum(members)
-    if not window.phases_first:
+    if not window.phases_first or window.scale == 1:
         return weight
     scale, (height, width) = window.scale, grad_output.shape[2:]
     pixels = weight.unflatten(3, (height // scale, scale, width // scale, scale))
@@ -112,7 +112,7 @@ def _sum_by_index(terms: Tensor, index: Tensor, count: int) -> Tensor:
 
 def _times_weight(taps: Tensor, weight: Tensor, size: Sequence[int], window: Window) -> Tensor:
     """(N, C, K, L), for an output map of `size`."""
-    if window.phases_first:
+    if window.phases_first and window.scale > 1:
         scale, (height, width) = window.scale, size
         pixels = weight.unflatten(3, (scale, scale, height // scale, width // scale))
         weight = pixels.permute(0, 1, 2, 5, 3, 6, 4).flatten(3)

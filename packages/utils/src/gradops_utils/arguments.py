@@ -141,6 +141,6 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def memory_format(channels_last: bool, rank: int = 4) -> torch.memory_format:
-    if not channels_last:
+    if not channels_last or rank < 4:
         return torch.contiguous_format
     return torch.channels_last_3d if rank == 5 else torch.channels_last

@@ -10,7 +10,7 @@ import torch
 
 from . import loader
 from ._cuda_support import how_to_get_cuda
-from .operators import Operator, autograd_kernel, fake_kernel, vmap_rule
+from .operators import Operator, autograd_kernel, fake_kernel, reference_kernel, vmap_rule
 
 __all__ = ["BuildInfo", "Extension", "MissingKernelsWarning"]
 
@@ -70,7 +70,7 @@ class Extension:
         library = self._library
         name = library.define(rules.schema, tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(getattr(torch.ops, self._package), name).default
-        library.impl(name, rules.reference, "CompositeExplicitAutograd")
+        library.impl(name, reference_kernel(rules), "CompositeExplicitAutograd")
         library.impl(name, autograd_kernel(op, rules), "Autograd", with_keyset=True)
         if rules.has_kernels and self._cuda_problem is not None:
             library.impl(name, partial(self._without_cuda_kernels, rules.reference), "CUDA")

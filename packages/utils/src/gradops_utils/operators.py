@@ -189,6 +189,24 @@ def vmap_rule(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., 
     return rule
 
 
+def reference_kernel(rules: type[Operator]) -> Callable[..., Any]:
+    """The dispatcher lets None through in the place of any tensor."""
+    declared = [each.split() for each in rules.schema.partition("(")[2].split(",")]
+    required = [
+        (index, name.rstrip(")"), kind == "Tensor[]")
+        for index, (kind, name, *_) in enumerate(declared[: _Signature(rules).count])
+        if "?" not in kind
+    ]
+
+    def kernel(*args: Any) -> Any:
+        for index, name, is_list in required:
+            if any(item is None for item in args[index]) if is_list else args[index] is None:
+                raise RuntimeError(f"{name} must be a tensor, but is None")
+        return rules.reference(*args)
+
+    return kernel
+
+
 def fake_kernel(rules: type[Operator]) -> Callable[..., Any]:
     signature = _Signature(rules)
 

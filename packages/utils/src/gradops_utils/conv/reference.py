@@ -18,7 +18,10 @@ def conv(
     *,
     padding_mode: str = "zeros",
 ) -> Tensor:
-    """Of a batch, in as many dimensions as the weight has."""
+    """In as many dimensions as the weight has."""
+    if input.dim() < weight.dim():
+        steps = stride, padding, dilation, groups
+        return conv(input[None], weight, bias, *steps, padding_mode=padding_mode)[0]
     geometry = make_geometry(weight.shape, stride, padding, dilation, groups, padding_mode)
     convolve = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
     padded = pad_by_index(input, geometry)
@@ -36,6 +39,9 @@ def conv_transpose(
     dilation: Ints = 1,
 ) -> Tensor:
     """The full transposed convolution, extended by `output_padding`, then cropped by `padding`."""
+    if input.dim() < weight.dim():
+        steps = stride, padding, output_padding, groups, dilation
+        return conv_transpose(input[None], weight, bias, *steps)[0]
     dims = weight.dim() - 2
     geometry = make_geometry(weight.shape, stride, padding, dilation, groups)
     convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[dims - 1]
