@@ -74,7 +74,8 @@ class Stages:
             tests = [*self._pytest, f"--package={package}", "tests/contract", *_SMALL_CASES]
             for tool in _SANITIZER_TOOLS:
                 options = f"--tool={tool}", f"--port={next(ports)}", *_SANITIZER_OPTIONS
-                name, sanitizer = f"{package} {tool}", [self.machine.sanitizer, *options]
+                name = f"{package} {tool}"
+                sanitizer: list[str | Path] = [self.machine.sanitizer, *options]
                 if self.rehearse:  # Without a driver it can start no program.
                     runs.append(Job(f"{name}, options only", [*sanitizer, "--version"]))
                 else:
