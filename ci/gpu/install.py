@@ -27,7 +27,9 @@ def install(package: str, work: Path) -> None:
 
 def build_on_host(package: str, work: Path) -> None:
     build = work / "cuda-host" / import_name(package)
-    defines = f"-DPACKAGE={package}", f"-DPython_EXECUTABLE={sys.executable}"
+    # The programs that an earlier rehearsal found went with its environment.
+    programs = f"Python_EXECUTABLE={sys.executable}", f"CMAKE_MAKE_PROGRAM={shutil.which('ninja')}"
+    defines = [f"-D{define}" for define in (f"PACKAGE={package}", *programs)]
     source = ROOT / "tests/cuda_host"
     subprocess.run(["cmake", "-GNinja", "-S", source, "-B", build, *defines], check=True)
     subprocess.run(["cmake", "--build", build], check=True)
