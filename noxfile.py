@@ -1,7 +1,7 @@
 """Every task, most once for each package: `nox -s tests`, or `nox -s "tests(aggregation)"`.
 
-Arguments after `--` go to the tool. `utils` stands for all that is shared. To `tests` and
-`sanitizers`, any number of `--kernels=NAME` select among their pytest runs.
+Arguments after `--` go to the tool. `utils` stands for all that is shared. To `tests`, `fuzz`
+and `sanitizers`, any number of `--kernels=NAME` select among their pytest runs.
 """
 
 import functools
@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from ci import aarch64, builds, kernel_tests, matrix, tools, versions, wheels
 from ci.environment import ENVIRONMENTS, Environment
-from ci.layout import BUILD, OP_PACKAGES, PACKAGES, ROOT
+from ci.layout import BUILD, OP_PACKAGES, PACKAGES, ROOT, tests_of
 
 nox.options.default_venv_backend = "none"  # See ci/environment.py.
 nox.options.sessions = ["lint", "types", "tests"]
@@ -99,7 +99,31 @@ def sanitizers(session: nox.Session, package: str) -> None:
     """The kernel tests under ASan and UBSan: on the CPU kernels, and the host-run CUDA kernels."""
     env = Environment.named(session)
     builds.install(env, package)
-    kernel_tests.run_sanitized(env, package)
+    kernel_tests.run_sanitized(env, package, "-m", "not revalued")
+
+
+@task(package=OP_PACKAGES)
+def fuzz(session: nox.Session, package: str) -> None:
+    """Random calls, valid and not, under the sanitizers. `-- --fuzz=N` sets their number."""
+    env = Environment.named(session)
+    builds.install(env, package)
+    kernel_tests.run_sanitized(env, package, "-m", "fuzz", "--fuzz=2500")
+
+
+@task(package=OP_PACKAGES)
+def huge(session: nox.Session, package: str) -> None:
+    """Tensors of more than 2**31 elements."""
+    env = Environment.named(session)
+    builds.install(env, package)
+    env.pytest(*tests_of(package), "--huge", "-m", "huge", "--numprocesses=0", *session.posargs)
+
+
+@task(package=OP_PACKAGES)
+def endurance(session: nox.Session, package: str) -> None:
+    """10,000 training steps, which must leak nothing."""
+    env = Environment.named(session)
+    builds.install(env, package)
+    env.pytest(*tests_of(package), "--endurance", "-m", "endurance", "-rP", *session.posargs)
 
 
 @task("cuda-torch", package=OP_PACKAGES)
@@ -182,6 +206,15 @@ def benchmarks(session: nox.Session, package: str) -> None:
     env = Environment.named(session)
     builds.install(env, package)
     env.run("python", f"packages/{package}/benchmarks/run.py", *session.posargs)
+
+
+@task(package=[p for p in OP_PACKAGES if (ROOT / "packages" / p / "benchmarks/models.py").exists()])
+def models(session: nox.Session, package: str) -> None:
+    """Training steps of whole models, into build/benchmarks. See `-- --help`."""
+    # torchvision needs a CUDA build of torch.
+    with matrix.checkout_installed(session, [package]) as env:
+        env.pip("install", "timm", "opacus==1.6.0", "scikit-learn")
+        env.run("python", f"packages/{package}/benchmarks/models.py", *session.posargs)
 
 
 @task(package=OP_PACKAGES)

@@ -46,13 +46,19 @@ def test_release(session: nox.Session, package: str, options: Sequence[str]) -> 
 
 
 def test_checkout(session: nox.Session, packages: Sequence[str]) -> None:
+    with checkout_installed(session, packages) as env:
+        check_installation(env, "cu13", packages)
+        env.pytest(*tests_of(*packages), "-m", "once and not example", *session.posargs)
+
+
+@contextmanager
+def checkout_installed(session: nox.Session, packages: Sequence[str]) -> Iterator[Environment]:
     """The builds of `tests`, which take seconds to bring up to date, in the place of a release."""
     builder = Environment.named(session)
     files = [builds.wheel(builder, package) for package in ("utils", *packages)]
     with Environment.named(session, CHECKOUT_LEG).clean() as env:
         env.pip("install", "--no-index", *files)
-        check_installation(env, "cu13", packages)
-        env.pytest(*tests_of(*packages), "-m", "once and not example", *session.posargs)
+        yield env
 
 
 @contextmanager

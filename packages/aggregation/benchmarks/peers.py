@@ -7,7 +7,7 @@ from torch import Tensor
 
 def aggregation_unfold(input: Tensor, weight: Tensor, k: int, stride: int) -> Tensor:
     batch, channels, height, width = input.shape
-    taps = _unfold(input, k, stride).unflatten(1, (-1, weight.shape[1]))
+    taps = windows_unfold(input, k, stride).unflatten(1, (-1, weight.shape[1]))
     size = (height - 1) // stride + 1, (width - 1) // stride + 1
     return (taps * weight.unsqueeze(1)).sum(3).reshape(batch, channels, *size)
 
@@ -22,19 +22,23 @@ def aggregation_shift(input: Tensor, weight: Tensor, k: int, stride: int) -> Ten
 
 
 def subtraction2_unfold(input1: Tensor, input2: Tensor, k: int, stride: int) -> Tensor:
-    return _centre(input1, stride) - _unfold(input2, k, stride)
+    return _centre(input1, stride) - windows_unfold(input2, k, stride)
 
 
 def subtraction2_shift(input1: Tensor, input2: Tensor, k: int, stride: int) -> Tensor:
-    return _centre(input1, stride) - torch.stack(_shifts(input2, k, stride), 2).flatten(3)
+    return _centre(input1, stride) - windows_shift(input2, k, stride)
+
+
+def windows_unfold(input: Tensor, k: int, stride: int) -> Tensor:
+    return F.unfold(_pad(input, k), k, stride=stride).unflatten(1, (-1, k * k))
+
+
+def windows_shift(input: Tensor, k: int, stride: int) -> Tensor:
+    return torch.stack(_shifts(input, k, stride), 2).flatten(3)
 
 
 def _pad(input: Tensor, k: int) -> Tensor:
     return F.pad(input, [k // 2] * 4, "reflect")
-
-
-def _unfold(input: Tensor, k: int, stride: int) -> Tensor:
-    return F.unfold(_pad(input, k), k, stride=stride).unflatten(1, (-1, k * k))
 
 
 def _shifts(input: Tensor, k: int, stride: int) -> list[Tensor]:

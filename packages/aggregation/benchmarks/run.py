@@ -111,6 +111,7 @@ GROUPS = [
             channels_last(subtraction2_case((8, 32, 28, 28), 5), 0, 1),
         ],
     ),
+    Group("tenfold", [aggregation_case((8, 64, side, side), 8, 7) for side in (56, 177)]),
     Group("call overhead", [aggregation_case((2, 8, 8, 8), 2, 3)]),
 ]
 

@@ -40,18 +40,27 @@ class PairwiseWeights(nn.Module):
         return logits.softmax(2)
 
 
+class Windows(nn.Module):
+    """Each pixel's window, as (N, C, taps, pixels)."""
+
+    def __init__(self, k: int) -> None:
+        super().__init__()
+        self.subtract = Subtraction2(k, padding=k // 2)
+
+    def forward(self, key: Tensor) -> Tensor:
+        return self.subtract(torch.zeros_like(key), -key)  # 0 - (-key[tap])
+
+
 class PatchwiseWeights(nn.Module):
     """Every weight of a pixel depends on its query and on all the keys in its window."""
 
     def __init__(self, relations: int, groups: int, k: int) -> None:
         super().__init__()
-        self.groups = groups
-        self.subtract = Subtraction2(k, padding=k // 2)
+        self.groups, self.windows = groups, Windows(k)
         self.weigh = normalise_and_mix(relations * (1 + k * k), groups, groups * k * k)
 
     def forward(self, query: Tensor, key: Tensor) -> Tensor:
-        window = self.subtract(torch.zeros_like(key), -key)  # 0 - (-key[tap])
-        patch = window.flatten(1, 2).unflatten(2, query.shape[2:])
+        patch = self.windows(key).flatten(1, 2).unflatten(2, query.shape[2:])
         weights: Tensor = self.weigh(torch.cat([query, patch], 1))
         return weights.flatten(2).unflatten(1, (self.groups, -1))
 

@@ -74,6 +74,7 @@ GROUPS = [
     ),
     Group("forward", [*map(forward, GROUPED[:6])]),
     Group("other gradients", [*map(gradients, OTHER)]),
+    Group("tenfold", [gradients(depthwise((16, 96, side, side), 7)) for side in (56, 177)]),
     Group("call overhead", [kind(Layer((2, 16, 8, 8), 16, 3)) for kind in (forward, gradients)]),
 ]
 

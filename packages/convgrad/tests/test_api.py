@@ -204,6 +204,16 @@ def test_routing(result, weight, groups, dtype, on_cpu, on_cuda):
     assert chosen == [on_cpu, on_cuda, _aten]
 
 
+@pytest.mark.parametrize("result", ["output", "grad_input"])
+@pytest.mark.parametrize(("kernel", "engine"), [(1, _native), (5, _aten)])
+def test_routing_of_dense_channels_last_layers(result, kernel, engine):
+    input, weight = (8, 96, 56, 56), (24, 96, kernel, kernel)
+    geometry = make_geometry(weight, 1, 0, 1, 1)
+    output = output_shape(input, weight, geometry)
+    job = _routing.Job(result, input, weight, output, geometry, torch.float32, True)
+    assert _routing.choose("auto", torch.device("cpu"), job) is engine
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("engine", ["native", "torch"])
 def test_every_result_can_be_changed_in_place(name, engine, device):

@@ -41,6 +41,7 @@ GROUPS = [
     ),
     Group("heads", [*map(head, HEADS)], target=1.5),
     Group("other layers", OTHER),
+    Group("tenfold", [with_residual(Layer((16, side, side, 64), 64, 3)) for side in (56, 177)]),
     Group("call overhead", [with_relu(Layer((2, 8, 8, 16), 16, 3))]),
 ]
 

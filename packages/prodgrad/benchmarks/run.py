@@ -154,6 +154,7 @@ GROUPS = [
         ]
         + [drifting(prod_case((4194304,), None)), drifting(cumprod_case((4194304,), 0))],
     ),
+    Group("tenfold", [cumprod_case((16384, steps), 1) for steps in (192, 1920)]),
     Group("call overhead", [prod_case((32, 100), 1), cumprod_case((32, 100), 1)]),
 ]
 

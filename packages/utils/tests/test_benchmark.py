@@ -1,5 +1,6 @@
 """The harness measures and judges rightly. Nothing here depends on how long anything takes."""
 
+import itertools
 import re
 import sys
 from dataclasses import fields, replace
@@ -7,10 +8,11 @@ from dataclasses import fields, replace
 import pytest
 import torch
 
-from gradops_utils.benchmark import Case, Group, cli, measure, peak_bytes, time_in_turns
+from gradops_utils.benchmark import Case, Group, Training, cli, measure, peak_bytes, time_in_turns
 from gradops_utils.benchmark.case import Row, Table
 from gradops_utils.benchmark.report import markdown
 from gradops_utils.benchmark.runner import run_case
+from gradops_utils.benchmark.training import run_training
 
 pytestmark = pytest.mark.once
 
@@ -81,3 +83,31 @@ def test_going_on_after_a_wrong_case_keeps_the_others_and_still_fails(tmp_path, 
     with pytest.raises(SystemExit, match="1 of 2 cases failed"):
         cli.main("double", {"cpu_isa": "baseline"}, groups)
     assert re.findall(r"times \d", (tmp_path / "double.md").read_text()) == ["times 2"]
+
+
+def train(ours):
+    def build():
+        return torch.nn.Sequential(torch.nn.Conv2d(2, 3, 4), torch.nn.Flatten())
+
+    batch = torch.randn(5, 2, 4, 4), torch.randint(3, (5,))
+    training = Training("tiny", build, lambda: [batch] * 4, ours, target=1)
+    return run_training(training, CPU, rounds=1, compiled=False, progress=lambda _: None)
+
+
+def test_a_model_is_trained_and_timed_in_both_layouts():
+    outcome = train(lambda model: model)
+    assert {step.setting for step in outcome.ours} == {"ours", "ours, channels_last"}
+    assert {step.setting for step in outcome.peers} == {"torch", "torch, channels_last"}
+    assert outcome.losses == sorted(set(outcome.losses), reverse=True)
+    assert outcome.speedup == min(s.ms for s in outcome.peers) / min(s.ms for s in outcome.ours)
+
+
+@pytest.mark.parametrize(("wrong_step", "what"), [(0, "gradients"), (1, "losses")])
+def test_a_model_that_trains_differently_is_never_timed(wrong_step, what):
+    def ours(model):
+        steps = itertools.count()
+        model[0].weight.register_hook(lambda g: 9 * g if next(steps) == wrong_step else g)
+        return model
+
+    with pytest.raises(AssertionError, match=f"the {what} are off"):
+        train(ours)

@@ -41,6 +41,10 @@ class Job:
         return tuple(self.weight[2:]) == (3, 3) and max(self.geometry.dilation) == 1
 
     @property
+    def is_pointwise(self) -> bool:
+        return math.prod(self.weight[2:]) == 1 and not self.is_strided
+
+    @property
     def is_strided(self) -> bool:
         return max(self.geometry.stride) > 1
 
@@ -75,9 +79,11 @@ def _on_cpu(job: Job) -> ModuleType:
     if _suits_winograd(job) or job.geometry.padding_mode != "zeros":
         return _native
     # Both now multiply at about the processor's peak, while our weights stay in the L2 cache. But
-    # oneDNN first reorders contiguous tensors whole, and is slower at weight gradients.
+    # oneDNN first reorders contiguous tensors whole, and is slower at weight gradients. A 1x1 layer
+    # is over so soon that setting oneDNN up tells.
     is_small = len(job.weight) < 5 and job.outputs * math.prod(job.weight[1:]) <= 2**18
-    return _native if is_small and (job.result == "grad_weight" or not job.channels_last) else _aten
+    wins = job.result == "grad_weight" or not job.channels_last or job.is_pointwise
+    return _native if is_small and wins else _aten
 
 
 def _suits_winograd(job: Job) -> bool:

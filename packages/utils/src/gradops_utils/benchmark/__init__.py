@@ -1,7 +1,20 @@
-"""The benchmark harness. A package lists its cases and calls `main`."""
+"""The benchmark harness. A package lists cases for `main`, and trainings for `time_models`."""
 
 from .case import Case, Group
 from .cli import main
 from .measure import peak_bytes, time_in_turns
+from .models import time_models
+from .photographs import photographs
+from .training import Batch, Training
 
-__all__ = ["Case", "Group", "main", "peak_bytes", "time_in_turns"]
+__all__ = [
+    "Batch",
+    "Case",
+    "Group",
+    "Training",
+    "main",
+    "peak_bytes",
+    "photographs",
+    "time_in_turns",
+    "time_models",
+]

@@ -25,17 +25,19 @@ _HEADER = [
 def markdown(tables: Sequence[Table]) -> str:
     parts = []
     for table in tables:
-        verdict = f"{table.name}: {_ratio(table.speedup)}, geometric mean"
+        verdict = f"{table.name}: {ratio(table.speedup)}, geometric mean"
         if table.target is not None:
             verdict += f" (target {table.target:g}x: {'met' if table.meets_target else 'MISSED'})"
         unit, per_ms = ("µs", 1000) if all(row.ms < 0.1 for row in table.rows) else ("ms", 1)
         header = [title.format(unit=unit) for title in _HEADER]
-        cells = [header, *(_cells(row, per_ms) for row in table.rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        cells.insert(1, ["-" * width for width in widths])
-        lines = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells)
-        parts.append("\n".join([verdict, "", *lines]))
+        parts.append(f"{verdict}\n\n{grid(header, [_cells(row, per_ms) for row in table.rows])}")
     return "\n\n".join(parts) + "\n"
+
+
+def grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = header, ["-" * width for width in widths], *rows
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
 def write_json(tables: Sequence[Table], setup: Mapping[str, object], path: Path) -> None:
@@ -55,7 +57,7 @@ def write_plot(tables: Sequence[Table], title: str, path: Path) -> None:
     axes.barh([y + 0.2 for y in places], [row.ms for row in rows], 0.4, label="gradops")
     axes.plot([row.floor_ms for row in rows], [y + 0.2 for y in places], "k|", label="floor")
     for y, row in enumerate(rows):
-        axes.text(max(row.ms, row.floor_ms) * 1.08, y + 0.22, _ratio(row.speedup), va="center")
+        axes.text(max(row.ms, row.floor_ms) * 1.08, y + 0.22, ratio(row.speedup), va="center")
     axes.set_yticks(places, labels, parse_math=False)
     axes.set_title(title, parse_math=False)
     axes.set(xscale="log", xlabel="ms", ylim=(len(rows) - 0.4, -0.6))
@@ -63,7 +65,7 @@ def write_plot(tables: Sequence[Table], title: str, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def _ratio(speedup: float) -> str:
+def ratio(speedup: float) -> str:
     return f"{speedup:.2f}x" if speedup < 2.5 else f"{speedup:.1f}x"
 
 
@@ -73,7 +75,7 @@ def _cells(row: Row, per_ms: int) -> list[str]:
         f"{row.ms * per_ms:.2f}",
         row.best_peer,
         f"{row.peer_ms[row.best_peer] * per_ms:.1f}",
-        _ratio(row.speedup),
+        ratio(row.speedup),
         f"{row.floor_ms * per_ms:.2f}",
         f"{row.ms / row.floor_ms:.1f}",
         f"{row.peak_bytes / 1e6:.1f}",

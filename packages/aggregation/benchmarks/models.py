@@ -1,0 +1,70 @@
+"""SAN10, from the blocks of examples/san.py."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peers
+from torch import Tensor, nn
+
+import aggregation
+from gradops_utils.benchmark import Training, photographs, time_models
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+import san
+
+STAGES = (64, 2, 3), (256, 1, 7), (512, 2, 7), (1024, 4, 7), (2048, 1, 7)  # Channels, blocks, k.
+
+
+def san10(kind: Any) -> nn.Module:
+    layers, before = [nn.Conv2d(3, 64, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU(True)], 64
+    for channels, blocks, k in STAGES:
+        layers += [nn.MaxPool2d(2), nn.Conv2d(before, channels, 1, bias=False)]
+        layers += [san.Block(kind, channels, k) for _ in range(blocks)]
+        layers += [nn.BatchNorm2d(channels), nn.ReLU(True)]
+        before = channels
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(before, 1000))
+
+
+class Stock(nn.Module):
+    def __init__(self, function: Callable[..., Tensor], k: int, repeats: int = 1) -> None:
+        super().__init__()
+        self.function, self.k, self.repeats = function, k, repeats
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs * self.repeats, self.k, 1)
+
+
+def in_stock_torch(way: str, model: nn.Module) -> nn.Module:
+    aggregate, subtract, windows = (
+        getattr(peers, f"{name}_{way}") for name in ("aggregation", "subtraction2", "windows")
+    )
+    sizes = [k for _, blocks, k in STAGES for _ in range(blocks)]
+    blocks: list[Any] = [module for module in model.modules() if isinstance(module, san.Block)]
+    for block, k in zip(blocks, sizes, strict=True):
+        block.aggregate = Stock(aggregate, k)
+        if isinstance(block.weights, san.PatchwiseWeights):
+            block.weights.add_module("windows", Stock(windows, k))
+        else:
+            block.weights.relate_features = Stock(subtract, k)
+            block.weights.relate_positions = Stock(subtract, k, repeats=2)
+    return model
+
+
+TRAININGS = [
+    Training(
+        f"SAN10, {name}",
+        build=partial(san10, kind),
+        batches=partial(photographs, 8),
+        ours=lambda model: model,
+        peers={way: partial(in_stock_torch, way) for way in ("unfold", "shift")},
+        target=2,
+    )
+    for name, kind in (("pairwise", san.PairwiseWeights), ("patchwise", san.PatchwiseWeights))
+]
+
+if __name__ == "__main__":
+    time_models("aggregation", aggregation.build_info(), TRAININGS)

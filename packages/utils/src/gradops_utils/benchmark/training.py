@@ -1,0 +1,192 @@
+"""Whole training steps: a model on our layers, against itself in each stock setting."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import SGD, Optimizer
+
+from .measure import peak_bytes, time_in_turns
+
+Batch = Sequence[Tensor]
+"""The model's arguments, and then the labels."""
+
+Change = Callable[[nn.Module], nn.Module]
+
+
+def unchanged(model: nn.Module) -> nn.Module:
+    return model
+
+
+def with_sgd(model: nn.Module) -> tuple[nn.Module, Optimizer]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return model, SGD(trained, lr=1e-3, momentum=0.9)
+
+
+@dataclass(frozen=True)
+class Training:
+    name: str
+    build: Callable[[], nn.Module]
+    """A classifier that draws no random numbers. Each contender changes a copy of it."""
+
+    batches: Callable[[], Sequence[Batch]]
+    ours: Change
+    target: float
+    peers: Mapping[str, Change] = field(default_factory=lambda: {"torch": unchanged})
+    prepare: Callable[[nn.Module], tuple[nn.Module, Optimizer]] = with_sgd
+    takes_images: bool = True
+    """If so, each contender runs both contiguous and channels_last."""
+
+    compiles: bool = True
+    """Whether Dynamo takes the stock model."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a contender's training step takes."""
+
+    setting: str
+    ms: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    target: float
+    ours: list[Step]
+    """The fastest first, like the next."""
+
+    peers: list[Step]
+    control: float
+    gradient_error: float
+    loss_error: float
+    losses: list[float]
+
+    @property
+    def speedup(self) -> float:
+        return self.peers[0].ms / self.ours[0].ms
+
+
+class Trainer:
+    def __init__(
+        self,
+        training: Training,
+        model: nn.Module,
+        batches: Sequence[Batch],
+        layout: torch.memory_format,
+        compiled: bool,
+    ) -> None:
+        self.model, self.optimizer = training.prepare(model)
+        self.forward = torch.compile(self.model, dynamic=False) if compiled else self.model
+        self.batches = [
+            [t.contiguous(memory_format=layout) if t.dim() == 4 else t for t in batch]
+            for batch in batches
+        ]
+
+    def step(self, batch: int = 0, gradients: list[Tensor] | None = None) -> float:
+        """Returns the loss, and adds to `gradients`. Only one batch is timed, since they differ."""
+        *inputs, labels = self.batches[batch]
+        loss = F.cross_entropy(self.forward(*inputs), labels)
+        loss.backward()
+        self.optimizer.step()
+        if gradients is not None:
+            gradients += [p.grad.flatten() for p in self.model.parameters() if p.grad is not None]
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def trace(self) -> tuple[Tensor, Tensor]:
+        """The first step's gradient, and each step's loss."""
+        torch.manual_seed(0)  # For an optimizer that adds noise.
+        gradients: list[Tensor] = []
+        losses = [self.step(k, None if k else gradients) for k in range(len(self.batches))]
+        return torch.cat(gradients).double(), torch.tensor(losses, dtype=torch.float64)
+
+    def peak_bytes(self, device: torch.device) -> int:
+        state = [value for each in self.optimizer.state.values() for value in each.values()]
+        held = *self.model.state_dict().values(), *state, *self.batches[0]
+        return sum(t.nbytes for t in held if torch.is_tensor(t)) + peak_bytes(self.step, device)
+
+
+def run_training(
+    training: Training,
+    device: torch.device,
+    *,
+    rounds: int,
+    compiled: bool,
+    progress: Callable[[str], None],
+) -> Outcome:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    stock = training.build().to(device)
+    batches = [[tensor.to(device) for tensor in batch] for batch in training.batches()]
+    layouts = {"": torch.contiguous_format}
+    layouts |= {", channels_last": torch.channels_last} if training.takes_images else {}
+
+    def trainers(changes: Mapping[str, Change]) -> dict[str, Trainer]:
+        return {
+            name + suffix: Trainer(
+                training, change(_copy(stock, layout)), batches, layout, compiled
+            )
+            for name, change in changes.items()
+            for suffix, layout in layouts.items()
+        }
+
+    ours, peers = trainers({"ours": training.ours}), trainers(training.peers)
+    everyone, traces = peers | ours, {}
+    for name, trainer in everyone.items():
+        progress(f"training {name}")
+        traces[name] = trainer.trace()
+    gradient_error, loss_error = (
+        _check_agreement(what, [traces[n][k] for n in ours], [traces[n][k] for n in peers])
+        for k, what in enumerate(["gradients", "losses"])
+    )
+
+    progress("measuring memory")
+    peaks = {name: trainer.peak_bytes(device) for name, trainer in everyone.items()}
+
+    progress("timing")
+    # A heap that keeps its memory still creeps up as it fragments, and whoever is running pays.
+    torch.ones(3 * max(peaks.values()), dtype=torch.uint8, device=device)
+    steps = {name: trainer.step for name, trainer in everyone.items()}
+    times = time_in_turns(steps, device, rounds=1)
+    best = min(peers, key=times.__getitem__)
+    # Only the peers that could win get the full count of rounds.
+    close = {n: step for n, step in steps.items() if n in ours or times[n] < 1.5 * times[best]}
+    times |= time_in_turns(close | {"control": steps[best]}, device, rounds)
+
+    def ranked(group: Mapping[str, Trainer]) -> list[Step]:
+        names = sorted(group, key=times.__getitem__)
+        return [Step(name, times[name], peaks[name]) for name in names]
+
+    return Outcome(
+        name=training.name + ", compiled" * compiled,
+        target=training.target,
+        ours=ranked(ours),
+        peers=ranked(peers),
+        control=times[best] / times["control"],
+        gradient_error=gradient_error,
+        loss_error=loss_error,
+        losses=traces["ours"][1].tolist(),
+    )
+
+
+def _copy(model: nn.Module, layout: torch.memory_format) -> nn.Module:
+    return copy.deepcopy(model).to(memory_format=layout)  # type: ignore[call-overload]
+
+
+def _check_agreement(what: str, ours: Sequence[Tensor], peers: Sequence[Tensor]) -> float:
+    """A deep network magnifies rounding errors, so the stock settings' own spread is the scale."""
+
+    def distance(one: Tensor, other: Tensor) -> float:
+        return float(torch.dist(one, other) / other.norm())
+
+    spread = max((distance(*pair) for pair in combinations(peers, 2)), default=0)
+    errors = [min(distance(mine, peer) for peer in peers) for mine in ours]
+    if not all(error <= max(4 * spread, 1e-4) for error in errors):
+        raise AssertionError(f"the {what} are off by {errors}, and stock settings by {spread:.2g}")
+    return max(errors)
