@@ -65,6 +65,7 @@ def test_autocast_inside_compile(op, device):
         torch.testing.assert_close(compiled(*inputs), call(*inputs), rtol=0, atol=0)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_resizes_and_differentiates(op, strict, device):
     typical, call = op.call("typical"), op.call("resized")

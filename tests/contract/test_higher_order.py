@@ -79,6 +79,7 @@ def point(inputs):
     return (torch.rand(len(inputs) + 1) + 0.5).to(inputs[0])
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transform(call, name, device):
     transform, inputs = TRANSFORMS[name], call.inputs(device, torch.float64)

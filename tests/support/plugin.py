@@ -102,14 +102,14 @@ def pytest_collection_modifyitems(config, items):
 
 
 def sample(items, one_in, kernels):
-    """At least one case of each test, and others on other kernels. Random shapes are all kept."""
+    """At least one case of each test, and others on other kernels."""
     draw, kept = random.Random(kernels), set()
     for name, group in itertools.groupby(items, lambda item: item.originalname):
         cases = list(group)
         if kernels == "native":
             is_thinned = cases[0].get_closest_marker("costly")
-        else:
-            is_thinned = not name.startswith("test_random")
+        else:  # Random shapes are most of what the CUDA kernels' indexing ever meets.
+            is_thinned = not (kernels == "cuda-host" and name.startswith("test_random"))
         kept.update(draw.sample(cases, math.ceil(len(cases) / one_in)) if is_thinned else cases)
     return [item for item in items if item in kept]
 

@@ -121,3 +121,11 @@ def test_the_internal_ops_refuse_to_differentiate():
     sums = torch.ops.convgrad._native_grad_bias(DY.clone().requires_grad_(), 1)
     with pytest.raises(RuntimeError, match="internal"):
         sums.sum().backward()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("padding", [[3, 0], [0, 3]])
+def test_the_internal_ops_refuse_to_reflect_twice(padding, device):
+    x = torch.ones(1, 1, 3, device=device)
+    with pytest.raises(RuntimeError, match="too large to reflect"):
+        torch.ops.convgrad._native_output(x, x, None, [1], padding, [1], 1, "reflect", False)

@@ -65,6 +65,8 @@ inline std::pair<Convolution, Shape> describe(Sizes input, Sizes weight, const G
         size + g.padding[dim] + g.padding[dims + dim] - (kernel - 1) * g.dilation[dim] - 1;
     check(slack >= 0, "a kernel of ", map_of(weight), " with dilation ", g.dilation,
           " does not fit an input of ", map_of(input), " with padding ", g.padding);
+    check(g.mode != PadMode::kReflect || greater(g.padding[dim], g.padding[dims + dim]) < size,
+          "padding ", g.padding, " is too large to reflect an input of ", map_of(input));
     output.push_back(slack / g.stride[dim] + 1);
     p.axis[3 - dims + dim] = {size,           output.back(),   kernel, g.stride[dim],
                               g.padding[dim], g.dilation[dim], g.mode};
