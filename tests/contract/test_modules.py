@@ -5,6 +5,8 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = [pytest.mark.once, pytest.mark.samples("typical")]
 
@@ -47,3 +49,31 @@ def test_meta_tensors(call):
     output.sum().backward()
     assert output.shape == call.grad_output().shape
     assert all(tensor.grad.shape == tensor.shape for tensor in inputs)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.layer = build(call)
+        self.tensors = torch.nn.ParameterList(call.inputs())
+
+    def forward(self, scale):
+        return self.layer(*(tensor * scale for tensor in self.tensors)).square().sum()
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("process_group")
+def test_distributed_data_parallel(call):
+    plain = Model(call)
+    wrapped = DistributedDataParallel(copy.deepcopy(plain))
+    for scale in (1.0, 2.0):
+        plain(scale).backward()
+        wrapped(scale).backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (wrapped, plain)))
