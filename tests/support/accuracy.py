@@ -83,18 +83,22 @@ def assert_normwise(actual, exact):
 
 
 def staged_roundings(roundings, dtype):
-    """Between torch's convolution and our passes, 16-bit tensors are rounded up to twice more."""
+    """Around torch's convolution, 16-bit tensors are rounded up to twice more.
+
+    On CUDA, torch itself rounds a sum before it adds the bias.
+    """
     return roundings + (torch.finfo(dtype).eps / torch.finfo().eps if dtype.itemsize == 2 else 0)
 
 
-def assert_sum_accurate(got, reference, tensors, name):
+def assert_sum_accurate(got, reference, tensors, name, is_staged=False):
     """The same for one result of a `reference` that only adds products of its tensors' elements."""
     tensors = [tensor.detach().cpu().double().contiguous() for tensor in tensors]
     want, magnitude, n = (
         reference(*map(prepare, tensors)) for prepare in (torch.clone, torch.abs, torch.ones_like)
     )
     assert got.shape == want.shape, name
-    assert_within_bound(got, want, magnitude, C * n.sqrt(), name)
+    roundings = staged_roundings(C * n.sqrt(), got.dtype) if is_staged else C * n.sqrt()
+    assert_within_bound(got, want, magnitude, roundings, name)
 
 
 def assert_within_bound(got, want, magnitude, roundings, name):

@@ -128,8 +128,10 @@ class Call:
         return dict(zip(self.op.tensor_names, tensors, strict=True), **options)
 
     def convolves_in_torch(self, device):
-        backend = self.op.extension.backend(device)
-        is_left_to_torch = backend is None and self.sample.options.get("engine") == "auto"
+        backend, engine = self.op.extension.backend(device), self.sample.options.get("engine")
+        if device.type == "cuda" and engine == "torch":
+            return True
+        is_left_to_torch = backend is None and engine == "auto"
         return self.op.convolves_in_torch_on_cuda and (backend == "cuda" or is_left_to_torch)
 
     def module(self):

@@ -62,17 +62,33 @@ struct Axis {
 
   GRADOPS_INLINE int stored(int out, int tap) const { return rotated(tap, rotation(out)); }
 
-  // The inverse of `source`: calls f(out, tap) for every tap that reads `index`. Gradients gather
-  // along it, so they need no atomics.
-  template <class F>
-  GRADOPS_INLINE void for_each_reader(int index, F&& f) const {
-    for (int at = first_position(index); at < input + padding; at = next_position(index, at)) {
-      for (int tap = 0; tap < kernel; ++tap) {
+  // A tap of an output that reads an index, through the position `at`.
+  struct Reader {
+    int index, at, tap, out;
+  };
+
+  // The inverse of `source`. Gradients gather along it, so they need no atomics.
+  GRADOPS_INLINE Reader before_readers(int index) const {
+    return {index, first_position(index), -1, 0};
+  }
+
+  // Moves on to the next, and says whether there is one.
+  GRADOPS_INLINE bool advance(Reader& reader) const {
+    auto& [index, at, tap, out] = reader;
+    for (; at < input + padding; at = next_position(index, at), tap = -1) {
+      while (++tap < kernel) {
         const int offset = at - position(0, tap);
-        const int out = stride == 1 ? offset : offset / stride;
-        if (offset >= 0 && out < output && out * stride == offset) f(out, tap);
+        out = stride == 1 ? offset : offset / stride;
+        if (offset >= 0 && out < output && out * stride == offset) return true;
       }
     }
+    return false;
+  }
+
+  // Calls f(out, tap) for each.
+  template <class F>
+  GRADOPS_INLINE void for_each_reader(int index, F&& f) const {
+    for (Reader reader = before_readers(index); advance(reader);) f(reader.out, reader.tap);
   }
 
  private:

@@ -82,7 +82,7 @@ def taps_by_loops(x, kernel, stride, padding, dilation, pad_mode):
 )
 def test_values_and_gradients(geometry, pad_mode, device):
     options = (*geometry, pad_mode)
-    x1, x2 = torch.randn(2, 2, 4, 5, 6, dtype=torch.float64, device=device)
+    x1, x2 = torch.randn(2, 2, 4, 5, 6, dtype=torch.float64)
     shape = taps_by_loops(x1, *options)[0].shape
     weight = torch.randn(2, 2, *shape[2:]).to(x1)
 
@@ -102,7 +102,6 @@ def test_values_and_gradients(geometry, pad_mode, device):
         output, *gradients = results(definition, inputs, grad)
         expected = [output.flatten(), *gradients]
         for function in op, getattr(reference, name):
-            actual = results(
-                lambda *t, f=function: f(*t, *options).flatten(), inputs, grad.flatten()
-            )
-            torch.testing.assert_close(actual, expected)
+            *moved, moved_grad = (tensor.to(device) for tensor in (*inputs, grad.flatten()))
+            actual = results(lambda *t, f=function: f(*t, *options).flatten(), moved, moved_grad)
+            torch.testing.assert_close(actual, expected, check_device=False)

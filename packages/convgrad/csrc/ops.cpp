@@ -37,18 +37,19 @@ int64_t check_sets(int64_t sets, int64_t batch) {
 }
 
 // Fills the target of `kernel`, which reads `source` and the weight.
-Tensor write_features(void (*kernel)(const Convolution&, Stream), Convolution& p, View<5>& target,
-                      Sizes shape, bool channels_last, const Tensor& source,
+Tensor write_features(void (*kernel)(const FeaturesParams&, Stream), Convolution& p,
+                      View<5>& target, Sizes shape, bool channels_last, const Tensor& source,
                       const std::optional<Tensor>& bias) {
   if (bias) {
     check_alike(*bias, "bias", source, "the features");
     check_shape(*bias, "bias", {shape[1]});
     p.bias = view_of<1>(*bias, "bias");
   }
-  Tensor result = empty(shape, source.scalar_type(), source, channels_last && shape.size() > 3);
+  Tensor result = empty(shape, source.scalar_type(), source, channels_last && shape.size() > 3),
+         space;
   target = view_5d(result, "the result");
   if (target.numel() == 0) return result;
-  if (source.numel()) return run(kernel, p, source), result;
+  if (source.numel()) return run(kernel, {p, workspace_in(space, source)}, source), result;
   if (!bias) return torch::stable::zero_(result);
   Shape column(shape.size() - 1, 1);
   column[0] = shape[1];

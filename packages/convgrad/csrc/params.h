@@ -9,10 +9,15 @@ namespace gradops::convgrad {
 
 using conv::Convolution;
 
-void output(const Convolution& p, Stream stream);
+struct FeaturesParams {
+  Convolution convolution;
+  Workspace workspace;
+};
+
+void output(const FeaturesParams& p, Stream stream);
 
 // For zero padding only.
-void grad_input(const Convolution& p, Stream stream);
+void grad_input(const FeaturesParams& p, Stream stream);
 
 struct GradWeightParams {
   Convolution convolution;

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import convgrad
-from convgrad import _gram, _routing, reference
+from convgrad import _gram, _patches, _routing, reference
 from gradops_utils.conv.geometry import make_geometry
 from support.accuracy import C, assert_sum_accurate, assert_within_bound
 from support.layouts import channels_last, contiguous, cropped, cropped_channels_last
@@ -159,6 +159,39 @@ def test_norms_from_gram_matrices(input, kernel, options, dtype):
         (x, dy),
         "norm",
     )
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("layout", [contiguous, cropped_channels_last])
+@pytest.mark.parametrize(
+    ("input", "kernel", "options"),
+    [
+        ((6, 8, 9), (4,), {"stride": 2, "padding": 3, "dilation": 2, "padding_mode": "circular"}),
+        ((6, 8, 5, 6), (3, 2), {"stride": (1, 2), "groups": 2}),
+        ((6, 4, 3, 4, 3), (2, 2, 3), {"padding": "same", "padding_mode": "reflect"}),
+    ],
+)
+def test_gradients_from_patches(input, kernel, options, layout, monkeypatch, device):
+    monkeypatch.setattr(_patches, "samples_per_chunk", lambda *_: 2)
+    options = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1} | options
+    x, w, _, dy = operands(input, 6, kernel, options, layout, device, torch.float32)
+    geometry = make_geometry(w.shape, **options)
+
+    def exact(x, dy):
+        return reference.per_sample_grad_weight(x, w.shape, dy, **options)
+
+    for sets in 6, 3:
+        assert_sum_accurate(
+            _patches.grad_weight(dy, x, kernel, sets, geometry, False),
+            lambda *t, sets=sets: exact(*t).unflatten(0, (sets, -1)).sum(1).flatten(0, 1),
+            (x, dy),
+            f"{sets} sets",
+        )
+    for scale in 1e-15, 0, 1, 1e15:
+        norms = _patches.grad_weight_norm(dy * scale, x * scale, kernel, geometry)
+        assert_sum_accurate(
+            norms, lambda *t: exact(*t).flatten(1).norm(dim=1), (x * scale, dy * scale), "norms"
+        )
 
 
 @pytest.mark.once

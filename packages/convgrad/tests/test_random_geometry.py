@@ -71,7 +71,7 @@ def test_random_convolutions(rng, engine, device):
     what = f"{name} of {x.shape}, {x.stride()} and {w.shape} in {x.dtype} with {forward}"
 
     def check(actual, exact, *tensors):
-        assert_sum_accurate(actual, exact, tensors, what)
+        assert_sum_accurate(actual, exact, tensors, what, is_staged=engine == "torch" and x.is_cuda)
 
     y = getattr(convgrad, name)(x, w, b, **forward, engine=engine)
     definition = reference.conv_transpose if transposed else reference.conv

@@ -1,10 +1,11 @@
-// The time loops that _cuda.py defines: at each step, a product in ATen and a kernel of ours.
+// The time loops that _cuda.py defines: at each step, a product in ATen and a kernel of ours, or if
+// the weights are `resident`, a kernel for many steps.
 #include <gradops/torch/device.h>
 #include <gradops/torch/text.h>
 
 #include <tuple>
 
-#include "cuda/steps.h"
+#include "cuda/runs.h"
 #include "operands.h"
 
 namespace gradops::rnn {
@@ -98,9 +99,42 @@ class Sweep {
     return empty({dims.directions, step_.batch, width}, type.value_or(h_.scalar_type()), h_);
   }
 
+  // Shaped like h.
+  Tensor zeros(ScalarType type) const {
+    Tensor result = new_rows(dims.outputs, type);
+    return torch::stable::zero_(result);
+  }
+
   Tensor copy_of(const Tensor& state, ScalarType type) const {
     Tensor copy = new_rows(state.size(2), type);
     return torch::stable::copy_(copy, state);
+  }
+
+  // Takes all the steps, from the last if `backwards`, with these checked weights.
+  template <class Params>
+  void in_runs(void (*kernel)(const Run<Params>&, Stream), Params p, const Tensor& weights,
+               bool backwards) const {
+    check(!dims.projects() && dims.hidden <= kMostResidentUnits && step_.batch <= INT32_MAX / 2,
+          "resident weights need at most ", kMostResidentUnits, " units, and no projection");
+    const int64_t rows = round_up(weights.size(1), kQuad),
+                  columns = round_up(weights.size(2), kQuad);
+    const Tensor padded = empty({dims.directions, rows, columns}, h_.scalar_type(), h_);
+    run(pad_weights, {view_of<3>(weights, "recurrent"), view_of<3>(padded, "recurrent")}, h_);
+
+    static_cast<Step&>(p) = step_;
+    Run<Params> next{p, padded.data_ptr(), 0, {}, {}, {}};
+    for (int64_t done = 0; done < steps(); done += next.steps) {
+      next.steps = lesser(steps() - done, next.kMostSteps);
+      for (int k = 0; k < next.steps; ++k) {
+        const Step step = at(backwards ? steps() - 1 - done - k : done + k);
+        for (int direction = 0; direction < dims.directions; ++direction) {
+          if (k == 0) next.time[direction] = step.time[direction];
+          next.first_row[direction][k] = step.first_row[direction];
+          next.count[direction][k] = step.count[direction];
+        }
+      }
+      run(kernel, next, h_);
+    }
   }
 
   const Dims dims;
@@ -124,7 +158,7 @@ std::tuple<Tensor, Tensor, Tensor> forward_op(Tensor slots, Optional entering, O
                                               Tensor initial_h, Optional initial_c,
                                               Optional lengths, Optional batch_sizes,
                                               Optional resets, Tensor recurrent, Optional biases,
-                                              Optional projection, Text cell) {
+                                              Optional projection, Text cell, bool resident) {
   const Sweep sweep(slots, initial_h, initial_c, lengths, batch_sizes, resets, cell);
   const Dims& dims = sweep.dims;
   const int64_t gates = dims.gates() * dims.hidden;
@@ -135,15 +169,21 @@ std::tuple<Tensor, Tensor, Tensor> forward_op(Tensor slots, Optional entering, O
   p.reserve = sweep.reserve(slots, entering, kept_memory, std::nullopt);
   p.biases = dense_beside(biases, "biases", own, {dims.directions, 2, gates}, initial_h);
   const Tensor output = empty(sweep.output_shape(), own, initial_h);
-  const Tensor h = sweep.copy_of(initial_h, own), shares = sweep.new_rows(gates);
+  const Tensor h = sweep.copy_of(initial_h, own);
   const Tensor memory = sweep.copy_of(initial_c.value_or(initial_h), sweep.wide);
+  p.h = h.data_ptr(), p.memory = memory.data_ptr(), p.output = output.data_ptr();
+  sweep.checked(recurrent, "recurrent", dims.outputs, gates);
+  if (resident) {
+    sweep.in_runs(advance_run, p, recurrent, false);
+    return {output, h, memory};
+  }
+
+  const Tensor shares = sweep.new_rows(gates);
   const Tensor unprojected = sweep.new_rows(projection ? dims.hidden : 0);
   const Tensor projected = sweep.new_rows(projection ? dims.outputs : 0);
-  p.shares = shares.data_ptr(), p.h = h.data_ptr(), p.memory = memory.data_ptr();
+  p.shares = shares.data_ptr();
   p.unprojected = unprojected.data_ptr(), p.projected = projected.data_ptr();
-  p.output = output.data_ptr();
-
-  Product recur(h, sweep.checked(recurrent, "recurrent", dims.outputs, gates), shares);
+  Product recur(h, recurrent, shares);
   std::optional<Product> project;
   if (projection) {
     project.emplace(unprojected,
@@ -158,12 +198,14 @@ std::tuple<Tensor, Tensor, Tensor> forward_op(Tensor slots, Optional entering, O
   return {output, h, memory};
 }
 
-// Returns the two parts of the initial h's gradient, and that of the memory.
+// Returns the two parts of the initial h's gradient, and that of the memory. With resident weights
+// the second has no elements.
 std::tuple<Tensor, Tensor, Tensor> backward_op(Tensor slots, Tensor entering, Optional kept_memory,
                                                Optional kept_projected, Tensor grad_output,
                                                Tensor grad_h, Optional grad_c, Optional lengths,
                                                Optional batch_sizes, Optional resets,
-                                               Tensor recurrent, Optional projection, Text cell) {
+                                               Tensor recurrent, Optional projection, Text cell,
+                                               bool resident) {
   const Sweep sweep(slots, grad_h, grad_c, lengths, batch_sizes, resets, cell);
   const Dims& dims = sweep.dims;
   const int64_t width = dims.gates() * dims.hidden;
@@ -174,18 +216,21 @@ std::tuple<Tensor, Tensor, Tensor> backward_op(Tensor slots, Tensor entering, Op
   p.reserve = sweep.reserve(slots, entering, kept_memory, kept_projected);
   p.grad_output =
       dense_beside(grad_output, "grad_output", grad_h.scalar_type(), sweep.output_shape(), grad_h);
-  const Tensor waiting = sweep.copy_of(grad_h, sweep.wide), gates = sweep.new_rows(width);
-  Tensor returned = sweep.new_rows(dims.outputs);
-  Tensor grad_memory = sweep.copy_of(grad_c.value_or(grad_h), sweep.wide);
-  torch::stable::zero_(returned);
-  if (!grad_c) torch::stable::zero_(grad_memory);
+  const Tensor waiting = sweep.copy_of(grad_h, sweep.wide);
+  Tensor grad_memory = grad_c ? sweep.copy_of(*grad_c, sweep.wide) : sweep.zeros(sweep.wide);
+  p.waiting = waiting.data_ptr(), p.grad_memory = grad_memory.data_ptr();
+  sweep.checked(recurrent, "recurrent", width, dims.outputs);
+  if (resident) {
+    sweep.in_runs(retreat_run, p, recurrent, true);
+    return {waiting, sweep.new_rows(0), grad_memory};
+  }
+
+  const Tensor gates = sweep.new_rows(width), returned = sweep.zeros(grad_h.scalar_type());
   const Tensor projected = sweep.new_rows(projection ? dims.outputs : 0);
   const Tensor unprojected = sweep.new_rows(projection ? dims.hidden : 0);
-  p.waiting = waiting.data_ptr(), p.returned = returned.data_ptr(), p.gates = gates.data_ptr();
-  p.grad_memory = grad_memory.data_ptr();
+  p.returned = returned.data_ptr(), p.gates = gates.data_ptr();
   p.projected = projected.data_ptr(), p.unprojected = unprojected.data_ptr();
-
-  Product recur(gates, sweep.checked(recurrent, "recurrent", width, dims.outputs), returned);
+  Product recur(gates, recurrent, returned);
   std::optional<Product> unproject;
   if (projection) {
     unproject.emplace(projected,

@@ -85,7 +85,7 @@ OPS = [
         "auto",
         {
             "typical": (3, 4, 5, 18, lengths(4, 0, 2)),
-            "typical-dense": (3, 4, 5, 18),  # Lengths on a GPU would keep it from cuDNN.
+            "typical-dense": (3, 2, 5, 300),  # With lengths, or smaller, cuDNN would not get it.
             "threaded": (12, 6, 20, 64),
             "case-one": (1, 1, 1, 1),
             "case-blocks": (110, 3, 2, 5),
@@ -93,6 +93,7 @@ OPS = [
         bias=False,
         bidirectional=True,
     ),
+    entry("unprojected", "LSTM", "native", {"case-resets": (4, 7, 5, 21, resets(4, 7))}),
     entry(
         "rnn",
         "RNN",

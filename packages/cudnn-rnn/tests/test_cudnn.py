@@ -12,7 +12,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import cudnn_rnn
-from cudnn_rnn import _cudnn, _cudnn_library, _routing
+from cudnn_rnn import _cuda, _cudnn, _cudnn_library, _routing
 from cudnn_rnn._extension import extension
 from cudnn_rnn._stack import Stack
 from gradops_utils import MissingKernelsWarning
@@ -25,8 +25,9 @@ X = torch.randn(4, 3, 4).double()
 
 
 @pytest.fixture
-def calls(request):
-    """Gives the stub's log since it was last asked."""
+def calls(request, monkeypatch):
+    """Gives the stub's log since it was last asked. No layer is too small for cuDNN."""
+    monkeypatch.setattr(_cuda, "_MOST_RESIDENT_BYTES", 0)
     if "cpu" not in _cudnn.DEVICES:
         pytest.skip("needs the host-run kernels, built with cuDNN's headers")
     library = ctypes.CDLL(request.config.option.libraries / "cudnn_rnn/libcuda_host.so")
@@ -160,12 +161,12 @@ def test_cuda_and_cudnn_libraries_load_and_route():
         )
     with FakeTensorMode():
         x = torch.empty(4, 3, 4, device="cuda")
-        stack = Stack(
-            x, torch.empty(1, 3, 4, device="cuda"), None, None, None, None, [], "GRU", False
-        )
+        small, large = (torch.empty(1, 3, hidden, device="cuda") for hidden in (64, 1024))
+        stack = Stack(x, large, None, None, None, None, [], "GRU", False)
         lengths = [None, *(torch.empty(3, dtype=torch.int64, device=d) for d in ("cpu", "cuda"))]
     engines = [_routing.resolve("auto", stack.replace(lengths=each)) for each in lengths]
     assert engines == ["cudnn", "cudnn", "native"]
+    assert _routing.resolve("auto", stack.replace(h=small)) == "native"
 
 
 @pytest.mark.once

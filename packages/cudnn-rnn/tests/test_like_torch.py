@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import cudnn_rnn
+from cudnn_rnn import _cuda
 from support.accuracy import assert_normwise
 from support.twins import KINDS, each_engine, each_kind, one_by_one, random_state, step, twins
 
@@ -33,7 +34,7 @@ def test_every_form_of_input(engine, kind, form, is_plain, device):
 
 @each_engine
 @pytest.mark.fuzz(24)
-def test_random_layers(engine, rng, set_threads, device):
+def test_random_layers(engine, rng, set_threads, monkeypatch, device):
     """Lengths in any order and with zeros, NaN in the padding, resets, and any thread count."""
     kind, has_resets = rng.choice(list(KINDS)), engine == "native" and rng.random() < 1 / 3
     sizes = {"inputs": rng.choice([1, 7, 33]), "hidden": rng.choice([4, 16, 17, 50])}
@@ -51,6 +52,7 @@ def test_random_layers(engine, rng, set_threads, device):
 
     expected = step(theirs, lambda x, s: one_by_one(theirs, x, s, lengths, resets), x, state)
     set_threads(rng.randint(1, 5))
+    monkeypatch.setattr(_cuda, "_MOST_RESIDENT_BYTES", rng.choice([0, math.inf]))
     actual = step(ours, lambda x, s: ours(x, s, lengths=lengths, resets=resets), x, state)
     torch.testing.assert_close(actual, expected)
     ours.float()
@@ -66,6 +68,15 @@ def test_random_layers(engine, rng, set_threads, device):
     ("kind", "steps", "batch", "inputs", "hidden", "options"),
     [
         ("lstm", 3, 2, 3, 300, {}),  # Members split the units.
+        (
+            "lstm",
+            3,
+            2,
+            3,
+            131,
+            {"bidirectional": True},
+        ),  # More weights than a block's registers hold.
+        ("relu", 2, 2, 3, 512, {}),
         ("projected", 3, 2, 3, 420, {"proj_size": 100, "bidirectional": True}),
         ("gru", 2, 1, 800, 270, {}),  # Sums of several passes.
         ("gru", 3, 210, 2, 20, {}),  # Several blocks of rows.
@@ -84,6 +95,7 @@ def test_random_splits_of_the_work(
     expected = step(theirs, theirs, x)
     set_threads(threads)
     torch.testing.assert_close(step(ours, ours, x), expected)
+    assert_normwise(step(ours.float(), ours, x.float()), expected)
 
 
 @pytest.mark.once

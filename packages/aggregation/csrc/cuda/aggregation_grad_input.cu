@@ -1,19 +1,57 @@
 // input[c, y, x] = sum over the taps t of outputs (h, w) that read (y, x) of
 //                  weight[group of c, t, h, w] * output[c, h, w]
+#include "readers.cuh"
 #include "tiling.cuh"
 
 namespace gradops::aggregation {
 namespace {
 
+enum { kInWeight, kInNorms, kInOutput, kOffsets };
+using Columns = Readers<kOffsets>;
+
+// Adds the `columns` of one row of outputs, through the row of taps that begins at `first_tap`.
+template <class T, class W, class Acc, int Channels>
+__device__ __forceinline__ void add_row(Sums<Acc, Channels>& sums, const AggregationParams& p,
+                                        const Pixel& row, int64_t first_tap, Columns columns,
+                                        int64_t channel, int channels) {
+  const W* const weights = row.in<const W>(p.weight) + first_tap * p.weight.stride[4];
+  Acc batch[kReaders];
+#pragma unroll
+  for (int k = 0; k < kReaders; ++k) {
+    batch[k] = k < columns.count ? widen(weights[columns.offset(k, kInWeight)]) : 0;
+  }
+  if (p.normalises()) {
+#pragma unroll
+    for (int k = 0; k < kReaders; ++k) {
+      const Acc* const norm =
+          row.in<const Acc>(p.norms) + columns.offset(k < columns.count ? k : 0, kInNorms);
+      batch[k] = Norm<Acc>{norm[0], norm[p.norms.stride[4]]}.probability(batch[k]);
+    }
+  }
+
+  const T* const outputs = p.output.at<const T>(row.n, row.slice, 0, channel, row.h);
+  const int64_t step = p.channel_step() * p.output.stride[3];
+#pragma unroll
+  for (int k = 0; k < kReaders; ++k) {
+    if (k % 2 == 0 && k >= columns.count) break;
+    const T* const output = outputs + columns.offset(k < columns.count ? k : 0, kInOutput);
+#pragma unroll
+    for (int c = 0; c < Channels; ++c) {
+      const Acc value = widen(output[c < channels ? c * step : 0]);
+      if (k < columns.count) sums.run[c] += batch[k] * value;
+    }
+  }
+  sums.next(columns.count);
+}
+
 // A thread gathers one input pixel of `Channels` channels, which share each weight. Neighbouring
 // threads read neighbouring weights of the same tap, and each weight has one reader in a channel
 // block.
 template <class T, class W, int Channels>
-__global__ void __launch_bounds__(kMaxThreads, 2) gather(const AggregationParams p, int64_t count) {
-  using Acc = Accumulator<T>;
+__global__ void __launch_bounds__(kGatherThreads, sizeof(T) == 8 ? 2 : 3)
+    gather(const __grid_constant__ AggregationParams p, int64_t count) {
   const Axis &rows = p.window.rows, &columns = p.window.columns;
   const int64_t group_size = p.group_size(), blocks = ceil_div(group_size, Channels);
-  const int64_t step = p.channel_step() * p.output.stride[3];
 
   grid_stride(count, [&](int64_t index) {
     const int x = peel(index, columns.input), y = peel(index, rows.input);
@@ -22,28 +60,20 @@ __global__ void __launch_bounds__(kMaxThreads, 2) gather(const AggregationParams
     const int64_t n = index, channel = p.channel(group, first);
     const int channels = lesser(group_size - first, Channels);
 
-    Sums<Acc, Channels> sums;
-    const auto add = [&](const Pixel& pixel, int64_t tap) {
-      Acc weight = widen(pixel.in<const W>(p.weight)[tap * p.weight.stride[4]]);
-      if (p.normalises()) {
-        const Acc* const norm = pixel.in<const Acc>(p.norms);
-        weight = Norm<Acc>{norm[0], norm[p.norms.stride[4]]}.probability(weight);
-      }
-      const T* output =
-          p.output.at<const T>(n, pixel.slice, pixel.phase, channel, pixel.h, pixel.w);
-#pragma unroll
-      for (int c = 0; c < Channels; ++c, output += step) {
-        if (c < channels) sums.run[c] += weight * widen(*output);
-      }
-      sums.next();
+    const auto note = [&](int k, int w, int j, int phase) {
+      const int64_t* const stride = p.weight.stride;
+      Columns::offset(k, kInWeight) =
+          phase * stride[3] + columns.stored(w, j) * stride[4] + w * stride[6];
+      Columns::offset(k, kInNorms) = phase * p.norms.stride[3] + w * p.norms.stride[6];
+      Columns::offset(k, kInOutput) = phase * p.output.stride[2] + w * p.output.stride[5];
     };
-    p.for_each_slice_reading(z, [&](int slice, int a) {
-      const int layer = p.depth.stored(p.depth_of(slice), a);
-      rows.for_each_reader(y, [&](int h, int i) {
-        const int64_t tap_row = p.tap(layer, rows.stored(h, i), 0);
-        columns.for_each_reader(x, [&](int w, int j) {
-          const int64_t tap = tap_row + columns.stored(w, j);
-          for (int phase = 0; phase < p.phases(); ++phase) add({n, group, slice, phase, h, w}, tap);
+    Sums<Accumulator<T>, Channels> sums;
+    Columns::for_each_batch(columns, x, p.phases(), note, [&](Columns batch) {
+      p.for_each_slice_reading(z, [&](int slice, int a) {
+        const int layer = p.depth.stored(p.depth_of(slice), a);
+        rows.for_each_reader(y, [&](int h, int i) {
+          const int64_t first_tap = p.tap(layer, rows.stored(h, i), 0);
+          add_row<T, W>(sums, p, {n, group, slice, 0, h, 0}, first_tap, batch, channel, channels);
         });
       });
     });
@@ -59,11 +89,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2) gather(const AggregationParams
 }  // namespace
 
 void aggregation_grad_input(const AggregationParams& p, Stream stream) {
-  constexpr int kChannels = 8;
-  const int64_t count = p.input.numel() / p.group_size() * ceil_div(p.group_size(), kChannels);
   dispatch_types(p, [&]<class T, class W>(T, W) {
-    launch(gather<T, W, kChannels>, {ceil_div(count, kMaxThreads), kMaxThreads, 0, stream}, p,
-           count);
+    const auto run = [&](auto channels) {
+      const int64_t count = p.input.numel() / p.group_size() * ceil_div(p.group_size(), channels);
+      launch(gather<T, W, channels.value>,
+             {ceil_div(count, kGatherThreads), kGatherThreads, Columns::kSharedBytes, stream}, p,
+             count);
+    };
+    p.group_size() > 2 ? run(Int<8>{}) : run(Int<2>{});
   });
 }
 

@@ -4,53 +4,52 @@
 namespace gradops::aggregation {
 namespace {
 
-// A thread keeps this many taps' sums while the group's channels pass, so each is written once.
-constexpr int kTaps = 9;
+// A thread keeps the sums of a batch of taps while the group's channels pass. If those take several
+// patches, the batches share none, and each may as well have a block. A softmax needs them all.
+int64_t blocks_per_phase(const AggregationParams& p, int channels) {
+  return p.group_size() > channels && !p.normalises() ? ceil_div(p.window.taps(), kBatch) : 1;
+}
 
-// Calls f(a, i, j, sum) for each tap of the thread's pixel, if it has one.
+// Calls f(layer, first tap, count, sums) for every `step`-th batch from `first_batch` on, if the
+// thread has a pixel.
 template <class T, int Channels, bool Staged, class F>
-__device__ __forceinline__ void for_each_sum(const AggregationParams& p, const Place& place,
-                                             int phase, Patch<T, Channels, Staged>& patch, F&& f) {
+__device__ __forceinline__ void for_each_batch(const AggregationParams& p, const Place& place,
+                                               int phase, int64_t first_batch, int64_t step,
+                                               Patch<T, Channels, Staged>& patch, F&& f) {
   using Acc = Accumulator<T>;
   const int64_t group_size = p.group_size(), taps = p.window.taps();
-  const int width = p.window.columns.kernel;
-  Acc y[Channels];
-  for (int a = 0; a < p.depth.kernel; ++a) {
-    int first_i = 0, first_j = 0;
-    for (int64_t tap = 0; tap < taps; tap += kTaps) {
-      const int count = lesser(taps - tap, kTaps);
-      Sums<Acc, kTaps> sums;
+  Acc y[Channels] = {};
+  for (int layer = 0; layer < p.depth.kernel; ++layer) {
+    for (int64_t index = first_batch * kBatch; index < taps; index += step * kBatch) {
+      int64_t row = index;
+      const int column = peel(row, p.window.columns.kernel), count = lesser(taps - index, kBatch);
+      Sums<Acc, kBatch> sums;
       for (int64_t first = 0; first < group_size; first += Channels) {
-        patch.load(first, group_size, a);
-        if (!place.active) continue;
         // A group that fits one patch is loaded once for all its taps.
-        if (tap == 0 || group_size > Channels) {
+        if (place.active && (index == 0 || group_size > Channels)) {
+          const T* output = place.output<const T>(p, phase, first);
 #pragma unroll
           for (int c = 0; c < Channels; ++c) {
-            y[c] = first + c < group_size ? widen(*place.output<const T>(p, phase, first + c)) : 0;
+            const int64_t offset = c * p.channel_step() * p.output.stride[3];
+            y[c] = first + c < group_size ? widen(output[offset]) : 0;
           }
         }
+        patch.load(first, group_size, layer);
+        if (!place.active) continue;
 
-        int i = first_i, j = first_j;
+        Tap tap{int(row), column};
 #pragma unroll
-        for (int t = 0; t < kTaps; ++t) {
+        for (int t = 0; t < kBatch; ++t, tap.advance(p.window)) {
           if (t >= count) break;
           Acc x[Channels], dot = 0;
-          patch.read(i, j, x);
+          patch.read(tap, x);
 #pragma unroll
           for (int c = 0; c < Channels; ++c) dot += y[c] * x[c];
           sums.run[t] += dot;
-          if (++j == width) j = 0, ++i;
         }
         sums.next();
       }
-
-#pragma unroll
-      for (int t = 0; t < kTaps; ++t) {
-        if (t >= count || !place.active) break;
-        f(a, first_i, first_j, sums.total(t));
-        if (++first_j == width) first_j = 0, ++first_i;
-      }
+      if (place.active) f(layer, Tap{int(row), column}, count, sums);
     }
   }
 }
@@ -58,28 +57,35 @@ __device__ __forceinline__ void for_each_sum(const AggregationParams& p, const P
 // A logit's gradient is its probability, times how far that one's gradient is above the mean. The
 // sums are made twice, first for that mean, since 16-bit weights could not hold them in between.
 template <class T, class W, int Channels, bool Staged>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    correlate(const AggregationParams p, const Tiling tiling, int64_t tiles) {
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 || !Staged ? 1 : 2)
+    correlate(const __grid_constant__ AggregationParams p, const Tiling tiling, int64_t blocks) {
   using Acc = Accumulator<T>;
-  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const Place place(p, tiling, tile);
+  for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
+    const Place place(p, tiling, block);
     Patch<T, Channels, Staged> patch(p, tiling, place);
     const TapOrder order(p, place.slice, place.h(), place.w());
-    for (int phase = 0; phase < p.phases(); ++phase) {
-      const Pixel pixel = place.pixel(phase);
-      const auto norm = p.normalises() && place.active ? find_norm<W>(p, pixel) : Norm<Acc>{};
-      Sums<Acc> mean;
-      for (int passes_left = p.normalises(); passes_left >= 0; --passes_left) {
-        for_each_sum(p, place, phase, patch, [&](int a, int i, int j, Acc sum) {
-          const int64_t tap = order.stored(a, i, j);
-          if (p.normalises()) {
-            const W logit = pixel.in<const W>(p.logits)[tap * p.logits.stride[4]];
-            sum = norm.probability(widen(logit)) * (passes_left ? sum : sum - mean.total());
+    int64_t first_batch = place.part;
+    const Pixel pixel = place.pixel(peel(first_batch, p.phases()));
+    const auto norm = p.normalises() && place.active ? find_norm<W>(p, pixel) : Norm<Acc>{};
+    Sums<Acc> mean;
+#pragma unroll 1
+    for (int passes_left = p.normalises(); passes_left >= 0; --passes_left) {
+      const auto finish = [&](int layer, Tap tap, int count, const Sums<Acc, kBatch>& sums) {
+        const W* const logits = p.normalises() ? pixel.in<const W>(p.logits) : nullptr;
+        W* const weights = pixel.in<W>(p.weight);
+#pragma unroll
+        for (int t = 0; t < kBatch; ++t, tap.advance(p.window)) {
+          if (t >= count) break;
+          const int64_t stored = order.stored(layer, tap.row, tap.column);
+          Acc sum = sums.total(t);
+          if (logits) {
+            const Acc probability = norm.probability(widen(logits[stored * p.logits.stride[4]]));
+            sum = probability * (passes_left ? sum : sum - mean.total());
           }
-          if (passes_left) return mean.add(sum);
-          pixel.in<W>(p.weight)[tap * p.weight.stride[4]] = narrow<W>(sum);
-        });
-      }
+          passes_left ? mean.add(sum) : void(weights[stored * p.weight.stride[4]] = narrow<W>(sum));
+        }
+      };
+      for_each_batch(p, place, pixel.phase, first_batch, tiling.parts / p.phases(), patch, finish);
     }
   }
 }
@@ -87,10 +93,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }  // namespace
 
 void aggregation_grad_weight(const AggregationParams& p, Stream stream) {
-  launch_tiled(p, stream,
-               []<class T, class W, class Channels, class Staged>(T, W, Channels, Staged) {
-                 return &correlate<T, W, Channels::value, Staged::value>;
-               });
+  launch_tiled(
+      p, stream, [&](int channels) { return p.phases() * blocks_per_phase(p, channels); },
+      []<class T, class W, class Channels, class Staged>(T, W, Channels, Staged) {
+        return &correlate<T, W, Channels::value, Staged::value>;
+      });
 }
 
 }  // namespace gradops::aggregation

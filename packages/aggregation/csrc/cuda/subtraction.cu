@@ -6,6 +6,7 @@
 #include <gradops/cuda/launch.cuh>
 
 #include "../params.h"
+#include "readers.cuh"
 
 namespace gradops::aggregation {
 namespace {
@@ -13,6 +14,8 @@ namespace {
 using namespace cuda;
 
 constexpr int kThreads = 256;
+
+using Columns = Readers<1>;
 
 // An element of an (N, C, height, width) grid, numbered in the memory order of `differences`.
 struct Element {
@@ -52,19 +55,42 @@ __global__ void __launch_bounds__(kThreads, 2) subtract(const SubtractionParams 
 
 // A thread gathers both gradients of one input pixel.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2) gather(const SubtractionParams p, int64_t count) {
+__global__ void __launch_bounds__(kGatherThreads, 4)
+    gather(const SubtractionParams p, int64_t count) {
   using Acc = Accumulator<T>;
   const Axis &rows = p.window.rows, &columns = p.window.columns;
   const int64_t taps = p.window.taps(), tap_stride = p.output.stride[2];
   grid_stride(count, [&](int64_t index) {
     const Element e(index, p.output, rows.input, columns.input);
     Sums<Acc> centre, neighbours;
+    // Adds a batch of the `count` elements at first[offset_of(k)].
+    const auto add = [](Sums<Acc>& sum, const T* first, int64_t count, auto&& offset_of) {
+      T batch[kReaders];
+#pragma unroll
+      for (int k = 0; k < kReaders; ++k) batch[k] = k < count ? first[offset_of(k)] : T{};
+#pragma unroll
+      for (int k = 0; k < kReaders; ++k) sum.run[0] += widen(batch[k]);
+      sum.next(lesser(count, kReaders));
+    };
+
+    const auto note = [&](int k, int w, int j, int) {
+      Columns::offset(k) = j * tap_stride + w * p.output.stride[4];
+    };
+    const auto use = [&](Columns batch) {
+      rows.for_each_reader(e.row, [&](int h, int i) {
+        const T* const row = p.output.at<T>(e.n, e.c, p.window.tap(i, 0), h);
+        add(neighbours, row, batch.count, [](int k) { return Columns::offset(k); });
+      });
+    };
+    if (p.neighbours.data) Columns::for_each_batch(columns, e.column, 1, note, use);
+
     rows.for_each_reader(e.row, [&](int h, int i) {
+      if (!p.centre.data || i != rows.centre()) return;
       columns.for_each_reader(e.column, [&](int w, int j) {
-        const T* pixel = p.output.at<T>(e.n, e.c, 0, h, w);
-        if (p.neighbours.data) neighbours.add(widen(pixel[p.window.tap(i, j) * tap_stride]));
-        if (!p.centre.data || i != rows.centre() || j != columns.centre()) return;
-        for (int64_t tap = 0; tap < taps; ++tap) centre.add(widen(pixel[tap * tap_stride]));
+        for (int64_t tap = 0; tap < taps && j == columns.centre(); tap += kReaders) {
+          add(centre, p.output.at<T>(e.n, e.c, tap, h, w), taps - tap,
+              [&](int k) { return k * tap_stride; });
+        }
       });
     });
 
@@ -89,7 +115,9 @@ void subtraction(const SubtractionParams& p, Stream stream) {
 void subtraction_grad_input(const SubtractionParams& p, Stream stream) {
   const int64_t count = (p.centre.data ? p.centre : p.neighbours).numel();
   dispatch(p.output.dtype, [&]<class T>(T) {
-    launch(gather<T>, {ceil_div(count, kThreads), kThreads, 0, stream}, p, count);
+    launch(gather<T>,
+           {ceil_div(count, kGatherThreads), kGatherThreads, Columns::kSharedBytes, stream}, p,
+           count);
   });
 }
 

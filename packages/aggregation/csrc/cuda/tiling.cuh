@@ -7,6 +7,7 @@
 #include <gradops/core/sum.h>
 
 #include <gradops/cuda/launch.cuh>
+#include <gradops/cuda/packed.cuh>
 
 #include "weights.cuh"
 
@@ -20,6 +21,8 @@ struct Tiling {
   int rows, columns;     // Output pixels in a tile.
   int64_t down, across;  // Tiles in a map.
   int64_t patch_rows, patch_columns;
+  int64_t parts =
+      1;  // The blocks that share a tile's work. They are neighbours, as in the L2 cache.
 
   explicit Tiling(const Window& window) {
     // Whole rows while they are short, since those are adjacent in memory; else a warp for each, or
@@ -43,12 +46,13 @@ struct Tiling {
 
 // A thread's place: its block's tile, and its own pixel there.
 struct Place {
-  int64_t n, group;
+  int64_t n, group, part;
   int slice, top, left;
   int row, column;
   bool active;  // Whether it has a pixel. The others still help to load the patch.
 
   __device__ Place(const AggregationParams& p, const Tiling& tiling, int64_t tile) {
+    part = peel(tile, tiling.parts);
     left = peel(tile, tiling.across) * tiling.columns;
     top = peel(tile, tiling.down) * tiling.rows;
     slice = peel(tile, p.slices());
@@ -97,20 +101,25 @@ class Patch {
         fetch(rows.source(rows.position(place_.top, 0) + cell / pitch()),
               columns.source(columns.position(place_.left, 0) + cell % pitch()), values);
 #pragma unroll
-        for (int c = 0; c < Channels; ++c) shared_memory<Acc>()[c * cells() + cell] = values[c];
+        for (int c = 0; c < Channels; c += 4) {
+          quad(c, cell) = {values[c], values[c + 1], values[c + 2], values[c + 3]};
+        }
       }
       __syncthreads();
     }
   }
 
-  __device__ void read(int i, int j, Acc (&values)[Channels]) const {
+  __device__ void read(Tap tap, Acc (&values)[Channels]) const {
+    const auto [i, j] = tap;
     const Axis &rows = p_.window.rows, &columns = p_.window.columns;
     if constexpr (Staged) {
       const int y = place_.row * rows.stride + i * rows.dilation;
       const int x = place_.column * columns.stride + j * columns.dilation;
 #pragma unroll
-      for (int c = 0; c < Channels; ++c) {
-        values[c] = shared_memory<Acc>()[c * cells() + y * pitch() + x];
+      for (int c = 0; c < Channels; c += 4) {
+        const Quad<Acc> read = quad(c, y * pitch() + x);
+#pragma unroll
+        for (int k = 0; k < 4; ++k) values[c + k] = read.values[k];
       }
     } else {
       fetch(rows.source(place_.h(), i), columns.source(place_.w(), j), values);
@@ -120,6 +129,10 @@ class Patch {
  private:
   __device__ int pitch() const { return tiling_.patch_columns; }
   __device__ int cells() const { return int(tiling_.patch_rows) * pitch(); }
+
+  __device__ Quad<Acc>& quad(int channel, int cell) const {
+    return shared_memory<Quad<Acc>>()[channel / 4 * cells() + cell];
+  }
 
   __device__ void fetch(int y, int x, Acc (&values)[Channels]) const {
     const int count = y == Axis::kZero || x == Axis::kZero ? 0 : channels_;
@@ -146,18 +159,20 @@ void dispatch_types(const AggregationParams& p, F&& f) {
 }
 
 // Launches the kernel that choose(T{}, W{}, Int<Channels>{}, bool_constant<Staged>{}) returns, with
-// the most channels that the group has and shared memory holds.
-template <class F>
-void launch_tiled(const AggregationParams& p, Stream stream, F&& choose) {
-  const Tiling tiling(p.window);
+// the most channels that the group has and shared memory holds, and parts_for(those) blocks a tile.
+template <class Parts, class F>
+void launch_tiled(const AggregationParams& p, Stream stream, Parts&& parts_for, F&& choose) {
+  Tiling tiling(p.window);
   const int64_t tiles = p.batch() * p.groups() * p.slices() * tiling.down * tiling.across;
   dispatch_types(p, [&]<class T, class W>(T, W) {
     constexpr int64_t kBytes = sizeof(Accumulator<T>);
     const auto run = [&](auto channels, auto staged) {
       const int64_t shared =
           staged ? channels * kBytes * tiling.patch_rows * tiling.patch_columns : 0;
-      launch(choose(T{}, W{}, channels, staged), {tiles, tiling.threads(), shared, stream}, p,
-             tiling, tiles);
+      tiling.parts = parts_for(channels);
+      const int64_t blocks = tiles * tiling.parts;
+      launch(choose(T{}, W{}, channels, staged), {blocks, tiling.threads(), shared, stream}, p,
+             tiling, blocks);
     };
     if (p.group_size() > 4 && tiling.patch_fits(8 * kBytes)) return run(Int<8>{}, std::true_type{});
     if (tiling.patch_fits(4 * kBytes)) return run(Int<4>{}, std::true_type{});

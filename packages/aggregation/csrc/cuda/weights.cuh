@@ -10,6 +10,10 @@
 
 namespace gradops::aggregation {
 
+// The weights that a thread loads before it uses any. Each is read once, from far away, so one at a
+// time they would keep it waiting.
+inline constexpr int kBatch = 9;
+
 template <class T>
 struct Norm {
   T largest, reciprocal;
@@ -40,13 +44,29 @@ __device__ Norm<Acc> find_norm(const AggregationParams& p, const Pixel& pixel) {
   const W* const logits = pixel.in<const W>(p.logits);
   const int64_t stride = p.logits.stride[4];
   Norm<Acc> norm{Acc(sizeof(Acc) == 4 ? -FLT_MAX : -DBL_MAX), 1};
-  for (int64_t tap = 0; tap < p.taps(); ++tap) {
-    const Acc logit = widen(logits[tap * stride]);
-    if (logit > norm.largest) norm.largest = logit;
-  }
+  const auto for_each_batch = [&](auto&& f) {
+#pragma unroll 1
+    for (int64_t first = 0; first < p.taps(); first += kBatch) {
+      Acc batch[kBatch];
+#pragma unroll
+      for (int t = 0; t < kBatch; ++t) {
+        batch[t] = first + t < p.taps() ? widen(logits[(first + t) * stride]) : -INFINITY;
+      }
+      f(batch);
+    }
+  };
+  for_each_batch([&](const Acc(&batch)[kBatch]) {
+#pragma unroll
+    for (int t = 0; t < kBatch; ++t) {
+      if (batch[t] > norm.largest) norm.largest = batch[t];
+    }
+  });
   Sums<Acc> sum;
-  for (int64_t tap = 0; tap < p.taps(); ++tap)
-    sum.add(norm.exponential(widen(logits[tap * stride])));
+  for_each_batch([&](const Acc(&batch)[kBatch]) {
+#pragma unroll
+    for (int t = 0; t < kBatch; ++t) sum.run[0] += norm.exponential(batch[t]);
+    sum.next(kBatch);
+  });
   if (sum.total() != 0) norm.reciprocal = 1 / sum.total();
   if (p.norms.data) {
     Acc* const kept = pixel.in<Acc>(p.norms);
@@ -54,6 +74,15 @@ __device__ Norm<Acc> find_norm(const AggregationParams& p, const Pixel& pixel) {
   }
   return norm;
 }
+
+// A tap of one layer of a window.
+struct Tap {
+  int row = 0, column = 0;
+
+  __device__ void advance(const Window& window) {
+    if (++column == window.columns.kernel) column = 0, ++row;
+  }
+};
 
 // Where a pixel's weights are stored, for a window that may have shifted.
 class TapOrder {

@@ -5,9 +5,9 @@
 
 namespace gradops::convgrad {
 
-void output(const Convolution& p, Stream) { conv::write_output(p); }
+void output(const FeaturesParams& p, Stream) { conv::write_output(p.convolution); }
 
-void grad_input(const Convolution& p, Stream) { conv::write_input(p); }
+void grad_input(const FeaturesParams& p, Stream) { conv::write_input(p.convolution); }
 
 void grad_weight(const GradWeightParams& p, Stream) {
   if (p.norms.data) return conv::write_weight_norms(p.convolution, p.norms);

@@ -1,232 +1,210 @@
-// The output and the input gradient. A block takes a tile of a few channels, and a thread a short
-// column of it. Made for depthwise convolutions: a group's other channels are a plain loop.
+// The output and the input gradient. A thread takes a short column of one channel. Made for
+// depthwise convolutions: a group's other channels are a plain loop.
 #include <gradops/core/sum.h>
 
-#include <numeric>
-
 #include "../params.h"
-#include "patch.cuh"
+#include "walk.cuh"
 
 namespace gradops::convgrad {
 namespace {
 
-constexpr int kTallColumn = 8;
+constexpr int kThreads = 256;
 
-// The taps of one phase of an axis. Through the u-th, step j reads the source at
-// origin + j * stride + u * dilation.
-struct Taps {
-  int first, count;
-  int64_t origin;
-};
+// The weight by (group, target channel, source channel, depth, row, column).
+using Filters = View<6>;
 
-// An axis, walked from the input to the output or, if transposed, back. Then each of the input's
-// phases, its indices modulo the stride, is an ordinary convolution with some of the taps,
-// reversed.
-struct Walk {
-  conv::Axis axis;
-  bool transposed;
-  int64_t sources, targets, period;
-  int stride, dilation, tap_step;
-
-  static Walk of(const conv::Axis& axis, bool transposed) {
-    const int stride = axis.stride, dilation = axis.dilation, common = std::gcd(stride, dilation);
-    if (!transposed) return {axis, false, axis.input, axis.output, 1, stride, dilation, 1};
-    return {axis, true, axis.output, axis.input, stride, 1, dilation / common, -stride / common};
-  }
-
-  int64_t phases() const { return lesser(period, targets); }
-  int64_t steps() const { return ceil_div(targets, period); }
-  int64_t most_taps() const { return ceil_div(axis.kernel, std::abs(tap_step)); }
-
-  __device__ __forceinline__ Taps taps_of(int64_t phase) const {
-    if (!transposed) return {0, int(axis.kernel), -axis.padding};
-    for (int tap = axis.kernel - 1; tap >= 0 && tap >= axis.kernel + tap_step; --tap) {
-      const int64_t position = phase + axis.padding - tap * axis.dilation;
-      if (position % period == 0) return {tap, tap / -tap_step + 1, position / period};
-    }
-    return {0, 0, 0};
-  }
-};
-
+template <class Index>
 struct Job {
-  Walk depth, rows, columns;
-  View<5> source, weight, target;
-  View<1> bias;
-  int64_t group_sources, group_targets;
-
-  Crew crew;
-  Patch patch, kernel;
-  int64_t lane_parts, row_phases, row_tiles, column_phases, column_tiles, tiles;
-
-  // The planes that a target channel reads for the `member`-th source channel of its group.
-  template <class T>
-  __device__ __forceinline__ const T* source_plane(int64_t n, int64_t channel, int64_t member,
-                                                   int64_t z) const {
-    if (channel >= target.size[1]) return nullptr;
-    const int64_t group = group_targets == 1 ? channel : channel / group_targets;
-    return source.at<const T>(n, group * group_sources + member, z);
-  }
-
-  template <class T>
-  __device__ __forceinline__ const T* kernel_plane(int64_t channel, int64_t member, int z) const {
-    if (channel >= target.size[1]) return nullptr;
-    if (!depth.transposed) return weight.at<const T>(channel, member, z);
-    const int64_t group = group_targets == 1 ? channel : channel / group_targets;
-    return weight.at<const T>(group * group_sources + member, channel - group * group_targets, z);
-  }
+  Walk<Index> depth, rows, columns;
+  Array<Index, 5> source, target;
+  Array<Index, 6> filters;
+  Array<Index, 1> bias;
+  Index channels, members;
+  cuda::Divisor<Index> group_targets;
+  // A thread's coordinates, the fastest first. Channels are split three ways, to suit the layout.
+  cuda::Divisor<Index> lanes, width, parts, starts, bands, slices, planes;
+  int64_t threads;
 };
 
-template <class T, int Rows>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
-    correlate(const __grid_constant__ Job job) {
-  using Acc = Accumulator<T>;
-  Acc* const patch = cuda::shared_memory<Acc>();
-  Acc* const kernel = patch + job.patch.elements();
-  const Seat seat = job.crew.seat(), patch_seat = job.patch.crew.seat(),
-             kernel_seat = job.kernel.crew.seat();
-  const int row_step = job.patch.rows.output_step() * job.patch.row_pitch;
-  const Acc* const window = patch + seat.lane * job.patch.lane_pitch + seat.row * Rows * row_step +
-                            seat.column * job.patch.columns.output_step() * job.patch.column_pitch;
+// Calls f(Int<count>{}), for a count of at most `Most`.
+template <int Most, class F>
+__device__ __forceinline__ void with_constant(int64_t count, F&& f) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, f);
+  }
+  f(Int<Most>{});
+}
 
-  for (int64_t tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
-    // Phases are innermost, so that the writes that share a sector meet in the L2 cache.
-    int64_t rest = tile;
-    const int64_t column_phase = cuda::peel(rest, job.column_phases);
-    const int64_t row_phase = cuda::peel(rest, job.row_phases);
-    const int64_t left = cuda::peel(rest, job.column_tiles) * job.crew.columns;
-    const int64_t top = cuda::peel(rest, job.row_tiles) * job.crew.rows * Rows;
-    const int64_t first_channel = cuda::peel(rest, job.lane_parts) * job.crew.lanes;
-    const int64_t z = cuda::peel(rest, job.depth.targets), n = rest;
-    const Taps deep = job.depth.taps_of(z % job.depth.period);
-    const Taps down = job.rows.taps_of(row_phase), across = job.columns.taps_of(column_phase);
-
-    const int64_t channel = first_channel + seat.lane;
-    const int64_t x = (left + seat.column) * job.columns.period + column_phase;
-    const bool active =
-        seat.row < job.crew.rows && channel < job.target.size[1] && x < job.columns.targets;
-
-    Sums<Acc, Rows> sums;
-    for (int u = 0; u < deep.count; ++u) {
-      const int64_t source_z = padded_source(
-          deep.origin + z / job.depth.period * job.depth.stride + int64_t{u} * job.depth.dilation,
-          job.depth.sources, job.depth.axis.mode);
-      if (source_z == kZeroPadding) continue;
-      for (int64_t member = 0; member < job.group_sources; ++member) {
-        for (int i = 0; i < down.count; i += job.kernel.rows.slots) {
-          for (int j = 0; j < across.count; j += job.kernel.columns.slots) {
-            const auto source_line = [&](const Walk& walk, const Taps& taps, int64_t step, int tap,
-                                         int64_t stride) {
-              return Line{taps.origin + step * walk.stride + int64_t{tap} * walk.dilation,
-                          walk.sources, stride, walk.axis.mode};
-            };
-            const T* taps = job.kernel_plane<T>(first_channel + kernel_seat.lane, member,
-                                                deep.first + u * job.depth.tap_step);
-            if (taps)
-              taps += down.first * job.weight.stride[3] + across.first * job.weight.stride[4];
-
-            __syncthreads();
-            job.patch.stage(
-                patch, patch_seat,
-                job.source_plane<T>(n, first_channel + patch_seat.lane, member, source_z),
-                source_line(job.rows, down, top, i, job.source.stride[3]),
-                source_line(job.columns, across, left, j, job.source.stride[4]));
-            job.kernel.stage(kernel, kernel_seat, taps,
-                             {i, down.count, job.rows.tap_step * job.weight.stride[3]},
-                             {j, across.count, job.columns.tap_step * job.weight.stride[4]});
-            __syncthreads();
-            if (!active) continue;
-
-            Acc part[Rows] = {};
-            const int height = lesser(job.kernel.rows.slots, down.count - i);
-            const int width = lesser(job.kernel.columns.slots, across.count - j);
-            for (int column = 0; column < width; ++column) {
-              correlate_column(
-                  part, window + column * job.patch.columns.tap_step() * job.patch.column_pitch,
-                  row_step, job.patch.rows.tap_step() * job.patch.row_pitch,
-                  kernel + seat.lane * job.kernel.lane_pitch + column * job.kernel.column_pitch,
-                  job.kernel.row_pitch, height);
-            }
+// Adds what `Taps` rows of the filters, from `filter` on, take from a group's planes.
+template <class T, int Taps, class Index>
+__device__ __forceinline__ void add_rows(Sums<Accumulator<T>, kRows>& sums, const Job<Index>& job,
+                                         Offset<Index> plane, Offset<Index> filter, Index top,
+                                         Index left, Index count) {
+  const auto& filters = job.filters;
+  Window<T, Index, Taps> window(job.source, job.rows, top);
+  if (window.is_all_zeros()) return;
+#pragma unroll 1
+  for (Index member = 0; member < job.members; ++member) {
+#pragma unroll 1
+    for (Index j = 0; j < count; ++j) {
+      const Index column = job.columns.source(left + j * job.columns.source_step);
+      if (!job.columns.is_inside(column)) continue;
+      window.move_to(plane + job.source.offset(0, member, 0, 0, column));
 #pragma unroll
-            for (int r = 0; r < Rows; ++r) sums.run[r] += part[r];
-            sums.next();
-          }
+      for (int i = 0; i < Taps; ++i) {
+        const auto weight = widen(filters.template at<T>(
+            filter + filters.offset(0, 0, member, 0, i * job.rows.signed_tap_step(),
+                                    j * job.columns.signed_tap_step())));
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) sums.run[r] += weight * window[r + i];
+      }
+      sums.next(Taps);
+    }
+  }
+}
+
+template <class T, class Index, int MostTaps>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, MostTaps>)
+    correlate(const __grid_constant__ Job<Index> job) {
+  using Acc = Accumulator<T>;
+  const Walk<Index>&depth = job.depth, &rows = job.rows;
+
+  cuda::grid_stride(job.threads, [&](Index rest) {
+    const Index lane = job.lanes.peel(rest), x = job.width.peel(rest), part = job.parts.peel(rest);
+    const Index start = job.starts.peel(rest), y = rows.top(start, job.bands.peel(rest));
+    const Index z = job.slices.peel(rest), plane = job.planes.peel(rest), n = rest;
+    const Index channel = plane + part * job.lanes.value() + lane;
+    if (channel >= job.channels || y >= rows.targets) return;
+    Index group = channel;
+    const Index place = job.group_targets.peel(group);
+    const auto deep = depth.taps_of(z), across = job.columns.taps_of(x);
+    const auto planes = job.source.offset(n, group * job.members);
+    const auto filter = job.filters.offset(group, place, 0, deep.first, 0, across.first);
+    const auto target = job.target.offset(n, channel, z, y, x);
+
+    Sums<Acc, kRows> sums;
+#pragma unroll 1
+    for (Index phase = 0; phase < rows.phases; ++phase) {
+      const auto down = rows.taps_of(y, phase);
+#pragma unroll 1
+      for (Index u = 0; u < deep.count; ++u) {
+        const Index slice = depth.source(deep.origin + u * depth.source_step);
+        if (!depth.is_inside(slice)) continue;
+#pragma unroll 1
+        for (Index i = 0; i < down.count; i += MostTaps) {
+          with_constant<MostTaps>(down.count - i, [&](auto taps) {
+            add_rows<T, taps.value>(
+                sums, job, planes + job.source.offset(0, 0, slice),
+                filter + job.filters.offset(0, 0, 0, u * depth.signed_tap_step(),
+                                            down.first + i * rows.signed_tap_step()),
+                down.origin + i * rows.source_step, across.origin, across.count);
+          });
         }
       }
     }
 
-    if (!active) continue;
-    const Acc bias = job.bias.data ? widen(*job.bias.at<const T>(channel)) : 0;
+    const Acc bias = job.bias.data ? widen(job.bias.template at<T>(job.bias.offset(channel))) : 0;
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      const int64_t y = (top + seat.row * Rows + r) * job.rows.period + row_phase;
-      if (y < job.rows.targets)
-        *job.target.at<T>(n, channel, z, y, x) = narrow<T>(sums.total(r) + bias);
+    for (int r = 0; r < kRows; ++r) {
+      const Index below = r * rows.target_step;
+      const auto offset = target + job.target.offset(0, 0, 0, below);
+      if (y + below < rows.targets)
+        job.target.template at<T>(offset) = narrow<T>(sums.total(r) + bias);
     }
-  }
-}
-
-// Fits the job's tile to shared memory, giving up lanes first, and then taps. Returns the bytes.
-int64_t choose_tile(Job& job, int column_height) {
-  const bool interleaved = is_channels_last(job.source);
-  const int64_t channels = job.target.size[1], bands = ceil_div(job.rows.steps(), column_height);
-  int tap_rows = even_part(job.rows.most_taps(), kMostTaps);
-  int tap_columns = even_part(job.columns.most_taps(), kMostTaps);
-
-  for (int most_lanes = kThreads;;) {
-    const int threads =
-        kThreads / (interleaved ? lesser(lesser(kSectorLanes, channels), most_lanes) : 1);
-    const int columns =
-        even_part(job.columns.steps(), lesser(threads, bands > 1 ? cuda::kWarpSize : kThreads));
-    const int rows = even_part(bands, threads / columns);
-    const int lanes = lesser(lesser(kThreads / (columns * rows), channels), most_lanes);
-    job.crew = {lanes, columns, rows, interleaved};
-    job.patch =
-        Patch::of(Footprint::of(rows * column_height, job.rows.stride, tap_rows, job.rows.dilation),
-                  Footprint::of(columns, job.columns.stride, tap_columns, job.columns.dilation),
-                  lanes, interleaved);
-    job.kernel =
-        Patch::of(Footprint::plain(tap_rows), Footprint::plain(tap_columns), lanes, interleaved);
-
-    const int64_t bytes =
-        (job.patch.elements() + job.kernel.elements()) * size_of(accumulator_of(job.source.dtype));
-    if (bytes <= cuda::kSharedBytes) return bytes;
-    if (lanes > 1) {
-      most_lanes = lanes / 2;
-    } else {
-      int& taps = tap_rows > tap_columns ? tap_rows : tap_columns;
-      taps = ceil_div(taps, 2);
-    }
-  }
-}
-
-void launch_features(const Convolution& p, bool transposed, Stream stream) {
-  Job job{};
-  job.depth = Walk::of(p.axis[0], transposed);
-  job.rows = Walk::of(p.axis[1], transposed);
-  job.columns = Walk::of(p.axis[2], transposed);
-  job.source = transposed ? p.output : p.input, job.target = transposed ? p.input : p.output;
-  job.weight = p.weight, job.bias = p.bias;
-  job.group_sources = job.source.size[1] / p.groups;
-  job.group_targets = job.target.size[1] / p.groups;
-
-  const int column_height = 2 * job.rows.steps() > kTallColumn ? kTallColumn : 1;
-  const int64_t bytes = choose_tile(job, column_height);
-  job.lane_parts = ceil_div(job.target.size[1], job.crew.lanes);
-  job.row_phases = job.rows.phases(), job.column_phases = job.columns.phases();
-  job.row_tiles = ceil_div(job.rows.steps(), job.crew.rows * column_height);
-  job.column_tiles = ceil_div(job.columns.steps(), job.crew.columns);
-  job.tiles = job.target.size[0] * job.depth.targets * job.lane_parts * job.row_tiles *
-              job.column_tiles * job.row_phases * job.column_phases;
-
-  dispatch(job.source.dtype, [&]<class T>(T) {
-    cuda::launch(column_height == 1 ? correlate<T, 1> : correlate<T, kTallColumn>,
-                 {job.tiles, kThreads, bytes, stream}, job);
   });
+}
+
+// `to` is dense, with its dimensions in the order 2, 3, 4, 5, 0, 1.
+template <class T>
+__global__ void interleave(const Filters from, T* to) {
+  cuda::grid_stride(from.numel(), [&](int64_t index) {
+    int64_t rest = index, offset = 0;
+#pragma unroll
+    for (int k = 0; k < 6; ++k) {
+      const int dim = (7 - k) % 6;
+      offset += cuda::peel(rest, from.size[dim]) * from.stride[dim];
+    }
+    to[index] = from.at<const T>()[offset];
+  });
+}
+
+// With the target channels innermost, so that a warp's weights lie side by side as its features do.
+Filters interleaved(const Filters& filters, const Workspace& workspace, Stream stream) {
+  Filters result = filters;
+  int64_t count = 1;
+  for (const int dim : {1, 0, 5, 4, 3, 2}) result.stride[dim] = count, count *= result.size[dim];
+  result.data = workspace(count * size_of(filters.dtype));
+  dispatch(filters.dtype, [&]<class T>(T) {
+    cuda::launch(interleave<T>, {ceil_div(count, kThreads), kThreads, 0, stream}, filters,
+                 result.at<T>());
+  });
+  return result;
+}
+
+Filters filters_of(const Convolution& p, bool transposed) {
+  const int64_t *size = p.weight.size, *stride = p.weight.stride, outputs = p.group_outputs();
+  Filters filters{p.weight.data,
+                  p.weight.dtype,
+                  {p.groups, outputs, size[1], size[2], size[3], size[4]},
+                  {outputs * stride[0], stride[0], stride[1], stride[2], stride[3], stride[4]}};
+  if (transposed) {
+    std::swap(filters.size[1], filters.size[2]);
+    std::swap(filters.stride[1], filters.stride[2]);
+  }
+  return filters;
+}
+
+template <class Index>
+void launch_features(const Convolution& p, bool transposed, const Workspace& workspace,
+                     Stream stream) {
+  const View<5>&source = transposed ? p.output : p.input, &target = transposed ? p.input : p.output;
+  const Walk<Index> depth(p.axis[0], transposed, false), rows(p.axis[1], transposed, true),
+      columns(p.axis[2], transposed, false);
+  Filters filters = filters_of(p, transposed);
+
+  const int64_t channels = target.size[1];
+  int64_t lanes = 1, parts = 1, planes = channels;
+  if (is_interleaved(source, target)) {
+    lanes = lesser(channels, cuda::kWarpSize), parts = ceil_div(channels, lanes), planes = 1;
+    filters = interleaved(filters, workspace, stream);
+  }
+  const int64_t threads = target.size[0] * planes * depth.targets * rows.bands() *
+                          rows.target_step * parts * columns.targets * lanes;
+  const Job<Index> job{depth,
+                       rows,
+                       columns,
+                       source,
+                       target,
+                       filters,
+                       p.bias,
+                       Index(channels),
+                       Index(filters.size[2]),
+                       filters.size[1],
+                       lanes,
+                       columns.targets,
+                       parts,
+                       rows.target_step,
+                       rows.bands(),
+                       depth.targets,
+                       planes,
+                       threads};
+
+  dispatch(source.dtype, [&]<class T>(T) {
+    auto* kernel = correlate<T, Index, 3>;  // It needs fewer registers.
+    if (rows.most_taps() > 3) kernel = correlate < T, Index, kIsLean<Index> ? 8 : 3 > ;
+    cuda::launch(kernel, {ceil_div(threads, kThreads), kThreads, 0, stream}, job);
+  });
+}
+
+void launch_features(const FeaturesParams& params, bool transposed, Stream stream) {
+  const Convolution p = with_rows(params.convolution);
+  const auto launch = suits_lean_kernels(p) ? launch_features<int> : launch_features<int64_t>;
+  launch(p, transposed, params.workspace, stream);
 }
 
 }  // namespace
 
-void output(const Convolution& p, Stream stream) { launch_features(p, false, stream); }
-void grad_input(const Convolution& p, Stream stream) { launch_features(p, true, stream); }
+void output(const FeaturesParams& p, Stream stream) { launch_features(p, false, stream); }
+void grad_input(const FeaturesParams& p, Stream stream) { launch_features(p, true, stream); }
 
 }  // namespace gradops::convgrad

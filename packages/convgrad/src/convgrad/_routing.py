@@ -12,7 +12,7 @@ from gradops_utils._torch_internals import onednn_takes_bfloat16
 from gradops_utils.conv.engines import check_engine, runs_by_winograd
 from gradops_utils.conv.geometry import Geometry, Shape
 
-from . import _aten, _gram, _native
+from . import _aten, _gram, _native, _patches
 
 Result = Literal["output", "grad_input", "grad_weight", "per_sample", "norm"]
 
@@ -102,7 +102,10 @@ def _has_small_grams(job: Job) -> bool:
 
 
 def _on_cuda(job: Job) -> ModuleType:
-    return _native if job.geometry.groups > 1 and job.inputs == 1 else _aten
+    is_depthwise = job.geometry.groups > 1 and job.inputs == 1
+    if job.result in ("per_sample", "norm") and not is_depthwise:
+        return _patches
+    return _native if is_depthwise else _aten
 
 
 _TABLES: dict[str, Callable[[Job], ModuleType]] = {"cpu": _on_cpu, "cuda": _on_cuda}

@@ -4,14 +4,18 @@ They take the same arguments, and `engine`. The ordinary ones also take `padding
 "zeros", "reflect", "replicate" or "circular", as in `torch.nn.Conv2d`.
 """
 
+from typing import Any
+
 from torch import Tensor
 
-from gradops_utils.arguments import KERNEL_DTYPES, alike, autocast, check_dense
+from gradops_utils.arguments import KERNEL_DTYPES, alike, autocast, check_dense, remembered
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conv.geometry import (
+    Geometry,
     Ints,
     Padding,
     PaddingMode,
+    Shape,
     make_geometry,
     output_shape,
     transposed_size,
@@ -142,8 +146,8 @@ def conv(
     engine: str,
 ) -> Tensor:
     batch, weight, bias = _operands(dims, input, weight, bias, engine)
-    geometry = make_geometry(weight.shape, stride, padding, dilation, groups, padding_mode)
-    check_bias(bias, output_shape(batch.shape, weight.shape, geometry)[1])
+    geometry = _geometry(batch.shape, weight.shape, stride, padding, dilation, groups, padding_mode)
+    check_bias(bias, weight.shape[0])
     if batch.dtype in KERNEL_DTYPES:
         layout = gives_channels_last(batch, weight)
         output = _ops.convolution(batch, weight, bias, *geometry, engine, layout)
@@ -179,6 +183,13 @@ def conv_transpose(
             batch, weight, bias, stride, padding, output_padding, groups, dilation
         )
     return output if input.dim() == batch.dim() else output.squeeze(0)
+
+
+@remembered
+def _geometry(input_size: Shape, weight_size: Shape, *options: Any) -> Geometry:
+    geometry = make_geometry(weight_size, *options)
+    output_shape(input_size, weight_size, geometry)
+    return geometry
 
 
 def _operands(

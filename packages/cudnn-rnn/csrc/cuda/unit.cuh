@@ -17,6 +17,12 @@ struct ScalarMath {
   static GRADOPS_INLINE double tanh(double x) { return ::tanh(x); }
 };
 
+__device__ __forceinline__ int64_t length_of(const Step& step, int64_t sequence) {
+  const int64_t length = step.lengths ? step.lengths[sequence] : step.steps;
+  assert(0 <= length && length <= step.steps && "lengths must be from 0 to T");
+  return length;
+}
+
 struct Unit {
   int64_t index, direction;
   int64_t state;  // Its row of a (D, B, ...) array,
@@ -31,8 +37,7 @@ struct Unit {
     // Indexing an argument would move it to local memory.
     const auto own = [&](const int64_t (&both)[2]) { return direction ? both[1] : both[0]; };
     const int64_t row = own(step.first_row) + sequence;
-    const int64_t length = step.lengths ? step.lengths[sequence] : step.steps;
-    assert(0 <= length && length <= step.steps && "lengths must be from 0 to T");
+    const int64_t length = length_of(step, sequence);
 
     state = direction * step.batch + sequence;
     kept = direction * step.rows + row;

@@ -18,17 +18,20 @@ _STEPS = "Tensor? lengths, Tensor? batch_sizes, Tensor? resets"
 _THREE = "(Tensor, Tensor, Tensor)"
 _forward = define_inner(
     "_cuda_forward(Tensor(a!) slots, Tensor(a!)? entering, Tensor(a!)? memory, Tensor h, "
-    f"Tensor? c, {_STEPS}, Tensor recurrent, Tensor? biases, Tensor? projection, str cell) "
-    f"-> {_THREE}"
+    f"Tensor? c, {_STEPS}, Tensor recurrent, Tensor? biases, Tensor? projection, str cell, "
+    f"bool resident) -> {_THREE}"
 )
 _backward = define_inner(
     "_cuda_backward(Tensor(a!) slots, Tensor entering, Tensor(a!)? memory, Tensor(a!)? projected, "
     f"Tensor grad_output, Tensor grad_h, Tensor? grad_c, {_STEPS}, Tensor recurrent, "
-    f"Tensor? projection, str cell) -> {_THREE}"
+    f"Tensor? projection, str cell, bool resident) -> {_THREE}"
 )
 
 # cuBLAS's fastest kernels need as much.
 _ALIGNMENT = 256
+
+# For all blocks in a step. Beyond this, launching each step is faster.
+_MOST_RESIDENT_BYTES = 2**27
 
 
 class _Reserve(NamedTuple):
@@ -55,6 +58,18 @@ def _parts(stack: Stack) -> list[tuple[tuple[int, ...], torch.dtype, int] | None
         part(stack.hidden, accumulator_dtype(stack.input)) if has_memory else None,
         part(stack.outputs) if stack.projects else None,
     ]
+
+
+def is_resident(stack: Stack) -> bool:
+    """Whether a block should take each sequence through its steps, as csrc/cuda/runs.h describes.
+
+    Each block reads all the recurrent weights at every step, and about 128 blocks run at once.
+    """
+    weight_bytes = GATES[stack.cell] * stack.hidden**2 * stack.input.dtype.itemsize
+    blocks = stack.batch * stack.directions
+    if stack.projects or stack.hidden > 512:
+        return False
+    return max(weight_bytes, 2**16) * max(blocks, 128) <= _MOST_RESIDENT_BYTES
 
 
 def reads_output(stack: Stack) -> bool:
@@ -95,7 +110,7 @@ def forward(stack: Stack, keeps: bool, trims: bool) -> tuple[Values, Tensor]:
     recurrent, projection = _stacked(stack)
     transposed = recurrent.mT, biases, None if projection is None else projection.mT
     output, h, memory = _forward(
-        *kept[:3], stack.h, stack.c, *_steps(stack), *transposed, stack.cell
+        *kept[:3], stack.h, stack.c, *_steps(stack), *transposed, stack.cell, is_resident(stack)
     )
     return Values(output, h, memory.to(input.dtype)), reserve
 
@@ -106,9 +121,10 @@ def backward_data(
     reserve, dtype = _carve(stack, kept.reserve), stack.input.dtype
     given = grads.sequences.contiguous(), grads.h, grads.c
     grad_h, returned, grad_memory = _backward(
-        *reserve, *given, *_steps(stack), *_stacked(stack), stack.cell
+        *reserve, *given, *_steps(stack), *_stacked(stack), stack.cell, is_resident(stack)
     )
-    grad_h += returned
+    if returned.numel():
+        grad_h += returned
     if stack.cell == "GRU":
         grad_h += grad_memory
 
@@ -158,9 +174,13 @@ def _backward_weight(
 
 def _stacked(stack: Stack) -> tuple[Tensor, Tensor | None]:
     """The recurrent weights and the projections of all directions."""
+
+    def joined(parts: list[Tensor]) -> Tensor:
+        return torch.stack(parts) if len(parts) > 1 else parts[0].unsqueeze(0)
+
     weights = stack.grouped()
-    projections = torch.stack([own.projection for own in weights]) if stack.projects else None
-    return torch.stack([own.recurrent for own in weights]), projections
+    projections = joined([own.projection for own in weights]) if stack.projects else None
+    return joined([own.recurrent for own in weights]), projections
 
 
 def _steps(stack: Stack) -> tuple[Any, ...]:

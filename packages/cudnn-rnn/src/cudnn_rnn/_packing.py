@@ -51,6 +51,6 @@ def to_device(indices: Tensor | None, like: Tensor) -> Any:
     """Without waiting for the copy, so from memory that its owner cannot change meanwhile."""
     if indices is None or indices.device == like.device:
         return indices
-    if indices.is_cpu and like.is_cuda:
+    if indices.is_cpu and like.device.type == "cuda":
         indices = indices.clone()
     return indices.to(like.device, non_blocking=indices.is_cpu)

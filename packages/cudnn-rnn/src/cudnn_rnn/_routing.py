@@ -25,7 +25,7 @@ def resolve(engine: str, stack: Stack) -> str:
     """Either "native" or "cudnn"."""
     check_engine(engine)
     is_wanted = extension.backend(stack.input.device) == "cuda" and torch.backends.cudnn.enabled
-    if engine == "native" or (engine == "auto" and not is_wanted):
+    if engine == "native" or (engine == "auto" and (not is_wanted or _cuda.is_resident(stack))):
         return "native"
     reason = why_not_cudnn(stack)
     if reason is not None and engine == "cudnn":

@@ -1,5 +1,6 @@
 // Gates and scales the output's gradient, pads it, and sums it for the bias.
 #include <gradops/core/relu.h>
+#include <gradops/core/sum.h>
 #include <gradops/cuda/shares.cuh>
 
 #include "sheet.cuh"
@@ -96,7 +97,7 @@ void gate(const GateParams& p, Stream stream) {
     const int64_t summed = p.grad_bias.data ? p.grad_bias.size[0] : 0;
     const auto shares =
         cuda::Shares::of(p.grad_bias.data, kDTypeOf<Acc>, summed, sheet.strips(),
-                         ceil_div(sheet.pixels, kBatch<Width> * sheet.rows), p.workspace);
+                         ceil_div(sheet.pixels, 2 * kBatch<Width> * sheet.rows), p.workspace);
     const Job job{p.channels,  p.grad_output,   p.y,
                   p.grad_sums, p.grad_residual, p.scale,
                   sheet,       shares,          sheet.strips() * shares.count};

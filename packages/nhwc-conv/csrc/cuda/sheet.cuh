@@ -4,6 +4,7 @@
 #pragma once
 
 #include <gradops/cuda/launch.cuh>
+#include <gradops/cuda/packed.cuh>
 
 #include "../params.h"
 
@@ -17,9 +18,7 @@ inline constexpr int kBatch = Width == 1 ? 4 : 2;
 
 // One access to memory. Its width is 1, or 16 bytes' worth.
 template <class T, int Width>
-struct alignas(Width * sizeof(T)) Pack {
-  T values[Width];
-};
+using Pack = cuda::Packed<T, Width>;
 
 struct Pixel {
   int64_t n, h, w;

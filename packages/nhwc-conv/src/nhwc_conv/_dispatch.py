@@ -93,10 +93,11 @@ def _plan(
 ) -> tuple[Any, Layer]:
     check_tensor(first, "the first tensor", ("N", "H", "W", "C"))
     geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups, "zeros")
-    backend = _native.extension.backend(first.device)
-    chosen, layer = _route(x, weight, geometry, engine, first.dtype, first.device, backend)
+    dtype, device = first.dtype, first.device
+    backend = _native.extension.backend(device)
+    chosen, layer = _route(x, weight, geometry, engine, dtype, device, backend)
     if pad_channels and backend == "cuda" and chosen is _native.STAGED:
-        layer = layer._replace(multiple=tensor_core_multiple(layer, first.dtype))
+        return chosen, Layer(*layer[:4], tensor_core_multiple(layer, dtype))
     return chosen, layer
 
 
@@ -113,11 +114,12 @@ def _route(
 
 def _check(first: Tensor, /, **tensors: tuple[Tensor | None, Shape]) -> None:
     """Those of one dimension are in the accumulator's dtype."""
+    device = first.device
     for name, (tensor, shape) in tensors.items():
         if tensor is None:
             continue
-        check_same_device(tensor, name, first, "the first tensor")
-        check_shape(tensor, name, shape)
         dtype = accumulator_dtype(first) if len(shape) == 1 else first.dtype
-        if tensor.dtype != dtype:
+        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+            check_same_device(tensor, name, first, "the first tensor")
+            check_shape(tensor, name, shape)
             raise TypeError(f"{name} must be {dtype}, but is {tensor.dtype}")

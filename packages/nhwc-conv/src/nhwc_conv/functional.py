@@ -10,9 +10,17 @@ from gradops_utils.arguments import (
     autocast,
     check_same_device,
     check_tensor,
+    remembered,
 )
 from gradops_utils.conv.engines import Engine, check_engine
-from gradops_utils.conv.geometry import Ints, Padding, make_geometry, transposed_size
+from gradops_utils.conv.geometry import (
+    Geometry,
+    Ints,
+    Padding,
+    Shape,
+    make_geometry,
+    transposed_size,
+)
 from gradops_utils.conv.padding import pad
 
 from . import _ops
@@ -59,8 +67,7 @@ def conv2d(
     """
     check_activation(activation)
     x, weight = _operands(x, weight, ("K", "R", "S", "C / groups"), engine)
-    geometry = make_geometry(channels_second(weight.shape), stride, padding, dilation, groups)
-    shape = y_shape(x.shape, weight.shape, geometry)
+    geometry, shape = _geometry(x.shape, weight.shape, stride, padding, dilation, groups)
     bias, scale = _per_channel(bias, "bias", shape, x), _per_channel(scale, "scale", shape, x)
     if residual is not None:
         check_tensor(residual, "residual", ("N", "Ho", "Wo", "K"))
@@ -102,8 +109,7 @@ def layer_conv2d(
     steps = layer.stride, padding, layer.dilation, layer.groups
     if layer.padding_mode != "zeros":
         check_tensor(x, "x", ("N", "H", "W", "C"))
-        geometry = make_geometry(channels_second(weight.shape), *steps, layer.padding_mode)
-        y_shape(x.shape, weight.shape, geometry)
+        geometry, _ = _geometry(x.shape, weight.shape, *steps, layer.padding_mode)
         x, steps = as_nhwc(pad(as_nchw(x), geometry)), (layer.stride, 0, *steps[2:])
     return conv2d(x, weight, bias, *steps, **options)
 
@@ -111,6 +117,13 @@ def layer_conv2d(
 def check_activation(activation: Any) -> None:
     if activation is not None and activation != "relu":
         raise ValueError(f"activation must be None or 'relu', but is {activation!r}")
+
+
+@remembered
+def _geometry(x: Shape, weight: Shape, *options: Any) -> tuple[Geometry, tuple[int, ...]]:
+    """With the output's shape."""
+    geometry = make_geometry(channels_second(weight), *options)
+    return geometry, y_shape(x, weight, geometry)
 
 
 def _operands(

@@ -4,6 +4,8 @@
 
 #include <cuda_runtime.h>
 
+#include <gradops/cuda/packed.cuh>
+
 #include "../params.h"
 
 namespace gradops::prodgrad {
@@ -21,54 +23,61 @@ __device__ __forceinline__ void at_element(const Params& p, Operand operand, int
   f(static_cast<Float*>(p.data[operand]) + offset);
 }
 
-// N neighbouring elements, moved in the widest words there are.
-template <class T, int N>
-struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packed {
-  T element[N];
+using cuda::Quad;
 
-  // Null unless `count` elements, `stride` apart from `first` on, are exactly a Packed.
-  static __device__ __forceinline__ Packed* at(T* first, int64_t stride, int count) {
-    if (count < N || (stride != 1 && stride != -1)) return nullptr;
-    T* const lowest = stride < 0 ? first - (N - 1) : first;
-    return reinterpret_cast<uintptr_t>(lowest) % alignof(Packed)
-               ? nullptr
-               : reinterpret_cast<Packed*>(lowest);
-  }
-};
+// Whether `count` elements, `stride` apart from `first` on, fall into quads.
+template <class T>
+__device__ __forceinline__ bool are_quads(const T* first, int64_t stride, int count) {
+  return count % 4 == 0 && (stride == 1 || stride == -1) &&
+         reinterpret_cast<uintptr_t>(first + (stride < 0)) % alignof(Quad<T>) == 0;
+}
+
+// The one that begins with the k-th of them.
+template <class T>
+__device__ __forceinline__ Quad<T>& quad_at(T* first, int64_t stride, int k) {
+  return *reinterpret_cast<Quad<T>*>(stride < 0 ? first - k - 3 : first + k);
+}
 
 template <class T, class Float, int N>
 __device__ __forceinline__ void load(T* first, int64_t stride, int count, Float (&values)[N]) {
-  if (const auto* memory = Packed<T, N>::at(first, stride, count)) {
-    const Packed<T, N> packed = *memory;
-#pragma unroll
-    for (int k = 0; k < N; ++k) {
-      const T up = packed.element[k], down = packed.element[N - 1 - k];
-      values[k] = widen(stride < 0 ? down : up);
-    }
-  } else {
+  if (!are_quads(first, stride, count)) {
 #pragma unroll
     for (int k = 0; k < N; ++k) {
       if (k < count) values[k] = widen(first[k * stride]);
     }
+    return;
+  }
+  Quad<T> quads[N / 4] = {};
+#pragma unroll
+  for (int k = 0; k < N; k += 4) {
+    if (k < count) quads[k / 4] = quad_at(first, stride, k);
+  }
+#pragma unroll
+  for (int k = 0; k < N; ++k) {
+    const T up = quads[k / 4].values[k % 4], down = quads[k / 4].values[3 - k % 4];
+    if (k / 4 * 4 < count) values[k] = widen(stride < 0 ? down : up);
   }
 }
 
 template <class T, class Float, int N>
 __device__ __forceinline__ void store(T* first, int64_t stride, int count,
                                       const Float (&values)[N]) {
-  if (auto* memory = Packed<T, N>::at(first, stride, count)) {
-    Packed<T, N> packed;
-#pragma unroll
-    for (int k = 0; k < N; ++k) {
-      const Float up = values[k], down = values[N - 1 - k];
-      packed.element[k] = narrow<T>(stride < 0 ? down : up);
-    }
-    *memory = packed;
-  } else {
+  if (!are_quads(first, stride, count)) {
 #pragma unroll
     for (int k = 0; k < N; ++k) {
       if (k < count) first[k * stride] = narrow<T>(values[k]);
     }
+    return;
+  }
+#pragma unroll
+  for (int k = 0; k < N; k += 4) {
+    Quad<T> quad;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const Float up = values[k + j], down = values[k + 3 - j];
+      quad.values[j] = narrow<T>(stride < 0 ? down : up);
+    }
+    if (k < count) quad_at(first, stride, k) = quad;
   }
 }
 

@@ -3,9 +3,10 @@
 // up each span, `link` scans those sums, and `finish` does each span, knowing what enters it. No
 // block waits for another.
 //
-// The numbers are always careful: a GPU has no range flags, and has arithmetic to spare.
+// What passes between threads is always in careful numbers, since a GPU has no range flags.
 #include "offsets.cuh"
 #include "pack.cuh"
+#include "plain_pack.cuh"
 
 namespace gradops::prodgrad {
 namespace {
@@ -41,7 +42,7 @@ struct Task {
 };
 
 template <class P>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, P::kResidentBlocks)
     survey(const __grid_constant__ Params p, const Teams teams, const Spans<P> spans) {
   for (int64_t index = blockIdx.x; index < spans.count * teams.groups; index += gridDim.x) {
     const Task<P> task(p, teams, spans, index);
@@ -68,15 +69,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     link(const Teams teams, Stretch<T>* stretches, int64_t count, bool from_last, Stretch<T> none) {
   for (int64_t group = blockIdx.x; group < teams.groups; group += gridDim.x) {
     const int64_t line = teams.line(group);
-    Stretch<T> carry = none;
-    for (int64_t tile = 0; tile < teams.tiles; ++tile) {
-      const int64_t k = tile * teams.members + teams.member();
-      const int64_t at = (from_last ? count - 1 - k : k) * teams.lines + line;
-      const bool exists = k < count && line < teams.lines;
-      Stretch<T> own = none;
-      if (exists) own = stretches[at];
-      const Stretch<T> entering = scan<false>(teams, own, carry);
-      if (exists) stretches[at] = entering;
+    // Each member has a run of them, so there is one scan however many they are.
+    const int64_t first = teams.member() * teams.tiles;
+    const int64_t end = line < teams.lines ? lesser(first + teams.tiles, count) : 0;
+    const auto at = [&](int64_t k) -> auto& {
+      return stretches[(from_last ? count - 1 - k : k) * teams.lines + line];
+    };
+    Stretch<T> own = none, carry = none;
+#pragma unroll 4
+    for (int64_t k = first; k < end; ++k) own = Stretch<T>(at(k)).after(own);
+    Stretch<T> entering = scan<false>(teams, own, carry);
+    for (int64_t k = first; k < end; ++k) {
+      const Stretch<T> next = Stretch<T>(at(k)).after(entering);
+      at(k) = entering, entering = next;
     }
   }
 }
@@ -116,7 +121,7 @@ __device__ __forceinline__ void finish_backward(const Task<P>& task,
 }
 
 template <class P>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, P::kResidentBlocks)
     finish(const __grid_constant__ Params p, const Teams teams, const Spans<P> spans,
            int64_t first) {
   for (int64_t index = first + blockIdx.x; index < spans.count * teams.groups; index += gridDim.x) {
@@ -202,6 +207,11 @@ void with_plan(const Params& p, F&& f) {
     if (p.readout == Readout::kTotal) return f(Plan<Pack<A, Pass::kTotalBackward>>(p));
     f(Plan<Pack<A, Pass::kScanBackward>>(p));
   };
+  if (p.dtype[kInput] != DType::kFloat64 && !p.directed && !p.is_segmented()) {
+    if (!p.backward) return f(Plan<PlainPack<Pass::kForward>>(p));
+    if (p.readout == Readout::kTotal) return f(Plan<PlainPack<Pass::kTotalBackward>>(p));
+    return f(Plan<PlainPack<Pass::kScanBackward>>(p));
+  }
   const auto with_numbers = [&]<class Numbers>(Numbers) {
     p.directed ? with_algebra(Algebra<Numbers, true>{}) : with_algebra(Algebra<Numbers, false>{});
   };

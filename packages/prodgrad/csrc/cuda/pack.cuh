@@ -1,52 +1,28 @@
-// A thread's item: a few consecutive steps of a line, in registers.
+// The item that can do it all: segments, directions and float64, in careful numbers throughout.
 //
 // Packs are cut from the steps without regard to segments, so the work is even however long those
 // are. The offsets only ever choose among valid indices, and bad ones cannot lead out of bounds.
 #pragma once
 
-#include "elements.cuh"
-#include "teams.cuh"
+#include "item.cuh"
 
 namespace gradops::prodgrad {
 
-enum class Pass { kForward, kTotalBackward, kScanBackward };
-
 template <class A, Pass Kind>
-class Pack {
+class Pack : public Item<A, Kind, sizeof(typename A::Float) == 4 && !A::kDirected ? 8 : 4> {
+  using Base = typename Pack::Item;
+  using Base::count_, Base::line_, Base::p_, Base::step_;
+  using Base::for_each_step, Base::read, Base::step_back, Base::write;
+
  public:
-  using Float = typename A::Float;
-  using Factor = typename A::Factor;
-  // The product of the later factors, or what the later steps do to the adjoint.
-  using Suffix = std::conditional_t<Kind == Pass::kScanBackward, Affine<A>, Factor>;
+  using Base::kSteps, Base::no_suffix;
+  using typename Base::Factor, typename Base::Float, typename Base::Suffix;
 
-  static constexpr bool kBackward = Kind != Pass::kForward;
-  static constexpr int kSteps = sizeof(Float) == 4 && !A::kDirected ? 8 : 4;
-
-  // A pack stays within one run of the fastest dimension.
-  static GRADOPS_INLINE int64_t per_run(const Params& p) {
-    return ceil_div(p.steps.dim[0].size, kSteps);
-  }
-  static int64_t per_line(const Params& p) {
-    return p.steps.size / p.steps.dim[0].size * per_run(p);
-  }
-
-  static GRADOPS_INLINE Stretch<Factor> no_prefix() { return {A::one(), false}; }
-  static GRADOPS_INLINE Stretch<Suffix> no_suffix() {
-    if constexpr (Kind == Pass::kScanBackward) {
-      return {Suffix::identity(), false};
-    } else {
-      return no_prefix();
-    }
-  }
+  static constexpr int kResidentBlocks = 1;
 
   // Steps that do not exist, or are in no segment, act as factors of one with no gradient.
   __device__ __forceinline__ Pack(const Params& p, int64_t line, int64_t index)
-      : p_(p), line_(line) {
-    const int64_t run = p.steps.dim[0].size;
-    const int64_t within = (p.steps.rank > 1 ? cuda::peel(index, per_run(p)) : index) * kSteps;
-    step_ = (p.steps.rank > 1 ? index * run : 0) + within;
-    count_ = line < p.lines.size && step_ < p.steps.size ? lesser(run - within, kSteps) : 0;
-
+      : Base(p, line, index) {
     for_each_step(
         [&](int k) { x_[k] = 1, v_[k] = 0, g_[k] = 0, g_slope_[k] = 0, segment_[k] = -1; });
     if (count_ == 0) return;
@@ -93,12 +69,6 @@ class Pack {
   }
 
  private:
-  template <class F>
-  static __device__ __forceinline__ void for_each_step(F&& f) {
-#pragma unroll
-    for (int k = 0; k < kSteps; ++k) f(k);
-  }
-
   __device__ __forceinline__ bool is_end(int k) const { return ends_ >> k & 1; }
 
   __device__ __forceinline__ auto weight(int k) const { return A::weight(g_[k], g_slope_[k]); }
@@ -122,18 +92,8 @@ class Pack {
   __device__ __forceinline__ Suffix retreat(Suffix suffix, F&& visit) const {
     for_each_step([&](int back) {
       const int k = kSteps - 1 - back;
-      const Factor factor = A::factor(x_[k], v_[k]);
       if (is_end(k)) suffix = no_suffix().value;
-      if constexpr (Kind == Pass::kScanBackward) {
-        const bool is_inclusive = p_.readout == Readout::kInclusive;
-        if (is_inclusive) suffix.shift = suffix.shift + weight(k);
-        visit(k, suffix.shift);
-        suffix = {factor * suffix.scale, factor * suffix.shift};
-        if (!is_inclusive) suffix.shift = suffix.shift + weight(k);
-      } else {
-        visit(k, suffix);
-        suffix = factor * suffix;
-      }
+      visit(k, step_back(suffix, A::factor(x_[k], v_[k]), weight(k)));
     });
     return suffix;
   }
@@ -170,25 +130,6 @@ class Pack {
     for_each_total(operand, [&](int k, auto* total) { values[k] = widen(*total); });
   }
 
-  template <class F>
-  __device__ __forceinline__ void at_first(Operand operand, F&& f) const {
-    const int64_t offset = p_.lines.offset(line_, operand) + p_.steps.offset(step_, operand);
-    at_element<Float>(p_, operand, offset,
-                      [&](auto* first) { f(first, p_.steps.dim[0].stride[operand]); });
-  }
-
-  __device__ __forceinline__ void read(Operand operand, Float (&values)[kSteps]) const {
-    at_first(operand, [&](auto* first, int64_t stride) { load(first, stride, count_, values); });
-  }
-
-  __device__ __forceinline__ void write(Operand operand, const Float (&values)[kSteps]) const {
-    if (count_ == 0) return;
-    at_first(operand, [&](auto* first, int64_t stride) { store(first, stride, count_, values); });
-  }
-
-  const Params& p_;
-  int64_t line_, step_;
-  int count_;
   unsigned ends_ = 0;  // Bit k says that step k is the last of its segment or line.
   Float x_[kSteps], v_[kSteps], g_[kSteps], g_slope_[kSteps];
   int64_t segment_[kSteps];  // Or -1.

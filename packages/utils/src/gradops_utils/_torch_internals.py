@@ -1,7 +1,9 @@
 """Every private torch API that gradops uses. tests/ holds each of them to its purpose."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,9 +16,22 @@ OpOverload = torch._ops.OpOverload
 KeySet = torch._C.DispatchKeySet
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
+_Key: Any = torch._C.DispatchKey
+
+
+def _keys(*names: str) -> Any:
+    return reduce(operator.or_, (KeySet(getattr(_Key, name)) for name in names))
+
+
+_USUAL_KEYS = _keys("BackendSelect", "ADInplaceOrView")
+_UNUSUAL_BITS = ~_keys(
+    "ADInplaceOrView",
+    *(f"{kind}{on}" for kind in ("", "Autograd", "Autocast") for on in ("CPU", "CUDA")),
+).raw_repr()
+
 
 def single_level_function(name: str, *methods: Callable[..., Any]) -> Any:
-    """A Function for an Autograd kernel, which torch.func enters once for each transform."""
+    """A Function that torch.func leaves alone: it enters an Autograd kernel for each level."""
     members = {method.__name__: staticmethod(method) for method in methods}
     members["_compiled_autograd_key"] = staticmethod(torch.autograd.Function._compiled_autograd_key)
     return type(name, (torch.autograd.function._SingleLevelFunction,), members)
@@ -71,6 +86,24 @@ def may_be_differentiated(grads: Sequence[torch.Tensor | None]) -> bool:
             if grad is not None
         )
     )
+
+
+def is_plain_eager(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether an op on them would meet nothing but reverse mode on its way to a real kernel."""
+    if (
+        torch._C._dispatch_tls_local_include_set() != _USUAL_KEYS  # Modes, transforms and tracers.
+        or torch._C._has_torch_function(tensors)
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_BITS:
+            return False
+    return True
+
+
+def is_below_autograd() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
 
 
 def is_legacy_batched(tensor: torch.Tensor) -> bool:

@@ -1,9 +1,10 @@
 """Normalises and checks the arguments of public functions. Dynamo can trace all of it."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -24,9 +25,11 @@ __all__ = [
     "is_channels_last",
     "memory_format",
     "pair",
+    "remembered",
     "without_autocast",
 ]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Pair = tuple[int, int]
 IntOrPair = int | Sequence[int]
 
@@ -55,6 +58,34 @@ def ints(
             limits = f"at least {least}" if most is None else f"from {least} to {most}"
             raise ValueError(f"{name} must be {limits}, but is {value!r}")
     return numbers
+
+
+def remembered(function: Function) -> Function:
+    """For a pure function of shapes and options, whose checks would cost a small layer dear.
+
+    Only plain ints, strings and tuples of them are looked up: 2.0 equals 2, but is an error.
+    """
+    cached = lru_cache(maxsize=4096)(function)
+
+    @wraps(function)
+    def wrapper(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or not _is_plain(args):
+            return function(*args)
+        return cached(*args)
+
+    return cast(Function, wrapper)
+
+
+def _is_plain(items: tuple[Any, ...]) -> bool:
+    for item in items:
+        kind = type(item)
+        if (
+            kind is not int
+            and kind is not str
+            and not (isinstance(item, tuple) and _is_plain(item))
+        ):
+            return False
+    return True
 
 
 def pair(value: Any, name: str, least: int, most: int) -> Pair:
@@ -98,7 +129,7 @@ def accumulator_dtype(tensor: Tensor) -> torch.dtype:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which autocast would convolve `tensor`: its own, when it is off."""
-    device = tensor.device.type
+    device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
         return tensor.dtype
     return torch.get_autocast_dtype(device)
@@ -120,8 +151,9 @@ def alike(tensor: Any, name: str, first: Tensor, first_name: str) -> Tensor:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """For work whose dtypes are settled. A float32 tensor may have been widened on purpose."""
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+    kind = device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
 def cudnn_allows_tf32(kind: str) -> bool:

@@ -10,7 +10,15 @@ import torch
 
 from . import loader
 from ._cuda_support import how_to_get_cuda
-from .operators import Operator, autograd_kernel, fake_kernel, reference_kernel, vmap_rule
+from ._eager import caller
+from .operators import (
+    InnerOperator,
+    Operator,
+    autograd_kernel,
+    fake_kernel,
+    reference_kernel,
+    vmap_rule,
+)
 
 __all__ = ["BuildInfo", "Extension", "MissingKernelsWarning"]
 
@@ -66,17 +74,18 @@ class Extension:
         return self._backends.get(device.type)
 
     def define(self, rules: type[Operator]) -> Callable[..., Any]:
-        """Registers the operator, and returns it as found in `torch.ops`."""
+        """Registers the operator, and returns a function that calls it."""
         library = self._library
         name = library.define(rules.schema, tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(getattr(torch.ops, self._package), name).default
-        library.impl(name, reference_kernel(rules), "CompositeExplicitAutograd")
+        reference = reference_kernel(rules)
+        library.impl(name, reference, "CompositeExplicitAutograd")
         library.impl(name, autograd_kernel(op, rules), "Autograd", with_keyset=True)
         if rules.has_kernels and self._cuda_problem is not None:
-            library.impl(name, partial(self._without_cuda_kernels, rules.reference), "CUDA")
+            library.impl(name, partial(self._without_cuda_kernels, reference), "CUDA")
         torch.library.register_fake(op, fake_kernel(rules), lib=library)
         torch.library.register_vmap(op, vmap_rule(op, rules), lib=library)
-        return op
+        return op if issubclass(rules, InnerOperator) else caller(op, rules)
 
     def alias(self, schema: str, function: Callable[..., Any]) -> None:
         """Keeps an op that exported programs may name, as a `function` of the present ones."""

@@ -7,7 +7,6 @@ exported programs and direct `torch.ops` calls, and Dynamo sees nothing but the 
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import reduce
 from typing import Any, ClassVar, NoReturn
 
@@ -107,12 +106,12 @@ class InnerOperator(Operator):
         pass
 
 
-class _Signature:
+class Signature:
     """Between an op's arguments and the flat ones of its rules."""
 
     def __init__(self, rules: type[Operator]) -> None:
         arguments, results = rules.schema.split("->")
-        self.count = arguments.count("Tensor")
+        self._rules, self.count = rules, arguments.count("Tensor")
         self.has_list, self.returns_list = "Tensor[]" in arguments, "Tensor[]" in results
 
     def split(self, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -124,43 +123,62 @@ class _Signature:
         last = self.count - 1
         return (*tensors[:last], list(tensors[last:])) if self.has_list else tensors
 
+    def outputs(self, result: Any) -> Sequence[Tensor]:
+        """Those that the rules read."""
+        return (
+            () if not self._rules.reads_output else result if type(result) is tuple else (result,)
+        )
+
+    def save(self, ctx: Context, tensors: Sequence[Any], result: Any) -> None:
+        """All that the backward pass needs."""
+        ctx.had_tangents, ctx.is_given = False, [tensor is not None for tensor in tensors]
+        ctx.set_materialize_grads(False)
+        self._rules.save(ctx, ctx.needs_input_grad[:-1], *tensors, *self.outputs(result))
+
+
+def backward_rule(rules: type[Operator]) -> Callable[..., Any]:
+    """For a Function of the op's tensors and one more argument."""
+
+    def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grads[0] is None and all(grad is None for grad in grads):
+            return (None,) * (len(ctx.is_given) + 1)
+        # Unpacking can rerun a checkpointed forward pass, so it must happen with autograd on.
+        needs, saved = _wanted_gradients(ctx), ctx.saved_tensors
+        ctx.is_ordinary = not (ctx.had_tangents or internals.may_be_differentiated(grads))
+        if not ctx.is_ordinary:
+            return *rules.backward(ctx, needs, saved, *grads), None
+        # It spares its ops their own trips through a Function.
+        with internals.below_autograd():
+            return *rules.backward(ctx, needs, saved, *grads), None
+
+    return backward
+
 
 def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any]:
-    signature = _Signature(rules)
+    signature = Signature(rules)
 
     def forward(ctx: Context, *args: Any) -> Any:
         tensors, (keys, modes, originals, ctx.options) = args[:-1], args[-1]
         result = internals.redispatch(op, keys, modes, *signature.nest(tensors), *ctx.options)
         result = tuple(result) if signature.returns_list else result
-        ctx.had_tangents = False
-        ctx.is_given = [tensor is not None for tensor in tensors]
+        ctx.save_for_forward(*tensors, *signature.outputs(result))
         ctx.set_materialize_grads(False)
-        outputs = () if not rules.reads_output else result if type(result) is tuple else (result,)
-        ctx.save_for_forward(*tensors, *outputs)
         if modes[0]:
-            rules.save(ctx, ctx.needs_input_grad[:-1], *originals, *outputs)
+            signature.save(ctx, originals, result)
         return result
-
-    def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if all(grad is None for grad in grads):
-            return (None,) * (len(ctx.is_given) + 1)
-        # Unpacking can rerun a checkpointed forward pass, so it must happen with autograd on.
-        needs, saved = _wanted_gradients(ctx), ctx.saved_tensors
-        # An ordinary backward pass spares its ops their own trips through a Function.
-        ctx.is_ordinary = not (ctx.had_tangents or internals.may_be_differentiated(grads))
-        with internals.below_autograd() if ctx.is_ordinary else nullcontext():
-            return *rules.backward(ctx, needs, saved, *grads), None
 
     def jvp(ctx: Context, *tangents: Tensor | None) -> Any:
         ctx.had_tangents = True
         with internals.nested_forward_mode(ctx.saved_tensors) as primals:
             return rules.jvp(op, primals, tangents[:-1], ctx.options)
 
-    function = internals.single_level_function(rules.__name__, forward, backward, jvp)
+    function = internals.single_level_function(rules.__name__, forward, backward_rule(rules), jvp)
 
     def kernel(keys: internals.KeySet, *args: Any) -> Any:
         modes, (originals, options) = internals.autograd_modes(), signature.split(args)
-        tensors = _without_leaves(originals) if len(originals) > 1 and modes[0] else originals
+        tensors = (
+            without_leaves(originals) if modes[0] and not internals.is_transformed() else originals
+        )
         result = internals.apply_at_this_level(
             function, *tensors, (keys, modes, originals, options)
         )
@@ -170,7 +188,7 @@ def autograd_kernel(op: internals.OpOverload, rules: type[Operator]) -> Callable
 
 
 def vmap_rule(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any]:
-    signature = _Signature(rules)
+    signature = Signature(rules)
 
     def rule(info: Any, nested_dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
         (tensors, options), (dims, _) = signature.split(args), signature.split(nested_dims)
@@ -194,7 +212,7 @@ def reference_kernel(rules: type[Operator]) -> Callable[..., Any]:
     declared = [each.split() for each in rules.schema.partition("(")[2].split(",")]
     required = [
         (index, name.rstrip(")"), kind == "Tensor[]")
-        for index, (kind, name, *_) in enumerate(declared[: _Signature(rules).count])
+        for index, (kind, name, *_) in enumerate(declared[: Signature(rules).count])
         if "?" not in kind
     ]
 
@@ -208,7 +226,7 @@ def reference_kernel(rules: type[Operator]) -> Callable[..., Any]:
 
 
 def fake_kernel(rules: type[Operator]) -> Callable[..., Any]:
-    signature = _Signature(rules)
+    signature = Signature(rules)
 
     def kernel(*args: Any) -> Any:
         # One meta tensor is enough to dispatch here, and real ones would get an unwritten result.
@@ -224,14 +242,14 @@ def fake_kernel(rules: type[Operator]) -> Callable[..., Any]:
     return kernel
 
 
-def _without_leaves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def without_leaves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Views in place of the leaves that `_wanted_gradients` will ask about.
 
     Asked about a leaf under `autograd.grad`, the engine answers by raising, which costs more than a
     small kernel. The originals are still what is saved, for hooks and offloaders to recognise.
     """
     trainable = [tensor is not None and tensor.requires_grad for tensor in tensors]
-    if sum(trainable) < 2 or internals.is_transformed():
+    if sum(trainable) < 2:
         return tensors
     return [
         t[...] if asked and t.is_leaf else t for t, asked in zip(tensors, trainable, strict=True)

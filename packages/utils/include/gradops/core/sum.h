@@ -15,8 +15,8 @@ struct Sums {
   T run[N] = {}, done[N] = {};
   int terms = 0;
 
-  GRADOPS_INLINE void next() {
-    if (++terms < kTermsPerRun) return;
+  GRADOPS_INLINE void next(int count = 1) {
+    if ((terms += count) < kTermsPerRun) return;
     terms = 0;
     for (int k = 0; k < N; ++k) done[k] += run[k], run[k] = T{};
   }

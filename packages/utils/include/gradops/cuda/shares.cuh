@@ -3,15 +3,14 @@
 #pragma once
 
 #include <gradops/core/dtype.h>
-#include <gradops/core/sum.h>
 #include <gradops/core/workspace.h>
 #include <gradops/cuda/launch.cuh>
 
 namespace gradops::cuda {
 
-// About four for each multiprocessor of a large GPU. It is a constant so that the order of a sum,
-// and so its bits, do not depend on the card.
-inline constexpr int64_t kEnoughBlocks = 512;
+// About sixteen for each multiprocessor of a large GPU, so that the last to finish are not long
+// alone. It is a constant so that the order of a sum, and so its bits, do not depend on the card.
+inline constexpr int64_t kEnoughBlocks = 2048;
 
 // Where a kernel puts its share of each element of a dense result.
 struct Shares {
@@ -44,24 +43,30 @@ struct Shares {
   void finish(DType dtype, Stream stream) const;
 };
 
+// `ways` adjacent threads, a power of two up to a warp, take turns at an element's shares. So none
+// has more than 64, which is short enough for one run.
 template <class T>
-__global__ void add_shares(const Shares shares) {
+__global__ void add_shares(const Shares shares, int ways) {
   const auto* const partial = static_cast<const Accumulator<T>*>(shares.partial);
-  grid_stride(shares.elements, [&](int64_t offset) {
-    Sums<Accumulator<T>> sum;
+  grid_stride(round_up(shares.elements * ways, kWarpSize), [&](int64_t offset) {
+    const int way = peel(offset, ways), count = offset < shares.elements ? shares.count : 0;
+    Accumulator<T> sum = 0;
 #pragma unroll 8
-    for (int64_t share = 0; share < shares.count; ++share) {
-      sum.add(partial[share * shares.elements + offset]);
+    for (int share = way; share < count; share += ways) {
+      sum += partial[share * shares.elements + offset];
     }
-    static_cast<T*>(shares.result)[offset] = narrow<T>(sum.total());
+    for (int apart = 1; apart < ways; apart *= 2) sum += __shfl_xor_sync(~0u, sum, apart);
+    if (way == 0 && count) static_cast<T*>(shares.result)[offset] = narrow<T>(sum);
   });
 }
 
 inline void Shares::finish(DType dtype, Stream stream) const {
   constexpr int kThreads = 256;
   if (count == 1) return;
+  int ways = 1;
+  while (ways < kWarpSize && 8 * ways < count) ways *= 2;
   dispatch(dtype, [&]<class T>(T) {
-    launch(add_shares<T>, {ceil_div(elements, kThreads), kThreads, 0, stream}, *this);
+    launch(add_shares<T>, {ceil_div(elements * ways, kThreads), kThreads, 0, stream}, *this, ways);
   });
 }
 

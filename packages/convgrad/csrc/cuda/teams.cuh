@@ -1,0 +1,54 @@
+// A block's threads, as a team for each of a few long sums.
+#pragma once
+
+#include <gradops/cuda/launch.cuh>
+
+namespace gradops::convgrad {
+
+inline constexpr int kThreads = 256;
+
+// Adjacent threads follow the tensor's memory: if it is `interleaved`, they are in adjacent teams.
+struct Teams {
+  int count, size;  // Powers of two, whose product is kThreads.
+  bool interleaved;
+
+  // For that many sums, each of which could occupy that many threads.
+  static Teams of(int64_t sums, int64_t threads, bool interleaved) {
+    constexpr int kMost = 64;
+    int count = 1;
+    while (count < lesser(sums, kMost) &&
+           ((interleaved && count < cuda::kWarpSize) || kThreads / count >= 2 * threads)) {
+      count *= 2;
+    }
+    return {count, kThreads / count, interleaved};
+  }
+
+  __device__ int team() const { return interleaved ? threadIdx.x % count : threadIdx.x / size; }
+  __device__ int member() const { return interleaved ? threadIdx.x / count : threadIdx.x % size; }
+
+  // Adds the members' k-th values to totals[k * count + team]. `scratch` has N for each thread, and
+  // every thread must call this.
+  template <class Acc, int N>
+  __device__ __forceinline__ void add_up(Acc (&values)[N], Acc* scratch, Acc* totals) const {
+    const int apart = interleaved ? count : 1;
+    const int in_warp = lesser(size, greater(cuda::kWarpSize / apart, 1));
+#pragma unroll 1
+    for (int distance = apart; distance < apart * in_warp; distance *= 2) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) values[k] += __shfl_xor_sync(~0u, values[k], distance);
+    }
+#pragma unroll
+    for (int k = 0; k < N; ++k) scratch[k * kThreads + threadIdx.x] = values[k];
+    __syncthreads();
+    for (int index = threadIdx.x; index < N * count; index += kThreads) {
+      const Acc* const first =
+          scratch + index / count * kThreads + index % count * (interleaved ? 1 : size);
+      Acc total = 0;
+      for (int member = 0; member < size; member += in_warp) total += first[member * apart];
+      totals[index] += total;
+    }
+    __syncthreads();
+  }
+};
+
+}  // namespace gradops::convgrad

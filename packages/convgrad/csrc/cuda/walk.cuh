@@ -1,0 +1,202 @@
+// How a thread walks an axis. It keeps a short column of results in registers, and slides a column
+// of taps down it, so each element that it loads serves several products. What its neighbours also
+// read comes from the L1 cache: there is no shared patch to stage, and no barrier to wait at.
+#pragma once
+
+#include <gradops/conv/problem.h>
+
+#include <gradops/cuda/divisor.cuh>
+#include <numeric>
+
+namespace gradops::convgrad {
+
+inline constexpr int kRows = 8;
+
+// These kernels' time goes on addresses more than on products. So `Index` is an int wherever that
+// holds every offset and the padding is zeros, and otherwise an int64_t.
+template <class Index>
+inline constexpr bool kIsLean = sizeof(Index) == 4;
+
+// Of 256 threads. The more there are, the more loads are in flight, but the fewer registers each
+// has.
+template <class T, class Index, int Taps>
+inline constexpr int kResidentBlocks = sizeof(T) == 8 || !kIsLean<Index> ? 1
+                                       : Taps > 3                        ? 2
+                                                                         : 3;
+
+// It wraps around, so the way to an element may lead through positions in the padding.
+template <class Index>
+using Offset = std::make_unsigned_t<Index>;
+
+template <class Index, int Rank>
+struct Array {
+  void* data;
+  Offset<Index> stride[Rank];
+
+  Array(const View<Rank>& view) : data(view.data) {
+    for (int dim = 0; dim < Rank; ++dim) stride[dim] = view.stride[dim];
+  }
+
+  // Indices left out are 0.
+  template <class... Indices>
+  __device__ __forceinline__ Offset<Index> offset(Indices... indices) const {
+    int dim = 0;
+    Offset<Index> sum = 0;
+    ((sum += Offset<Index>(indices) * stride[dim++]), ...);
+    return sum;
+  }
+
+  template <class T>
+  __device__ __forceinline__ T& at(Offset<Index> offset) const {
+    return static_cast<T*>(data)[offset];
+  }
+};
+
+// From sources to targets: the input to the output or, if transposed, back. A column's targets are
+// `target_step` apart, and a phase's taps `tap_step`, such that either step moves the source alike.
+template <class Index>
+struct Walk {
+  // Through the u-th of them, the r-th target reads position origin + (r + u) * source_step.
+  struct Taps {
+    Index first, count, origin;
+  };
+
+  Index sources, targets, kernel, dilation, padding, target_step, source_step, phases;
+  cuda::Divisor<Index> stride, tap_step;
+  bool transposed;
+  PadMode mode;
+  Index lift;  // Strides enough to make every dividend positive.
+
+  // Unless it `slides`, it has one target, and one phase for all the taps.
+  Walk(const conv::Axis& axis, bool transposed, bool slides)
+      : sources(transposed ? axis.output : axis.input),
+        targets(transposed ? axis.input : axis.output),
+        kernel(axis.kernel),
+        dilation(axis.dilation),
+        padding(axis.padding),
+        stride(axis.stride),
+        transposed(transposed),
+        mode(axis.mode),
+        lift(ceil_div(axis.kernel * axis.dilation, axis.stride)) {
+    const int64_t common = std::gcd(axis.stride, axis.dilation), least = axis.dilation / common;
+    tap_step = slides || transposed ? axis.stride / common : 1;
+    phases = transposed ? 1 : lesser(tap_step.value(), kernel);
+    // A longer step is never taken, but its multiples could overflow.
+    source_step = lesser(transposed ? least : tap_step.value() * axis.dilation, int64_t{1} << 56);
+    target_step = lesser(!slides ? 1 : transposed ? least * axis.stride : least, targets);
+  }
+
+  // The columns that cover the targets begin at the first `target_step` of them, and again band
+  // after band.
+  int64_t bands() const { return ceil_div(targets, kRows * target_step); }
+  __device__ __forceinline__ Index top(Index start, Index band) const {
+    return band * kRows * target_step + start;
+  }
+
+  int64_t most_taps() const { return ceil_div(kernel, tap_step.value()); }
+
+  // If transposed, they run backwards.
+  GRADOPS_INLINE Index signed_tap_step() const {
+    return transposed ? -tap_step.value() : tap_step.value();
+  }
+
+  // Of the input.
+  __device__ __forceinline__ Index position(Index output, Index tap) const {
+    return output * stride.value() + tap * dilation - padding;
+  }
+
+  __device__ __forceinline__ Taps taps_of(Index target, Index phase = 0) const {
+    if (!transposed)
+      return {phase, tap_step.quotient(kernel - 1 - phase) + 1, position(target, phase)};
+#pragma unroll 1
+    for (Index tap = kernel - 1; tap >= 0 && tap >= kernel - tap_step.value(); --tap) {
+      Index lifted = target + padding + lift * stride.value() - tap * dilation;
+      if (stride.peel(lifted) == 0) return {tap, tap_step.quotient(tap) + 1, lifted - lift};
+    }
+    return {0, 0, 0};
+  }
+
+  __device__ __forceinline__ bool is_inside(Index position) const {
+    return Offset<Index>(position) < Offset<Index>(sources);
+  }
+
+  // The index that a position stands for. If that is not inside, it is a zero.
+  __device__ __forceinline__ Index source(Index position) const {
+    return kIsLean<Index> ? position : padded_source(position, sources, mode);
+  }
+};
+
+// The rows that a column of targets reads through a column of `Taps` taps, at one place or another.
+template <class T, class Index, int Taps>
+class Window {
+ public:
+  __device__ __forceinline__ Window(const Array<Index, 5>& array, const Walk<Index>& rows,
+                                    Index top)
+      : array_(array), rows_(rows), top_(top) {
+#pragma unroll
+    for (int k = 0; k < kSize; ++k) inside_ |= rows.is_inside(row(k)) << k;
+  }
+
+  __device__ __forceinline__ bool is_all_zeros() const { return !inside_; }
+
+  // `column` is the offset of a plane's first row there.
+  __device__ __forceinline__ void move_to(Offset<Index> column) {
+#pragma unroll
+    for (int k = 0; k < kSize; ++k) {
+      if (inside_ >> k & 1) values_[k] = array_.template at<T>(column + row(k) * array_.stride[3]);
+    }
+  }
+
+  __device__ __forceinline__ Accumulator<T> operator[](int k) const { return widen(values_[k]); }
+
+ private:
+  static constexpr int kSize = kRows + Taps - 1;
+
+  __device__ __forceinline__ Index row(int k) const {
+    return rows_.source(top_ + k * rows_.source_step);
+  }
+
+  const Array<Index, 5>& array_;
+  const Walk<Index>& rows_;
+  Index top_;
+  unsigned inside_ = 0;
+  T values_[kSize] = {};
+};
+
+// A convolution of lines has no rows to slide down, so each set's samples serve as them.
+inline conv::Convolution with_rows(conv::Convolution p) {
+  conv::Axis& rows = p.axis[1];
+  if (rows.input > 1 || rows.output > 1 || rows.kernel > 1 || rows.padding) return p;
+  rows = {p.set_size(), p.set_size()};
+  for (View<5>* view : {&p.input, &p.output}) {
+    view->size[0] = p.sets, view->size[3] = rows.input;
+    view->stride[3] = view->stride[0], view->stride[0] *= rows.input;
+  }
+  return p;
+}
+
+inline bool suits_lean_kernels(const conv::Convolution& p) {
+  constexpr double kLimit = 1 << 30;
+  double elements = double(p.input.size[0]) * greater(p.input.size[1], p.output.size[1]);
+  for (const conv::Axis& axis : p.axis) {
+    const double stride = axis.stride, reach = (axis.kernel + 4 * kRows) * stride * axis.dilation;
+    if ((axis.input + axis.output + reach) * stride + axis.padding > kLimit) return false;
+    if (axis.mode != PadMode::kZeros) return false;
+    elements *= greater(axis.input, axis.output);
+  }
+  for (const View<5>& view : {p.input, p.weight, p.output}) {
+    double extent = 0;
+    for (int dim = 0; dim < 5; ++dim) extent += double(view.size[dim] - 1) * view.stride[dim];
+    if (extent > 2 * kLimit) return false;
+  }
+  // Threads and items are fewer than twice the elements, though some are idle.
+  return elements < kLimit && double(p.output.size[1]) * p.group_inputs() * p.taps() < kLimit;
+}
+
+// Whether adjacent threads should take adjacent channels, as a channels-last tensor has them.
+inline bool is_interleaved(const View<5>& most_read, const View<5>& other) {
+  const bool is_either = most_read.size[1] == 1 || most_read.stride[1] == 0;
+  return is_channels_last(is_either ? other : most_read);
+}
+
+}  // namespace gradops::convgrad

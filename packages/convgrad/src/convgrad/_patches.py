@@ -1,0 +1,76 @@
+"""Per-sample gradients and norms as batched matrix products, of a chunk's patches at a time.
+
+cuDNN could take the samples as groups, but it launches kernels for each group in turn.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gradops_utils.arguments import accumulator_dtype
+from gradops_utils.conv.aten import as_kernel, laid_out
+from gradops_utils.conv.chunks import samples_per_chunk
+from gradops_utils.conv.geometry import Geometry, Shape
+from gradops_utils.conv.padding import pad
+
+
+@as_kernel
+def grad_weight(
+    grad_output: Tensor,
+    input: Tensor,
+    kernel_size: Shape,
+    sets: int,
+    geometry: Geometry,
+    channels_last: bool,
+) -> Tensor:
+    shape = sets * grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
+    result, done = input.new_empty(shape), 0
+    matrices = result.view(sets * geometry.groups, -1, math.prod(shape[1:]))
+    for dy, patches in _factors(grad_output, input, kernel_size, sets, geometry, input.dtype):
+        torch.bmm(dy, patches, out=matrices[done : done + len(dy)])
+        done += len(dy)
+    return laid_out(result, channels_last)
+
+
+@as_kernel
+def grad_weight_norm(
+    grad_output: Tensor, input: Tensor, kernel_size: Shape, geometry: Geometry
+) -> Tensor:
+    wide, norms = accumulator_dtype(input), []
+    for dy, patches in _factors(grad_output, input, kernel_size, len(input), geometry, wide):
+        grads = torch.bmm(dy, patches).view(len(dy) // geometry.groups, -1)
+        # Squares leave the range long before the gradients do.
+        largest = torch.linalg.vector_norm(grads, math.inf, 1).clamp_(min=torch.finfo(wide).tiny)
+        norms.append(largest * torch.linalg.vector_norm(grads.div_(largest[:, None]), dim=1))
+    return torch.cat(norms)
+
+
+def _factors(
+    grad_output: Tensor,
+    input: Tensor,
+    kernel_size: Shape,
+    sets: int,
+    geometry: Geometry,
+    dtype: torch.dtype,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each group of a few sets: outputs by pixels, and pixels by inputs and taps."""
+    each, size = len(input) // sets, grad_output.shape[2:]
+    pixels, columns = each * math.prod(size), input.shape[1] * math.prod(kernel_size)
+    elements = columns * (pixels + grad_output.shape[1] // geometry.groups)
+    chunks = -(-sets // samples_per_chunk(elements * dtype.itemsize, input.device))
+    chunk = each * -(-sets // chunks)
+
+    for dy, x in zip(grad_output.split(chunk), input.split(chunk), strict=True):
+        x, count = pad(x.to(dtype), geometry), len(x) // each
+        sample, channel, *steps = x.stride()
+        taps = [step * n for step, n in zip(steps, geometry.dilation, strict=True)]
+        places = [step * n for step, n in zip(steps, geometry.stride, strict=True)]
+        patches = x.as_strided(
+            (count, x.shape[1], *kernel_size, each, *size),
+            (each * sample, channel, *taps, sample, *places),
+        )
+        rows = dy.to(dtype).unflatten(0, (count, each)).transpose(1, 2)
+        shape = count * geometry.groups, -1, pixels
+        yield rows.reshape(shape), patches.reshape(shape).mT
