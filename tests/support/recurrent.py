@@ -1,12 +1,13 @@
 """Recurrent layers as the contract suite wants its ops: functions of tensors, batch first.
 
 The one result is (B, T + states, F): the output, and then each final state, padded with zeros.
+Where cuDNN does not serve the device, the engine "cudnn" stands for "auto".
 """
 
 import torch
 import torch.nn.functional as F
 
-from cudnn_rnn import reference
+from cudnn_rnn import _cudnn, reference
 from cudnn_rnn._call import Call
 
 
@@ -28,7 +29,7 @@ def recurrence(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, reset
         batch_first=True,
         dropout=0.0,
         training=True,
-        engine=engine,
+        engine="auto" if engine == "cudnn" and input.device.type not in _cudnn.DEVICES else engine,
         _flat_weights_names=list(weights),
     )
     hx = (_layers_first(h_0), _layers_first(c_0)) if mode == "LSTM" else _layers_first(h_0)

@@ -10,7 +10,7 @@ import peers
 from torch import Tensor, nn
 
 import aggregation
-from gradops_utils.benchmark import Training, photographs, time_models
+from gradops_utils.benchmark import Training, photographs, time_models, unchanged
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
@@ -59,7 +59,7 @@ TRAININGS = [
         f"SAN10, {name}",
         build=partial(san10, kind),
         batches=partial(photographs, 8),
-        ours=lambda model: model,
+        ours=unchanged,
         peers={way: partial(in_stock_torch, way) for way in ("unfold", "shift")},
         target=2,
     )

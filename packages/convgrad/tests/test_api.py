@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import convgrad
-from convgrad import _aten, _native, _routing
+from convgrad import _aten, _native, _patches, _routing
 from gradops_utils.conv import chunks
 from gradops_utils.conv.geometry import make_geometry, output_shape
 from support.layouts import channels_last
@@ -191,7 +191,7 @@ def test_the_torch_engine_ignores_autocast_in_the_backward_pass():
         ("grad_input", (1024, 512, 1, 1), 1, torch.float32, _aten, _aten),
         ("grad_input", (1024, 512, 1, 1), 1, torch.float64, _native, _aten),
         ("grad_weight", (64, 64, 1, 1), 1, torch.float16, _native, _aten),
-        ("per_sample", (64, 64, 1, 1), 1, torch.float32, _native, _aten),
+        ("per_sample", (64, 64, 1, 1), 1, torch.float32, _native, _patches),
         ("norm", (64, 1, 3, 3), 64, torch.float32, _native, _native),
     ],
 )

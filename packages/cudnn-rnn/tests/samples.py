@@ -82,12 +82,13 @@ OPS = [
     entry(
         "gru",
         "GRU",
-        "auto",
+        "cudnn",
         {
-            "typical": (3, 4, 5, 18, lengths(4, 0, 2)),
-            "typical-dense": (3, 2, 5, 300),  # With lengths, or smaller, cuDNN would not get it.
+            "typical": (3, 4, 5, 18, lengths(4, 0, 2) | {"engine": "auto"}),
+            "typical-dense": (3, 4, 5, 18),
             "threaded": (12, 6, 20, 64),
             "case-one": (1, 1, 1, 1),
+            "case-auto": (12, 6, 20, 64, {"engine": "auto"}),
             "case-blocks": (110, 3, 2, 5),
         },
         bias=False,

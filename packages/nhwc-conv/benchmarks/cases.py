@@ -63,7 +63,9 @@ class Layer:
             backward_reads_inputs=True,
             dtype=self.dtype,
             draw=quarters,
-            tolerance=64,  # Torch adds a weight's gradient in long runs.
+            # Torch adds a weight's gradient in long runs. On cuDNN's FFT and Winograd kernels, its
+            # two float32 formulations are hundreds apart.
+            tolerance=1024 if torch.cuda.is_available() and self.dtype.itemsize == 4 else 64,
         )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 import sys
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import pytest
 import torch
@@ -17,6 +17,12 @@ from gradops_utils.benchmark.training import run_training
 pytestmark = pytest.mark.once
 
 CPU = torch.device("cpu")
+
+
+def row(**values):
+    ones = dict.fromkeys((field.name for field in fields(Row)), 1)
+    names = {"name": "row", "best_peer": "stock", "peer_ms": {"stock": 1}, "queued_ms": None}
+    return Row(**ones | names | values)
 
 
 def test_peak_bytes_counts_what_is_held_at_once():
@@ -58,18 +64,19 @@ def test_a_wrong_result_is_never_timed(wrong):
     [((2, 32), "8.0x, geometric mean (target 4x: met)"), ((2, 4), "MISSED"), ((0.8, 99), "MISSED")],
 )
 def test_a_target_is_a_geometric_mean_with_no_row_slower(speedups, verdict):
-    ones = Row(**dict.fromkeys((field.name for field in fields(Row)), 1))
-    row = replace(ones, name="row", best_peer="stock", peer_ms={"stock": 1})
-    assert verdict in markdown([Table("group", 4, [replace(row, speedup=s) for s in speedups])])
+    assert verdict in markdown([Table("group", 4, [row(speedup=s) for s in speedups])])
 
 
 @pytest.mark.parametrize(
     ("ms", "shown"), [(0.05, r"ours, µs .* 50\.00 "), (2, r"ours, ms .* 2\.00 ")]
 )
 def test_short_times_are_in_microseconds(ms, shown):
-    ones = Row(**dict.fromkeys((field.name for field in fields(Row)), 1))
-    row = replace(ones, name="row", best_peer="stock", peer_ms={"stock": 1}, ms=ms)
-    assert re.search(shown, markdown([Table("group", None, [row])]), re.DOTALL)
+    assert re.search(shown, markdown([Table("group", None, [row(ms=ms)])]), re.DOTALL)
+
+
+def test_queued_times_have_their_own_ratio():
+    text = markdown([Table("group", None, [row(queued_ms=(0.02, 0.07))])])
+    assert re.search(r"queued speed-up .* 0\.020 +\| 0\.070 +\| 3\.5x", text, re.DOTALL)
 
 
 @pytest.mark.example

@@ -50,7 +50,8 @@ def test_a_broken_cuda_library_never_falls_back(lib, monkeypatch):
     monkeypatch.setattr(loader, "load_cpu", lambda *_: None)
     monkeypatch.setattr(torch.version, "cuda", "13.1")
     extension = Extension(lib.parent.name)
-    twice = extension.define(Twice)
+    extension.define(Twice)
+    twice = getattr(torch.ops, lib.parent.name).twice.default
     assert not extension.build_info()["cuda_loaded"]
     with pytest.raises(RuntimeError, match=r"failed to load: .*No such file") as caught:
         twice.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), torch.ones(1))

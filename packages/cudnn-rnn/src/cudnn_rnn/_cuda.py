@@ -43,21 +43,29 @@ class _Reserve(NamedTuple):
     projected: Any
 
 
-def _parts(stack: Stack) -> list[tuple[tuple[int, ...], torch.dtype, int] | None]:
-    """The shape, the dtype and the bytes of each."""
+class _Part(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    start: int
+    end: int
 
-    def part(width: int, dtype: torch.dtype = stack.input.dtype) -> Any:
-        shape = stack.directions, *stack.input.shape[:-1], width
-        size = math.prod(shape) * dtype.itemsize
-        return shape, dtype, (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
-    has_memory = GATES[stack.cell] > 1
-    return [
-        part((4 if has_memory else 1) * stack.hidden),
-        part(stack.outputs),
-        part(stack.hidden, accumulator_dtype(stack.input)) if has_memory else None,
-        part(stack.outputs) if stack.projects else None,
+def _parts(stack: Stack) -> tuple[list[_Part | None], int]:
+    """Those of a reserve, and its size."""
+    dtype, hidden, outputs = stack.input.dtype, stack.hidden, stack.outputs
+    has_memory, leading = GATES[stack.cell] > 1, (stack.directions, *stack.input.shape[:-1])
+    kinds = [
+        ((4 if has_memory else 1) * hidden, dtype),
+        (outputs, dtype),
+        (hidden, accumulator_dtype(stack.input)) if has_memory else None,
+        (outputs, dtype) if stack.projects else None,
     ]
+    parts, start = list[_Part | None](), 0
+    for kind in kinds:
+        size = math.prod(leading) * kind[0] * kind[1].itemsize if kind else 0
+        parts.append(kind and _Part((*leading, kind[0]), kind[1], start, start + size))
+        start += (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    return parts, start
 
 
 def is_resident(stack: Stack) -> bool:
@@ -77,29 +85,25 @@ def reads_output(stack: Stack) -> bool:
 
 
 def reserve_bytes(stack: Stack, trims: bool) -> int:
-    return sum(part[2] for part in _parts(stack) if part is not None)
+    return _parts(stack)[1]
 
 
-def _carve(stack: Stack, reserve: Tensor) -> _Reserve:
-    if len(reserve) != reserve_bytes(stack, False):
+def _carve(reserve: Tensor, parts: Sequence[_Part | None], size: int) -> _Reserve:
+    if reserve.shape[0] != size:
         raise ValueError("reserve is not that of these layers")
-    views, start = [], 0
-    for part in _parts(stack):
-        shape, dtype, size = part or ((0,), torch.uint8, 0)
-        view = reserve[start : start + size].view(dtype)[: math.prod(shape)].view(shape)
-        views.append(None if part is None else view)
-        start += size
-    return _Reserve(*views)
+    return _Reserve._make(p and reserve[p.start : p.end].view(p.dtype).view(p.shape) for p in parts)
 
 
 def forward(stack: Stack, keeps: bool, trims: bool) -> tuple[Values, Tensor]:
     input, weights = stack.input, stack.grouped()
+    parts: Any
+    parts, size = _parts(stack)
     # Zeros, so that equal calls give equal reserves.
-    reserve = input.new_zeros(reserve_bytes(stack, trims) if keeps else 0, dtype=torch.uint8)
-    first: Any = _parts(stack)[0]
-    kept = (
-        _carve(stack, reserve) if keeps else _Reserve(input.new_empty(first[0]), None, None, None)
-    )
+    reserve = input.new_zeros(size if keeps else 0, dtype=torch.uint8)
+    if keeps:
+        kept = _carve(reserve, parts, size)
+    else:
+        kept = _Reserve(input.new_empty(parts[0].shape), None, None, None)
     rows = input.flatten(0, -2)
     for slots, own in zip(kept.slots, weights, strict=True):
         torch.mm(rows, own.input.T, out=slots.flatten(0, -2)[:, : len(own.input)])
@@ -118,7 +122,7 @@ def forward(stack: Stack, keeps: bool, trims: bool) -> tuple[Values, Tensor]:
 def backward_data(
     stack: Stack, kept: Kept, grads: Values, needs_input: bool
 ) -> tuple[Values, WeightPass]:
-    reserve, dtype = _carve(stack, kept.reserve), stack.input.dtype
+    reserve, dtype = _carve(kept.reserve, *_parts(stack)), stack.input.dtype
     given = grads.sequences.contiguous(), grads.h, grads.c
     grad_h, returned, grad_memory = _backward(
         *reserve, *given, *_steps(stack), *_stacked(stack), stack.cell, is_resident(stack)

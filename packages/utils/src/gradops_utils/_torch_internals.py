@@ -135,6 +135,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling()
 
 
+def keep_gpu_busy(ms: float) -> None:
+    """For at least that long, at any clock up to 3 GHz."""
+    torch.cuda._sleep(int(3e6 * ms))
+
+
 def onednn_takes_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 

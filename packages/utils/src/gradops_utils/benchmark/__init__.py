@@ -5,7 +5,7 @@ from .cli import main
 from .measure import peak_bytes, time_in_turns
 from .models import time_models
 from .photographs import photographs
-from .training import Batch, Training
+from .training import Batch, Training, unchanged
 
 __all__ = [
     "Batch",
@@ -17,4 +17,5 @@ __all__ = [
     "photographs",
     "time_in_turns",
     "time_models",
+    "unchanged",
 ]

@@ -73,6 +73,9 @@ class Row:
     essential_bytes: int
     """The inputs, the output, and the gradients of both."""
 
+    queued_ms: tuple[float, float] | None = None
+    """On a GPU, our time and the least of the peers' when the host's is hidden."""
+
 
 @dataclass(frozen=True)
 class Table:

@@ -12,9 +12,11 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from .._torch_internals import keep_gpu_busy
+
 Step = Callable[[], object]
 
-_TURN_MS = 50
+_TURN_MS = {"cpu": 50, "cuda": 10}
 
 
 def time_in_turns(steps: Mapping[str, Step], device: torch.device, rounds: int) -> dict[str, float]:
@@ -25,10 +27,36 @@ def time_in_turns(steps: Mapping[str, Step], device: torch.device, rounds: int) 
     for _ in range(rounds):
         for name, step in steps.items():
             spent = 0.0
-            while spent < _TURN_MS:
+            while spent < _TURN_MS[device.type]:
                 times[name].append(_time_once(step, device))
                 spent += times[name][-1]
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def contest(
+    ours: Mapping[str, Step], peers: Mapping[str, Step], device: torch.device, rounds: int
+) -> tuple[dict[str, float], float]:
+    """Everyone's time, and the control: the best peer's time over its own in a second slot."""
+    survey = time_in_turns(peers, device, rounds=min(rounds, 3))
+    best = min(survey, key=survey.__getitem__)
+    # Only the peers that could win get the full count of rounds.
+    close = {name: peers[name] for name, ms in survey.items() if ms < 1.5 * survey[best]}
+    times = time_in_turns({**close, **ours, "control": peers[best]}, device, rounds)
+    control = times[best] / times.pop("control")
+    return survey | times, control
+
+
+def time_queued(step: Step, ms: float, device: torch.device) -> float:
+    """The GPU's time for a step of `ms` that is launched while it is busy, as in a large model.
+
+    That hides the host's time, unless the step synchronises.
+    """
+
+    def once() -> float:
+        keep_gpu_busy(min(1.5 * ms, 20))
+        return _time_once(step, device)
+
+    return statistics.median(once() for _ in range(5))
 
 
 def peak_bytes(step: Step, device: torch.device) -> int:

@@ -19,7 +19,12 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
     parser = command.make_parser(f"Times training steps with and without {package}.", rounds=7)
     modes = "eager", "compiled"
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument(
+        "--copies", type=int, default=1, help="of each batch of images, to fill a GPU"
+    )
     args = command.start(parser, package, build, [training.name for training in trainings])
+    if args.copies < 1:
+        parser.error(f"--copies must be at least 1, but is {args.copies}")
     chosen = [
         (training, mode == "compiled")
         for training in trainings
@@ -33,7 +38,12 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
     for training, compiled in chosen:
         progress = partial(command.progress, training.name + ", compiled" * compiled)
         outcome = run_training(
-            training, args.device, rounds=args.rounds, compiled=compiled, progress=progress
+            training,
+            args.device,
+            rounds=args.rounds,
+            compiled=compiled,
+            progress=progress,
+            copies=args.copies,
         )
         progress(f"{outcome.ours[0].ms:.0f} ms, {report.ratio(outcome.speedup)}")
         outcomes.append(outcome)

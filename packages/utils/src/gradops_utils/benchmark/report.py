@@ -20,6 +20,7 @@ _HEADER = [
     "peer's peak, MB",
     "control",
 ]
+_QUEUED_HEADER = ["ours queued, {unit}", "best peer queued, {unit}", "queued speed-up"]
 
 
 def markdown(tables: Sequence[Table]) -> str:
@@ -29,7 +30,8 @@ def markdown(tables: Sequence[Table]) -> str:
         if table.target is not None:
             verdict += f" (target {table.target:g}x: {'met' if table.meets_target else 'MISSED'})"
         unit, per_ms = ("µs", 1000) if all(row.ms < 0.1 for row in table.rows) else ("ms", 1)
-        header = [title.format(unit=unit) for title in _HEADER]
+        titles = _HEADER + _QUEUED_HEADER * bool(table.rows[0].queued_ms)
+        header = [title.format(unit=unit) for title in titles]
         parts.append(f"{verdict}\n\n{grid(header, [_cells(row, per_ms) for row in table.rows])}")
     return "\n\n".join(parts) + "\n"
 
@@ -70,7 +72,7 @@ def ratio(speedup: float) -> str:
 
 
 def _cells(row: Row, per_ms: int) -> list[str]:
-    return [
+    cells = [
         row.name,
         f"{row.ms * per_ms:.2f}",
         row.best_peer,
@@ -83,3 +85,7 @@ def _cells(row: Row, per_ms: int) -> list[str]:
         f"{row.peer_peak_bytes / 1e6:.0f}",
         f"{row.control:.2f}",
     ]
+    if row.queued_ms:
+        ours, peer = row.queued_ms
+        cells += [f"{ours * per_ms:.3f}", f"{peer * per_ms:.3f}", ratio(peer / ours)]
+    return cells

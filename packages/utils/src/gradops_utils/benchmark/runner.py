@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..arguments import memory_format
 from .case import Case, Function, Row
-from .measure import copy_bandwidth, peak_bytes, time_in_turns
+from .measure import contest, copy_bandwidth, peak_bytes, time_queued
 
 
 def run_case(
@@ -55,14 +55,12 @@ def run_case(
         check_agreement(ours(), peer_step(), f"{case.name} against {name}", case.tolerance)
 
     progress("timing")
-    survey = time_in_turns(peers, device, rounds=3)
-    best = min(survey, key=survey.__getitem__)
-    # Only the peers that could win get the full count of rounds.
-    close = {name: peers[name] for name, ms in survey.items() if ms < 1.5 * survey[best]}
-    times = time_in_turns({**close, "ours": ours, "control": peers[best]}, device, rounds)
-    ms, control = times.pop("ours"), times[best] / times.pop("control")
-    peer_ms = survey | times
-    best = min(times, key=times.__getitem__)
+    peer_ms, control = contest({"ours": ours}, peers, device, rounds)
+    ms, best = peer_ms.pop("ours"), min(peer_ms, key=peer_ms.__getitem__)
+    queued = None
+    if device.type == "cuda":
+        least = min(time_queued(peers[name], each, device) for name, each in peer_ms.items())
+        queued = time_queued(ours, ms, device), least
 
     progress("measuring memory")
     bandwidth = copy_bandwidth(essential, device)
@@ -80,6 +78,7 @@ def run_case(
         peak_bytes=given + peak_bytes(ours, device),
         peer_peak_bytes=given + peak_bytes(peers[best], device),
         essential_bytes=essential,
+        queued_ms=queued,
     )
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from .measure import peak_bytes, time_in_turns
+from .measure import contest, peak_bytes
 
 Batch = Sequence[Tensor]
 """The model's arguments, and then the labels."""
@@ -119,11 +119,15 @@ def run_training(
     rounds: int,
     compiled: bool,
     progress: Callable[[str], None],
+    copies: int = 1,
 ) -> Outcome:
+    """A batch of images is made of that many `copies` of itself."""
     torch.manual_seed(0)
     torch.compiler.reset()
     stock = training.build().to(device)
     batches = [[tensor.to(device) for tensor in batch] for batch in training.batches()]
+    if training.takes_images:
+        batches = [[torch.cat([tensor] * copies) for tensor in batch] for batch in batches]
     layouts = {"": torch.contiguous_format}
     layouts |= {", channels_last": torch.channels_last} if training.takes_images else {}
 
@@ -152,12 +156,8 @@ def run_training(
     progress("timing")
     # A heap that keeps its memory still creeps up as it fragments, and whoever is running pays.
     torch.ones(3 * max(peaks.values()), dtype=torch.uint8, device=device)
-    steps = {name: trainer.step for name, trainer in everyone.items()}
-    times = time_in_turns(steps, device, rounds=1)
-    best = min(peers, key=times.__getitem__)
-    # Only the peers that could win get the full count of rounds.
-    close = {n: step for n, step in steps.items() if n in ours or times[n] < 1.5 * times[best]}
-    times |= time_in_turns(close | {"control": steps[best]}, device, rounds)
+    mine, theirs = ({name: each.step for name, each in side.items()} for side in (ours, peers))
+    times, control = contest(mine, theirs, device, rounds)
 
     def ranked(group: Mapping[str, Trainer]) -> list[Step]:
         names = sorted(group, key=times.__getitem__)
@@ -168,7 +168,7 @@ def run_training(
         target=training.target,
         ours=ranked(ours),
         peers=ranked(peers),
-        control=times[best] / times["control"],
+        control=control,
         gradient_error=gradient_error,
         loss_error=loss_error,
         losses=traces["ours"][1].tolist(),
