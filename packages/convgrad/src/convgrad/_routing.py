@@ -105,7 +105,12 @@ def _on_cuda(job: Job) -> ModuleType:
     is_depthwise = job.geometry.groups > 1 and job.inputs == 1
     if job.result in ("per_sample", "norm") and not is_depthwise:
         return _patches
-    return _native if is_depthwise else _aten
+    # cuDNN has kernels of its own for these, which run near the speed of memory.
+    is_small = len(job.weight) == 4 and max(job.weight[2:]) <= (7 if job.dtype.itemsize == 2 else 5)
+    suits_cudnn = job.channels_last and is_small and max(job.geometry.dilation) == 1
+    if job.result in ("per_sample", "norm"):
+        return _native
+    return _native if is_depthwise and not suits_cudnn else _aten
 
 
 _TABLES: dict[str, Callable[[Job], ModuleType]] = {"cpu": _on_cpu, "cuda": _on_cuda}

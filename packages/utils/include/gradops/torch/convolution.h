@@ -31,7 +31,7 @@ inline View<5> view_shape(Sizes shape, DType dtype) {
 
 struct Geometry {
   Sizes stride;
-  Sizes padding;  // Before each axis, then after each. The latter may be negative.
+  Sizes padding;  // Before each axis, then after each. With zeros, the latter may be negative.
   Sizes dilation;
   int64_t groups;
   PadMode mode;
@@ -44,7 +44,8 @@ inline std::pair<Convolution, Shape> describe(Sizes input, Sizes weight, const G
   check_list(map_of(weight), "the kernel's size", dims, 1, kMaxNumber);
   check_list(g.stride, "stride", dims, 1, kMaxNumber);
   check_list(g.dilation, "dilation", dims, 1, kMaxNumber);
-  check_list(g.padding, "padding", 2 * dims, -kMaxNumber, kMaxNumber);
+  check_list(g.padding, "padding", 2 * dims, g.mode == PadMode::kZeros ? -kMaxNumber : 0,
+             kMaxNumber);
   check_list(g.padding.slice(0, dims), "the padding before each axis", dims, 0, kMaxNumber);
   check(g.groups > 0 && weight[0] % g.groups == 0 && input[1] % g.groups == 0 &&
             input[1] / g.groups == weight[1],

@@ -24,6 +24,9 @@ def conv(
         return conv(input[None], weight, bias, *steps, padding_mode=padding_mode)[0]
     geometry = make_geometry(weight.shape, stride, padding, dilation, groups, padding_mode)
     convolve = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
+    if weight.shape[1] == 0:  # Torch would give no output channels either, so each group gets one.
+        pixels = [0, 0] * (weight.dim() - 2)
+        input, weight = F.pad(input, [*pixels, 0, groups]), F.pad(weight, [*pixels, 0, 1])
     padded = pad_by_index(input, geometry)
     return convolve(padded, weight, bias, geometry.stride, 0, geometry.dilation, groups)
 
