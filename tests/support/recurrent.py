@@ -29,12 +29,16 @@ def recurrence(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, reset
         batch_first=True,
         dropout=0.0,
         training=True,
-        engine="auto" if engine == "cudnn" and input.device.type not in _cudnn.DEVICES else engine,
+        engine="auto" if engine == "cudnn" and not _has_cudnn(input) else engine,
         _flat_weights_names=list(weights),
     )
     hx = (_layers_first(h_0), _layers_first(c_0)) if mode == "LSTM" else _layers_first(h_0)
     output, state = Call(module, list(weights.values()), input, hx, lengths, resets).run()
     return _joined(output, *(state if mode == "LSTM" else [state]))
+
+
+def _has_cudnn(input):
+    return torch.is_tensor(input) and input.device.type in _cudnn.DEVICES
 
 
 def defined(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, resets=None, **weights):

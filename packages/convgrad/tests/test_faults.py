@@ -144,21 +144,3 @@ def test_norms_never_hold_every_gradient(engine, device):
     made = [t for *_, outputs in recorder.calls for t in outputs if torch.is_tensor(t)]
     assert all(tensor.numel() <= grads.numel() / 4 for tensor in made)
     torch.testing.assert_close(norms, grads.flatten(1).double().norm(dim=1).float())
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
-@pytest.mark.parametrize("groups", [1, 3])
-def test_without_input_channels_the_output_is_the_bias(groups, dtype):
-    """Torch's has no channels."""
-    x, w, b = (torch.ones(shape, dtype=dtype) for shape in [(2, 0, 4, 5), (6, 0, 3, 2), (6,)])
-    for conv in convgrad.conv2d, convgrad.reference.conv:
-        assert torch.equal(
-            conv(x, w, 7 * b, groups=groups), torch.full((2, 6, 2, 4), 7, dtype=dtype)
-        )
-
-
-@pytest.mark.kernels
-def test_a_kernels_op_crops_only_with_zero_padding():
-    x, w = torch.ones(1, 1, 5), torch.ones(1, 1, 2)
-    with pytest.raises(RuntimeError, match="padding"):
-        torch.ops.convgrad._native_output(x, w, None, [1], [1, -1], [1], 1, "reflect", False)

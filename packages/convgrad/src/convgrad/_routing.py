@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from gradops_utils._torch_internals import onednn_takes_bfloat16
+from gradops_utils.conv.aten import upsets_onednn
 from gradops_utils.conv.engines import check_engine, runs_by_winograd
 from gradops_utils.conv.geometry import Geometry, Shape
 
@@ -56,6 +57,9 @@ def _on_cpu(job: Job) -> ModuleType:
         return _native
     # For these, torch unfolds the whole input.
     if job.dtype != torch.float32 and (job.dtype != torch.bfloat16 or not onednn_takes_bfloat16()):
+        return _native
+
+    if upsets_onednn(job.input[2:], job.weight[2:], job.geometry):
         return _native
 
     is_bfloat16, groups = job.dtype == torch.bfloat16, job.geometry.groups

@@ -7,6 +7,7 @@ import torch
 
 from gradops_utils._torch_internals import onednn_takes_bfloat16
 from gradops_utils.arguments import cudnn_allows_tf32
+from gradops_utils.conv.aten import upsets_onednn
 from gradops_utils.conv.engines import check_engine
 
 from . import _native
@@ -31,6 +32,8 @@ def _suits_onednn(layer: Layer, dtype: torch.dtype) -> bool:
     if dtype != torch.bfloat16 or not onednn_takes_bfloat16():
         return False
     outputs, height, width, inputs = layer.weight
+    if upsets_onednn(layer.x[1:3], (height, width), layer.geometry):
+        return False
     few = 16 if height * width == 1 else 8
     is_large = math.prod(layer.y) * height * width * inputs > 2**23
     return is_large and min(inputs, outputs // layer.geometry.groups) > few

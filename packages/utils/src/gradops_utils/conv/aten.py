@@ -40,8 +40,12 @@ def output(
     if not _can_pad(geometry):
         input, geometry = pad(input, geometry), geometry.without_padding()
     options = _options(geometry)
-    if _sums_narrowly(input, weight, options):
-        input, weight, bias = input.float(), weight.float(), None if bias is None else bias.float()
+    if wide := _wider_dtype(input, weight, geometry):
+        input, weight, bias = (
+            input.to(wide),
+            weight.to(wide),
+            None if bias is None else bias.to(wide),
+        )
     input, weight = laid_out(input, channels_last), laid_out(weight, channels_last)
     result = torch.convolution(input, weight, bias, *options)
     return laid_out(result, channels_last, dtype)
@@ -63,16 +67,18 @@ def grad_input(
         return grad_input_through_padding(grad_input, *arguments)
     grad_output, weight = laid_out(grad_output, channels_last), laid_out(weight, channels_last)
     options = _options(geometry)
+    shape = len(grad_output), weight.shape[1] * geometry.groups, *size
+    input = _stand_in(shape, grad_output if lender is None else lender, channels_last)
+    if wide := _wider_dtype(input, weight, geometry):
+        widened = (each if each is None else each.to(wide) for each in arguments[:3])
+        return grad_input(*widened, *arguments[3:]).to(dtype)
     if bias is None:
-        shape = len(grad_output), weight.shape[1] * geometry.groups, *size
-        input = _stand_in(shape, grad_output if lender is None else lender, channels_last)
-        if _sums_narrowly(input, weight, options):
-            return grad_input(grad_output.float(), weight.float(), *arguments[2:]).to(dtype)
         needs = True, False, False
         result, _, _ = _convolution_backward(grad_output, input, weight, None, *options, needs)
         return laid_out(result, channels_last)
 
     # Only as a transposed convolution does ATen add a bias before it rounds.
+    del input
     stride, padding, dilation, _, _, groups = options
     axes = zip(size, padding, weight.shape[2:], dilation, stride, strict=True)
     unread = [(n + 2 * p - (k - 1) * d - 1) % s for n, p, k, d, s in axes]
@@ -87,16 +93,45 @@ def grad_input(
 def grad_weight(
     grad_output: Tensor, input: Tensor, kernel_size: Shape, geometry: Geometry, channels_last: bool
 ) -> Tensor:
-    """It works in that format, and gives float32 if the sums had to be widened."""
+    """It works in that format, and gives a wider dtype if it had to use one."""
     if not _can_pad(geometry):
         input, geometry = pad(input, geometry), geometry.without_padding()
     shape = grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
     grad_output, input = laid_out(grad_output, channels_last), laid_out(input, channels_last)
     weight, options = empty(shape, input, channels_last), _options(geometry)
-    if _sums_narrowly(input, weight, options):
-        grad_output, input, weight = grad_output.float(), input.float(), weight.float()
+    if wide := _wider_dtype(input, weight, geometry):
+        grad_output, input, weight = grad_output.to(wide), input.to(wide), weight.to(wide)
     needs = False, True, False
     return _convolution_backward(grad_output, input, weight, None, *options, needs)[1]
+
+
+def upsets_onednn(size: Shape, kernel_size: Shape, geometry: Geometry) -> bool:
+    """Whether a strided or 3-D layer has an axis of two outputs at most, or shorter than a window.
+
+    On some of those, oneDNN's AVX-512 kernels give wrong results or write out of bounds.
+    """
+    if max(geometry.stride) == 1 and len(size) < 3:
+        return False
+    axes = (
+        size,
+        geometry.output_size(size, kernel_size),
+        kernel_size,
+        geometry.stride,
+        geometry.dilation,
+    )
+    return any(
+        (out <= 2 and k * s > 1) or max((k - 1) * d, s - 1) >= n
+        for n, out, k, s, d in zip(*axes, strict=True)
+    )
+
+
+def _wider_dtype(input: Tensor, weight: Tensor, geometry: Geometry) -> torch.dtype | None:
+    """One in which ATen gets this layer right, if it would not in their own."""
+    if not input.is_cpu or input.dtype == torch.float64:
+        return None
+    if upsets_onednn(input.shape[2:], weight.shape[2:], geometry):
+        return torch.float64  # Which it has no kernels for.
+    return torch.float32 if _sums_narrowly(input, weight, _options(geometry)) else None
 
 
 def _can_pad(geometry: Geometry) -> bool:
