@@ -42,7 +42,7 @@ class Problem:
     ) -> None:
         check_engine(engine)
         describe = _transposed_geometry if transposed else _geometry
-        options = stride, padding, dilation, groups, padding_mode
+        options = stride, padding, dilation, groups, padding_mode, bool(transposed)
         geometry = describe(grad_output.shape, tuple(input_size), tuple(weight_size), *options)
         self._grad_output, self._transposed = grad_output, transposed
         self._size, self._kernel_size = input_size[2:], weight_size[2:]
@@ -84,7 +84,7 @@ def _transposed_geometry(
     shape: Shape, input_size: Shape, weight_size: Shape, *options: Any
 ) -> Geometry:
     _check_ranks(shape, input_size, weight_size)
-    geometry = make_geometry(weight_size, *options, True)
+    geometry = make_geometry(weight_size, *options)
     least = least_transposed_size(input_size, weight_size, geometry)
     most = most_output_padding(geometry)
     extras = [min(max(n - m, 0), k) for n, m, k in zip(shape[2:], least, most, strict=True)]

@@ -34,6 +34,7 @@ Pair = tuple[int, int]
 IntOrPair = int | Sequence[int]
 
 KERNEL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_PLAIN = frozenset([int, bool, str])
 
 
 def ints(
@@ -63,7 +64,7 @@ def ints(
 def remembered(function: Function) -> Function:
     """For a pure function of shapes and options, whose checks would cost a small layer dear.
 
-    Only plain ints, strings and tuples of them are looked up: 2.0 equals 2, but is an error.
+    Only plain ints, bools, strings and tuples of them are looked up: 2.0 equals 2, but is an error.
     """
     cached = lru_cache(maxsize=4096)(function)
 
@@ -78,12 +79,7 @@ def remembered(function: Function) -> Function:
 
 def _is_plain(items: tuple[Any, ...]) -> bool:
     for item in items:
-        kind = type(item)
-        if (
-            kind is not int
-            and kind is not str
-            and not (isinstance(item, tuple) and _is_plain(item))
-        ):
+        if type(item) not in _PLAIN and not (isinstance(item, tuple) and _is_plain(item)):
             return False
     return True
 
