@@ -9,8 +9,10 @@
 
 namespace gradops::prodgrad {
 
+// The more steps share a scan the better, as long as they leave registers for two blocks.
 template <Pass Kind>
-class PlainPack : public Item<Algebra<Careful<float>, false>, Kind, 16> {
+class PlainPack
+    : public Item<Algebra<Careful<float>, false>, Kind, Kind == Pass::kScanBackward ? 8 : 16> {
   using A = Algebra<Careful<float>, false>;
   using Base = typename PlainPack::Item;
   using Base::at_first, Base::for_each_step, Base::read, Base::step_back, Base::write;
