@@ -1,4 +1,4 @@
-"""Which engine does a job. On the CPU these lines are measured; on CUDA they are reasoned."""
+"""Which engine does a job. On the CPU these lines are measured. For CUDA, see docs/gpu.md."""
 
 import math
 from collections.abc import Callable
@@ -107,13 +107,11 @@ def _has_small_grams(job: Job) -> bool:
 
 def _on_cuda(job: Job) -> ModuleType:
     is_depthwise = job.geometry.groups > 1 and job.inputs == 1
-    if job.result in ("per_sample", "norm") and not is_depthwise:
-        return _patches
+    if job.result in ("per_sample", "norm"):
+        return _native if is_depthwise else _patches
     # cuDNN has kernels of its own for these, which run near the speed of memory.
     is_small = len(job.weight) == 4 and max(job.weight[2:]) <= (7 if job.dtype.itemsize == 2 else 5)
     suits_cudnn = job.channels_last and is_small and max(job.geometry.dilation) == 1
-    if job.result in ("per_sample", "norm"):
-        return _native
     return _native if is_depthwise and not suits_cudnn else _aten
 
 
