@@ -204,3 +204,12 @@ def test_relu_treats_non_finite_values_as_torch_does(kernel, options, device):
     grad = values.view(1, 6, 1, 1).expand(y.shape)
     actual, expected = ((t, *torch.autograd.grad(t, residual, grad)) for t in (y, residual.relu()))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_pixel_that_both_ends_reflect_gets_both_gradients(options, device):
+    layer = nhwc_conv.Conv2d(1, 1, 1, padding=2, bias=False, padding_mode="reflect", **options)
+    torch.nn.init.ones_(layer.weight)
+    x = torch.ones(1, 5, 5, 1, device=device, requires_grad=True)
+    layer.to(device)(x).sum().backward()
+    copies = torch.tensor([1.0, 2, 3, 2, 1])
+    assert torch.equal(x.grad.view(5, 5).cpu(), copies.outer(copies))

@@ -19,11 +19,14 @@ def pad(input: Tensor, geometry: Geometry) -> Tensor:
     if mode == "zeros":
         kept = *input.shape[:2], *geometry.padded_size(input.shape[2:])
         return F.pad(input, flat)[tuple(map(slice, kept))]
-    if mode != "circular":
+    axes = list(zip(pads, input.shape[2:], strict=True))
+    # On CUDA, torch's deterministic gradient cannot be trusted with a pixel that both ends reflect.
+    overlaps = input.is_cuda and mode == "reflect" and any(sum(pair) >= n - 1 for pair, n in axes)
+    if mode != "circular" and not overlaps:
         return F.pad(input, flat, mode)
     # Torch's own wraps only once, and forgets the memory format.
     layout = memory_format(is_channels_last(input), input.dim())
-    if all(max(pair) <= n for pair, n in zip(pads, input.shape[2:], strict=True)):
+    if mode == "circular" and all(max(pair) <= n for pair, n in axes):
         return F.pad(input, flat, mode).contiguous(memory_format=layout)
     return pad_by_index(input, geometry).contiguous(memory_format=layout)
 
