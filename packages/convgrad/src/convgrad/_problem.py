@@ -41,9 +41,9 @@ class Problem:
         engine: str,
     ) -> None:
         check_engine(engine)
-        describe = _transposed_geometry if transposed else _geometry
+        shapes = grad_output.shape, tuple(input_size), tuple(weight_size)
         options = stride, padding, dilation, groups, padding_mode, bool(transposed)
-        geometry = describe(grad_output.shape, tuple(input_size), tuple(weight_size), *options)
+        geometry = _geometry(*shapes, *options)
         self._grad_output, self._transposed = grad_output, transposed
         self._size, self._kernel_size = input_size[2:], weight_size[2:]
         self._setup = *geometry, engine
@@ -72,39 +72,26 @@ class Problem:
 
 @remembered
 def _geometry(shape: Shape, input_size: Shape, weight_size: Shape, *options: Any) -> Geometry:
-    """`shape` is that of grad_output."""
-    _check_ranks(shape, input_size, weight_size)
-    geometry = make_geometry(weight_size, *options)
-    _check_output(shape, output_shape(input_size, weight_size, geometry))
-    return geometry
-
-
-@remembered
-def _transposed_geometry(
-    shape: Shape, input_size: Shape, weight_size: Shape, *options: Any
-) -> Geometry:
-    _check_ranks(shape, input_size, weight_size)
-    geometry = make_geometry(weight_size, *options)
-    least = least_transposed_size(input_size, weight_size, geometry)
-    most = most_output_padding(geometry)
-    extras = [min(max(n - m, 0), k) for n, m, k in zip(shape[2:], least, most, strict=True)]
-    size = [n + extra for n, extra in zip(least, extras, strict=True)]
-    _check_output(shape, (input_size[0], weight_size[1] * geometry.groups, *size))
-    return with_output_padding(geometry, extras)
-
-
-def _check_ranks(shape: Shape, input_size: Shape, weight_size: Shape) -> None:
+    """`shape` is that of grad_output, and `options` are `make_geometry`'s."""
     for name, size in (("input", input_size), ("weight", weight_size)):
         if len(size) != len(shape):
             raise ValueError(
                 f"{name} must have {len(shape)} dimensions like grad_output, "
                 f"but has shape {tuple(size)}"
             )
-
-
-def _check_output(shape: Shape, expected: Shape) -> None:
+    geometry, transposed = make_geometry(weight_size, *options), options[-1]
+    if transposed:
+        least = least_transposed_size(input_size, weight_size, geometry)
+        most = most_output_padding(geometry)
+        extras = [min(max(n - m, 0), k) for n, m, k in zip(shape[2:], least, most, strict=True)]
+        size = [n + extra for n, extra in zip(least, extras, strict=True)]
+        expected = input_size[0], weight_size[1] * geometry.groups, *size
+        geometry = with_output_padding(geometry, extras)
+    else:
+        expected = output_shape(input_size, weight_size, geometry)
     if tuple(shape) != expected:
         raise ValueError(f"grad_output must have shape {expected}, but has shape {tuple(shape)}")
+    return geometry
 
 
 def check_rank(shape: Shape, name: str) -> None:

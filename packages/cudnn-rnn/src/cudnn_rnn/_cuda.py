@@ -30,7 +30,7 @@ _backward = define_inner(
 # cuBLAS's fastest kernels need as much.
 _ALIGNMENT = 256
 
-# For all blocks in a step. Beyond this, launching each step is faster.
+# For all blocks in a step. An estimate of where launching each step becomes faster.
 _MOST_RESIDENT_BYTES = 2**27
 
 

@@ -25,6 +25,7 @@ def caller(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any
             result = kernel(*arguments)
         result = tuple(result) if signature.returns_list else result
         if records:
+            ctx.set_materialize_grads(False)
             signature.save(ctx, originals, result)
         return result
 

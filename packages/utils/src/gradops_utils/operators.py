@@ -132,7 +132,6 @@ class Signature:
     def save(self, ctx: Context, tensors: Sequence[Any], result: Any) -> None:
         """All that the backward pass needs."""
         ctx.had_tangents, ctx.is_given = False, [tensor is not None for tensor in tensors]
-        ctx.set_materialize_grads(False)
         self._rules.save(ctx, ctx.needs_input_grad[:-1], *tensors, *self.outputs(result))
 
 
@@ -140,7 +139,7 @@ def backward_rule(rules: type[Operator]) -> Callable[..., Any]:
     """For a Function of the op's tensors and one more argument."""
 
     def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grads[0] is None and all(grad is None for grad in grads):
+        if all(grad is None for grad in grads):
             return (None,) * (len(ctx.is_given) + 1)
         # Unpacking can rerun a checkpointed forward pass, so it must happen with autograd on.
         needs, saved = _wanted_gradients(ctx), ctx.saved_tensors

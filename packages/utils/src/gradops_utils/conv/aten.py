@@ -40,7 +40,7 @@ def output(
     if not _can_pad(geometry):
         input, geometry = pad(input, geometry), geometry.without_padding()
     options = _options(geometry)
-    if wide := _wider_dtype(input, weight, geometry):
+    if wide := _wider_dtype(input, weight, options, input.shape[2:], geometry):
         input, weight, bias = (
             input.to(wide),
             weight.to(wide),
@@ -67,24 +67,22 @@ def grad_input(
         return grad_input_through_padding(grad_input, *arguments)
     grad_output, weight = laid_out(grad_output, channels_last), laid_out(weight, channels_last)
     options = _options(geometry)
-    shape = len(grad_output), weight.shape[1] * geometry.groups, *size
-    input = _stand_in(shape, grad_output if lender is None else lender, channels_last)
-    if wide := _wider_dtype(input, weight, geometry):
-        widened = (each if each is None else each.to(wide) for each in arguments[:3])
-        return grad_input(*widened, *arguments[3:]).to(dtype)
     if bias is None:
+        shape = len(grad_output), weight.shape[1] * geometry.groups, *size
+        input = _stand_in(shape, grad_output if lender is None else lender, channels_last)
+        if wide := _wider_dtype(input, weight, options, size, geometry):
+            return grad_input(grad_output.to(wide), weight.to(wide), *arguments[2:]).to(dtype)
         needs = True, False, False
         result, _, _ = _convolution_backward(grad_output, input, weight, None, *options, needs)
         return laid_out(result, channels_last)
 
     # Only as a transposed convolution does ATen add a bias before it rounds.
-    del input
     stride, padding, dilation, _, _, groups = options
     axes = zip(size, padding, weight.shape[2:], dilation, stride, strict=True)
     unread = [(n + 2 * p - (k - 1) * d - 1) % s for n, p, k, d, s in axes]
     options = stride, padding, dilation, True, unread, groups
-    if _sums_narrowly(grad_output, weight, options):
-        grad_output, weight, bias = grad_output.float(), weight.float(), bias.float()
+    if wide := _wider_dtype(grad_output, weight, options, size, geometry):
+        grad_output, weight, bias = grad_output.to(wide), weight.to(wide), bias.to(wide)
     result = torch.convolution(grad_output, weight, bias, *options)
     return laid_out(result, channels_last, dtype)
 
@@ -99,7 +97,7 @@ def grad_weight(
     shape = grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
     grad_output, input = laid_out(grad_output, channels_last), laid_out(input, channels_last)
     weight, options = empty(shape, input, channels_last), _options(geometry)
-    if wide := _wider_dtype(input, weight, geometry):
+    if wide := _wider_dtype(input, weight, options, input.shape[2:], geometry):
         grad_output, input, weight = grad_output.to(wide), input.to(wide), weight.to(wide)
     needs = False, True, False
     return _convolution_backward(grad_output, input, weight, None, *options, needs)[1]
@@ -125,13 +123,20 @@ def upsets_onednn(size: Shape, kernel_size: Shape, geometry: Geometry) -> bool:
     )
 
 
-def _wider_dtype(input: Tensor, weight: Tensor, geometry: Geometry) -> torch.dtype | None:
-    """One in which ATen gets this layer right, if it would not in their own."""
-    if not input.is_cpu or input.dtype == torch.float64:
+def _wider_dtype(
+    first: Tensor, weight: Tensor, options: tuple[Any, ...], size: Shape, geometry: Geometry
+) -> torch.dtype | None:
+    """One in which ATen gets this call right, if it would not in the tensors' own.
+
+    `size` is that of the ordinary convolution's input.
+    """
+    if not first.is_cpu or first.dtype == torch.float64:
         return None
-    if upsets_onednn(input.shape[2:], weight.shape[2:], geometry):
+    if upsets_onednn(size, weight.shape[2:], geometry):
         return torch.float64  # Which it has no kernels for.
-    return torch.float32 if _sums_narrowly(input, weight, _options(geometry)) else None
+    # Torch's own CPU kernels round their partial sums to 16 bits.
+    is_narrow = first.itemsize == 2 and not runs_on_onednn(first, weight, None, *options)
+    return torch.float32 if is_narrow else None
 
 
 def _can_pad(geometry: Geometry) -> bool:
@@ -145,13 +150,6 @@ def _options(geometry: Geometry) -> tuple[Any, ...]:
     """ATen's stride, padding, dilation, transposed, output_padding and groups."""
     stride, padding, dilation, groups, _ = geometry
     return stride, padding[: len(stride)], dilation, False, (0,) * len(stride), groups
-
-
-def _sums_narrowly(input: Tensor, weight: Tensor, options: tuple[Any, ...]) -> bool:
-    """Whether torch would round its partial sums to 16 bits, as its own CPU kernels do."""
-    return (
-        input.is_cpu and input.itemsize == 2 and not runs_on_onednn(input, weight, None, *options)
-    )
 
 
 def _stand_in(shape: Shape, lender: Tensor, channels_last: bool) -> Tensor:
