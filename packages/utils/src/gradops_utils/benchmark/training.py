@@ -154,8 +154,9 @@ def run_training(
     peaks = {name: trainer.peak_bytes(device) for name, trainer in everyone.items()}
 
     progress("timing")
-    # A heap that keeps its memory still creeps up as it fragments, and whoever is running pays.
-    torch.ones(3 * max(peaks.values()), dtype=torch.uint8, device=device)
+    if device.type == "cpu":
+        # A heap that keeps its memory still creeps up as it fragments, and whoever is running pays.
+        torch.ones(3 * max(peaks.values()), dtype=torch.uint8)
     mine, theirs = ({name: each.step for name, each in side.items()} for side in (ours, peers))
     times, control = contest(mine, theirs, device, rounds)
 
