@@ -13,8 +13,6 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256;
-
 using Columns = Readers<1>;
 
 // An element of an (N, C, height, width) grid, numbered in the memory order of `differences`.

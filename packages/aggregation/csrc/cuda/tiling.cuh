@@ -21,8 +21,8 @@ struct Tiling {
   int rows, columns;     // Output pixels in a tile.
   int64_t down, across;  // Tiles in a map.
   int64_t patch_rows, patch_columns;
-  int64_t parts =
-      1;  // The blocks that share a tile's work. They are neighbours, as in the L2 cache.
+  // The blocks that share a tile's work. They are neighbours, so that they meet in the L2 cache.
+  int64_t parts = 1;
 
   explicit Tiling(const Window& window) {
     // Whole rows while they are short, since those are adjacent in memory; else a warp for each, or

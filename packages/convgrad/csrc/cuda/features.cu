@@ -8,7 +8,7 @@
 namespace gradops::convgrad {
 namespace {
 
-constexpr int kThreads = 256;
+using cuda::kThreads;
 
 // The weight by (group, target channel, source channel, depth, row, column).
 using Filters = View<6>;
@@ -170,28 +170,29 @@ void launch_features(const Convolution& p, bool transposed, const Workspace& wor
   }
   const int64_t threads = target.size[0] * planes * depth.targets * rows.bands() *
                           rows.target_step * parts * columns.targets * lanes;
-  const Job<Index> job{depth,
-                       rows,
-                       columns,
-                       source,
-                       target,
-                       filters,
-                       p.bias,
-                       Index(channels),
-                       Index(filters.size[2]),
-                       filters.size[1],
-                       lanes,
-                       columns.targets,
-                       parts,
-                       rows.target_step,
-                       rows.bands(),
-                       depth.targets,
-                       planes,
-                       threads};
+  const Job<Index> job{.depth = depth,
+                       .rows = rows,
+                       .columns = columns,
+                       .source = source,
+                       .target = target,
+                       .filters = filters,
+                       .bias = p.bias,
+                       .channels = Index(channels),
+                       .members = Index(filters.size[2]),
+                       .group_targets = filters.size[1],
+                       .lanes = lanes,
+                       .width = columns.targets,
+                       .parts = parts,
+                       .starts = rows.target_step,
+                       .bands = rows.bands(),
+                       .slices = depth.targets,
+                       .planes = planes,
+                       .threads = threads};
 
   dispatch(source.dtype, [&]<class T>(T) {
+    constexpr int kManyTaps = kIsLean<Index> ? 8 : 3;
     auto* kernel = correlate<T, Index, 3>;  // It needs fewer registers.
-    if (rows.most_taps() > 3) kernel = correlate < T, Index, kIsLean<Index> ? 8 : 3 > ;
+    if (rows.most_taps() > 3) kernel = correlate<T, Index, kManyTaps>;
     cuda::launch(kernel, {ceil_div(threads, kThreads), kThreads, 0, stream}, job);
   });
 }

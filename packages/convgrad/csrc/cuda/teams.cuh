@@ -5,7 +5,7 @@
 
 namespace gradops::convgrad {
 
-inline constexpr int kThreads = 256;
+using cuda::kThreads;
 
 // Adjacent threads follow the tensor's memory: if it is `interleaved`, they are in adjacent teams.
 struct Teams {

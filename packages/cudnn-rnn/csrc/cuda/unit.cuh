@@ -8,7 +8,7 @@
 
 namespace gradops::rnn {
 
-inline constexpr int kThreads = 256;
+using cuda::kThreads;
 
 struct ScalarMath {
   static GRADOPS_INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }

@@ -10,7 +10,7 @@
 
 namespace gradops::nhwc_conv {
 
-inline constexpr int kThreads = 256;
+using cuda::kThreads;
 
 // The pixels that a thread loads before it stores any, to keep enough bytes in flight.
 template <int Width>

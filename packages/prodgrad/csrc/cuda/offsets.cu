@@ -8,7 +8,7 @@
 namespace gradops::prodgrad {
 namespace {
 
-constexpr int kThreads = 256;
+using cuda::kThreads;
 
 template <class Float>
 __global__ void write_empty_totals(const __grid_constant__ Params p) {

@@ -9,8 +9,8 @@
 
 namespace gradops::prodgrad {
 
-using cuda::kWarpSize;
-inline constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
+using cuda::kThreads, cuda::kWarpSize;
+inline constexpr int kWarps = kThreads / kWarpSize;
 
 struct Teams {
   int64_t lines;

@@ -14,6 +14,9 @@ namespace gradops::cuda {
 
 inline constexpr int kWarpSize = 32;
 
+// In a block, unless its kernel's tile decides.
+inline constexpr int kThreads = 256;
+
 // What a block gets on every architecture without opting in to more.
 inline constexpr int64_t kSharedBytes = 48 * 1024;
 

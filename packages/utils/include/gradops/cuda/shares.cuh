@@ -61,7 +61,6 @@ __global__ void add_shares(const Shares shares, int ways) {
 }
 
 inline void Shares::finish(DType dtype, Stream stream) const {
-  constexpr int kThreads = 256;
   if (count == 1) return;
   int ways = 1;
   while (ways < kWarpSize && 8 * ways < count) ways *= 2;
