@@ -213,7 +213,7 @@ def models(session: nox.Session, package: str) -> None:
     """Training steps of whole models, into build/benchmarks. See `-- --help`."""
     # torchvision needs a CUDA build of torch.
     with matrix.checkout_installed(session, [package]) as env:
-        env.pip("install", "timm", "opacus==1.6.0", "scikit-learn")
+        env.pip("install", "timm", "opacus==1.6.0", "scikit-learn", "matplotlib")
         env.run("python", f"packages/{package}/benchmarks/models.py", *session.posargs)
 
 

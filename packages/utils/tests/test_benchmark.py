@@ -8,7 +8,17 @@ from dataclasses import fields
 import pytest
 import torch
 
-from gradops_utils.benchmark import Case, Group, Training, cli, measure, peak_bytes, time_in_turns
+from gradops_utils.benchmark import (
+    Case,
+    Group,
+    Training,
+    cli,
+    measure,
+    peak_bytes,
+    time_in_turns,
+    time_models,
+    unchanged,
+)
 from gradops_utils.benchmark.case import Row, Table
 from gradops_utils.benchmark.report import markdown
 from gradops_utils.benchmark.runner import run_case
@@ -92,13 +102,29 @@ def test_going_on_after_a_wrong_case_keeps_the_others_and_still_fails(tmp_path, 
     assert re.findall(r"times \d", (tmp_path / "double.md").read_text()) == ["times 2"]
 
 
-def train(ours):
+def tiny(ours, name="tiny"):
     def build():
         return torch.nn.Sequential(torch.nn.Conv2d(2, 3, 4), torch.nn.Flatten())
 
     batch = torch.randn(5, 2, 4, 4), torch.randint(3, (5,))
-    training = Training("tiny", build, lambda: [batch] * 4, ours, target=1)
-    return run_training(training, CPU, rounds=1, compiled=False, progress=lambda _: None)
+    return Training(name, build, lambda: [batch] * 4, ours, target=1)
+
+
+def train(ours):
+    return run_training(tiny(ours), CPU, rounds=1, compiled=False, progress=lambda _: None)
+
+
+@pytest.mark.example
+def test_one_plot_shows_the_models_of_every_package(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda f, *_, **__: figures.append(f))
+    options = "--device=cpu", "--as-users-run", "--modes=eager", "--rounds=1", f"--out={tmp_path}"
+    monkeypatch.setattr(sys, "argv", ["models.py", *options])
+    for package in "a", "b":
+        time_models(package, {"cpu_isa": "baseline"}, [tiny(unchanged, f"net {package}")])
+    (axes,) = figures[-1].axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["net a", "net b"]
+    assert [bar.get_center()[1] for bar in axes.patches] == pytest.approx([0, 1])
 
 
 def test_a_model_is_trained_and_timed_in_both_layouts():

@@ -21,8 +21,7 @@ def main(package: str, build: BuildInfo, groups: Sequence[Group]) -> None:
     add("--keep-going", action="store_true", help="report a failing case, and time the others")
     rows = [(f"{g.name}: {case.name}", g, case) for g in groups for case in g.cases]
     args = command.start(parser, package, build, [name for name, *_ in rows])
-    if find_spec("matplotlib") is None:
-        parser.error("the plot needs matplotlib: pip install matplotlib")
+    from .plots import plot_times
 
     chosen = [(group, case) for name, group, case in rows if args.only in name]
     for group in groups:
@@ -65,7 +64,7 @@ def main(package: str, build: BuildInfo, groups: Sequence[Group]) -> None:
         (args.out / f"{package}.md").write_text(text, encoding="utf-8")
 
     if tables:
-        report.write_plot(tables, title, args.out / f"{package}.png")
+        plot_times(tables, title, args.out / f"{package}.png")
         print(f"{text}\nWritten to {args.out / package}.md, .json and .png")
     if failures or not tables:
         sys.exit(f"{failures} of {len(chosen)} cases failed" if failures else "No case could run")

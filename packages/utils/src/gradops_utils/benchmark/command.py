@@ -6,6 +6,7 @@ import platform
 import sys
 import time
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -47,6 +48,8 @@ def start(
         parser.error(f"no row matches {args.only!r}; there are {kinds}")
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, but is {args.rounds}")
+    if find_spec("matplotlib") is None:
+        parser.error("the plot needs matplotlib: pip install matplotlib")
     if args.device.type == "cuda" and not (build["cuda_loaded"] and torch.cuda.is_available()):
         parser.error(f"cannot time {package} on CUDA: {build['cuda_problem'] or 'there is no GPU'}")
     if not args.as_users_run and not QUIET_ENVIRONMENT.items() <= os.environ.items():

@@ -25,6 +25,8 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
     args = command.start(parser, package, build, [training.name for training in trainings])
     if args.copies < 1:
         parser.error(f"--copies must be at least 1, but is {args.copies}")
+    from .plots import plot_models
+
     chosen = [
         (training, mode == "compiled")
         for training in trainings
@@ -52,7 +54,9 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
         text = f"{args.title}\n\n{report.grid(_HEADER, [*map(_cells, outcomes)])}\n"
         stem.with_suffix(".json").write_text(json.dumps(results, indent=2) + "\n")
         stem.with_suffix(".md").write_text(text, encoding="utf-8")
-    print(f"{text}\nWritten to {stem}.md and .json")
+    plot = args.out / "models.png"
+    plot_models(sorted(args.out.glob("*-models.json")), plot)
+    print(f"{text}\nWritten to {stem}.md and .json, and added to {plot}")
 
 
 def _cells(outcome: Outcome) -> list[str]:

@@ -1,4 +1,4 @@
-"""Results as a Markdown table, as JSON, and as a plot."""
+"""Results as a Markdown table, and as JSON."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -45,26 +45,6 @@ def grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def write_json(tables: Sequence[Table], setup: Mapping[str, object], path: Path) -> None:
     groups = [{**asdict(table), "speedup": table.speedup} for table in tables]
     path.write_text(json.dumps({"setup": setup, "groups": groups}, indent=2) + "\n")
-
-
-def write_plot(tables: Sequence[Table], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure  # Only the `benchmark` extra installs it.
-
-    rows = [row for table in tables for row in table.rows]
-    labels = [f"{table.name}: {row.name}" for table in tables for row in table.rows]
-    figure = Figure(figsize=(11, 1.6 + 0.42 * len(rows)), layout="constrained")
-    axes, places = figure.subplots(), range(len(rows))
-    peers = [row.peer_ms[row.best_peer] for row in rows]
-    axes.barh([y - 0.2 for y in places], peers, 0.4, color="#b8b8b8", label="fastest stock peer")
-    axes.barh([y + 0.2 for y in places], [row.ms for row in rows], 0.4, label="gradops")
-    axes.plot([row.floor_ms for row in rows], [y + 0.2 for y in places], "k|", label="floor")
-    for y, row in enumerate(rows):
-        axes.text(max(row.ms, row.floor_ms) * 1.08, y + 0.22, ratio(row.speedup), va="center")
-    axes.set_yticks(places, labels, parse_math=False)
-    axes.set_title(title, parse_math=False)
-    axes.set(xscale="log", xlabel="ms", ylim=(len(rows) - 0.4, -0.6))
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=100)
 
 
 def ratio(speedup: float) -> str:
