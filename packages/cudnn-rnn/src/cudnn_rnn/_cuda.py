@@ -32,6 +32,7 @@ _ALIGNMENT = 256
 
 # For all blocks in a step. An estimate of where launching each step becomes faster.
 _MOST_RESIDENT_BYTES = 2**27
+_MOST_RESIDENT_UNITS = 512  # cuda_ops.cpp refuses more.
 
 
 class _Reserve(NamedTuple):
@@ -75,7 +76,7 @@ def is_resident(stack: Stack) -> bool:
     """
     weight_bytes = GATES[stack.cell] * stack.hidden**2 * stack.input.dtype.itemsize
     blocks = stack.batch * stack.directions
-    if stack.projects or stack.hidden > 512:
+    if stack.projects or stack.hidden > _MOST_RESIDENT_UNITS:
         return False
     return max(weight_bytes, 2**16) * max(blocks, 128) <= _MOST_RESIDENT_BYTES
 
