@@ -1,4 +1,4 @@
-"""The docs' commands and links lead somewhere. Each package's test_examples.py runs their Python."""
+"""The docs' commands and links lead somewhere. The packages' own tests run their Python."""
 
 import json
 import re

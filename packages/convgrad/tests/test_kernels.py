@@ -25,6 +25,17 @@ DEPTHWISE = {
     "overpadded": ((2, 16, 5, 15), 16, (3, 3), {"padding": (4, 19)}),
     "reflected": ((1, 16, 90, 71), 16, (5, 5), {"padding": 2, "padding_mode": "reflect"}),
     "volume": ((1, 16, 7, 13, 30), 16, (3, 3, 3), {"padding": (2, 1, 1), "dilation": (2, 1, 1)}),
+    "uneven-chunks": ((2, 304, 9, 23), 304, (3, 3), {"padding": 1}),
+    "blocks-stride-2": ((2, 48, 21, 67), 48, (5, 5), {"stride": 2, "padding": 2}),
+    "blocks-7x7": ((1, 35, 12, 19), 35, (7, 7), {"padding": 3}),
+    "blocks-volume": ((1, 32, 4, 6, 9), 32, (3, 3, 3), {"padding": 1, "dilation": (1, 2, 2)}),
+}
+POINTWISE = {
+    "plain": ((3, 24, 31, 37), 40, (1, 1), {}),
+    "crowded": ((1, 256, 9, 15), 128, (1, 1), {}),
+    "strided": ((2, 21, 14, 15), 32, (1, 1), {"stride": 2}),
+    "padded": ((2, 16, 6, 7), 16, (1, 1), {"padding": (0, 1)}),
+    "groups": ((2, 96, 8, 9), 48, (1, 1), {"groups": 3}),
 }
 WINOGRAD = {
     "even": ((2, 32, 16, 20), 48, (3, 3), {"padding": 1}),
@@ -62,15 +73,25 @@ def kernels(x, w, b, dy, geometry):
         yield actual, lambda x, dy, exact=exact: exact(x, w.shape, dy, **geometry), (x, dy)
 
 
-@pytest.mark.parametrize("name", DEPTHWISE)
+@pytest.mark.parametrize("name", DEPTHWISE | POINTWISE)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_accuracy_of_depthwise_kernels(name, layout, device):
-    input, outputs, kernel, geometry = DEPTHWISE[name]
-    geometry = geometry | {"groups": outputs}
+def test_accuracy_of_depthwise_and_pointwise_kernels(name, layout, device):
+    input, outputs, kernel, geometry = (DEPTHWISE | POINTWISE)[name]
+    geometry = {"groups": outputs if name in DEPTHWISE else 1} | geometry
     dtype = torch.float32 if layout in LAYOUTS[:2] else torch.float64
     tensors = operands(input, outputs, kernel, geometry, layout, device, dtype)
     for index, result in enumerate(kernels(*tensors, geometry)):
         assert_sum_accurate(*result, f"result {index}")
+
+
+def test_accuracy_of_uneven_chunks_into_planes(device):
+    """The features are read in place, while their results pass through scratch."""
+    input, outputs, kernel, geometry = DEPTHWISE["uneven-chunks"]
+    geometry = geometry | {"groups": outputs}
+    x, w, b, dy = operands(input, outputs, kernel, geometry, channels_last, device, torch.float32)
+    for tensors in (x.contiguous(), w, b, dy), (x, w, b, dy.contiguous()):
+        for index, result in enumerate(kernels(*tensors, geometry)):
+            assert_sum_accurate(*result, f"result {index}")
 
 
 def spread_over_decades(tensor):
@@ -114,7 +135,12 @@ def test_winograd_keeps_integers_exact_and_non_finite_values_where_they_belong(d
 @pytest.mark.revalued
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
 @pytest.mark.parametrize(
-    ("channels", "groups"), [(1, 1), (16, 16), pytest.param(16, 1, marks=pytest.mark.once)]
+    ("channels", "groups"),
+    [
+        (1, 1),
+        (16, 16),
+        *(pytest.param(*each, marks=pytest.mark.once) for each in [(16, 1), (32, 32)]),
+    ],
 )
 def test_accuracy_of_a_million_equal_terms(channels, groups, layout, device):
     """They all round the same way, so the sum needs each of its levels."""

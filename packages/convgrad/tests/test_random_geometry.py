@@ -13,6 +13,8 @@ from support.spec import DTYPES
 CHANNELS = [
     (16, 1, 1),
     (19, 1, 1),
+    (48, 1, 1),
+    (32, 2, 1),
     (35, 1, 2),
     (3, 1, 1),
     (1, 1, 1),

@@ -13,7 +13,7 @@ namespace {
 using namespace conv;
 
 // Every run goes through all the weights and their gradient. Beyond this, the engine's boxes win.
-constexpr int64_t kWeightBytes = 1 << 20;
+constexpr int64_t kWeightBytes = (cpu::kVectorBytes == 64 ? 1024 : 128) << 10;
 
 int64_t workers_for(const Tensors& t) {
   return cpu::workers_for(t.x.numel() * (t.y.size[3] + 8.0) / cpu::lanes_of(t.x.dtype));

@@ -51,8 +51,7 @@ class Runs {
 
  private:
   static int64_t pixels_that_fit(int64_t channels, DType dtype) {
-    // Two runs stay in the L2 cache, which is half as large on most cores without AVX-512.
-    constexpr int64_t kRunBytes = (cpu::kVectorBytes == 64 ? 160 : 72) << 10;
+    constexpr int64_t kRunBytes = cpu::kL2Bytes * 5 / 32;  // Two runs stay in the cache.
     const int64_t pixels = kRunBytes / (channels * size_of(accumulator_of(dtype)));
     return lesser(round_up(greater(pixels, 2 * kFewestPixels), kFewestPixels), 8 * kFewestPixels);
   }

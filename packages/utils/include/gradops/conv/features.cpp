@@ -141,15 +141,25 @@ class Correlation {
       const Blocked tile = in_place ? target : slice_axes(tiles[worker], {}, extent_of(target));
       const Blocked residual = residual_for(tile, task);
       for (const Phase<Term>& phase : phases) {
-        const Blocked sums = targets_of(phase.index, tile);
+        const Blocked sums = targets_of(phase.index, tile).slice(kBlock, 0, target.size[kBlock]);
         if (sums.numel() == 0) continue;
         const std::span<const Row> rows = pixels.of(worker, extent_of(sums));
-        for (int64_t block = 0; block < target.size[kBlock]; ++block) {
-          const int64_t index = chunk * plan_.chunk_blocks + block;
-          auto job = product(rows, phase.terms, box, address(patch, block * patch.stride[kBlock]),
+        const auto product_of = [&](int64_t block) {
+          const int64_t index = task.chunk * plan_.chunk_blocks + block;
+          auto job = product(rows, phase.terms, task.box, task.patch.slice(kBlock, block, 1).data,
                              weights_.weights_of(index).data, sums.slice(kBlock, block, 1));
           job.finish = {weights_.bias_of(index).data, residual.slice(kBlock, block, 1).data, relu_};
-          cpu::multiply(job, task.ahead);
+          return job;
+        };
+        if constexpr (std::is_same_v<Row, cpu::Line>) {
+          if (plan_.joins_blocks) {
+            const cpu::Blocks blocks = plan_.blocks(patch, sums, weights_.layout(), false);
+            cpu::multiply_to_pixels(product_of(0), blocks, task.ahead);
+            continue;
+          }
+        }
+        for (int64_t block = 0; block < target.size[kBlock]; ++block) {
+          cpu::multiply(product_of(block), task.ahead);
         }
       }
       if (!in_place) unpack(tile, target, plan_.groups_in(chunk));

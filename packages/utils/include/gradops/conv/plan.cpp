@@ -6,8 +6,12 @@
 namespace gradops::conv {
 namespace {
 
+// What a box's patch and target may take. The rest of the cache is for the weights, and for the
+// tensors on their way in and out.
+constexpr int64_t kBoxBytes = cpu::kL2Bytes * 5 / 16;
+
 // Of each channels-last pixel, a task reads up to this much, for the hardware to prefetch.
-constexpr int64_t kChunkBytes = 1024;
+constexpr int64_t kChunkBytes = cpu::kMostPixelBytes;
 
 double filled(int64_t used, int64_t lanes) { return double(used) / round_up(used, lanes); }
 
@@ -46,6 +50,16 @@ bool suits_winograd(const Plan& plan) {
          lesser(plan.source.size[kChannel], plan.target.size[kChannel]) >= 16;
 }
 
+// Whether one channel of successive pixels, as a weight gradient reads it, falls in few cache sets.
+bool crowds_cache(const Blocked& features) {
+  return features.stride[kWidth] * size_of(features.dtype) % (8 * cpu::kCacheLine) == 0;
+}
+
+// Whether it has one tap, which never falls on padding.
+bool is_pointwise(const Walk& walk) {
+  return walk.taps == 1 && walk.least_shift == 0 && (walk.steps - 1) * walk.stride < walk.sources;
+}
+
 }  // namespace
 
 Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>& target_features,
@@ -64,37 +78,45 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   winograd = lanes == Lanes::kChannels && suits_winograd(*this);
   planar = lanes == Lanes::kPixels || (lanes == Lanes::kChannels && !interleaved && !winograd);
 
-  terms = source.size[kChannel];
-  for (const Walk& walk : stencil) terms *= double(walk.taps) / walk.period;
+  double taps = terms = source.size[kChannel];
+  for (const Walk& walk : stencil) taps *= walk.taps, terms *= double(walk.taps) / walk.period;
   constexpr double kCopyCycles = 8;
   workers = cpu::workers_for(target_features.numel() * (terms + kCopyCycles) / width);
 
   const Walk& across = stencil[3];
   const bool is_depthwise = lanes == Lanes::kGroups && target.size[kChannel] == 1;
   const auto is_padded_with_zeros = [](const Walk& walk) { return walk.mode == PadMode::kZeros; };
-  source_in_place = is_depthwise && across.has_lines() && has_whole_vectors(source) &&
-                    across.steps > 2 * across.step_spacing() && source.stride[kWidth] > 0 &&
-                    std::ranges::all_of(stencil, is_padded_with_zeros) &&
-                    (for_weights || !gate.data);
+  const bool needs_no_copy = source.dtype == dtype && (for_weights || !gate.data);
+  const bool slides_in_place = needs_no_copy && is_depthwise && across.has_lines() &&
+                               has_whole_vectors(source) && source.stride[kWidth] > 0 &&
+                               across.steps > 2 * across.step_spacing() &&
+                               std::ranges::all_of(stencil, is_padded_with_zeros);
+  const bool is_matrix = lanes == Lanes::kChannels && interleaved && source.stride[kChannel] == 1 &&
+                         std::ranges::all_of(stencil, is_pointwise);
+  source_in_place =
+      slides_in_place || (needs_no_copy && is_matrix && !(for_weights && crowds_cache(source)));
+  const bool has_few_taps = taps <= (for_weights ? cpu::kMostSummedTaps : cpu::kMostTaps);
   // A weight gradient has a sum for each tap of a line, and with few it would wait on their
   // latency.
-  slides = source_in_place || (is_depthwise && across.step_spacing() == 1 && across.steps >= 4 &&
+  slides = slides_in_place || (is_depthwise && across.step_spacing() == 1 && across.steps >= 4 &&
                                across.longest_line() >= (for_weights ? 4 : 2));
 
+  const bool is_reread = lanes == Lanes::kChannels && !winograd && taps >= 16 * width;
   // A product can mask the last vector that it writes.
   const bool has_rows =
       lanes == Lanes::kChannels && target.dtype == dtype && is_channels_last(target_features);
   target_in_place = (has_whole_vectors(target) || (has_rows && !for_weights && !winograd)) &&
                     whole_tiles(extent_of(target)) == extent_of(target) &&
-                    !(for_weights && gate.data);
+                    !(for_weights && (gate.data || (is_reread && crowds_cache(target))));
 
   const int64_t block_bytes = block_groups * source.size[kChannel] * size_of(dtype);
   // A chunk is as wide as leaves room for boxes that are taller than their halo.
   const double least_slots =
       3.0 * (stencil[1].halo + 1) * (stencil[2].halo + 1) * across.slots(lesser(across.steps, 64));
-  const int64_t chunk_bytes =
-      interleaved && !winograd ? lesser(kBoxBytes / least_slots, kChunkBytes) : 0;
+  const double room = slides_in_place && has_few_taps ? kChunkBytes : kBoxBytes / least_slots;
+  const int64_t chunk_bytes = interleaved && !winograd ? lesser(room, kChunkBytes) : 0;
   chunk_blocks = even_part(source.size[kBlock], greater(chunk_bytes / block_bytes, 1));
+  joins_blocks = slides && has_few_taps && chunk_blocks > 1;
 }
 
 int64_t Plan::groups_in(int64_t chunk) const {
@@ -124,10 +146,24 @@ Buffer Plan::target_buffer(const Index& pixels, int64_t channels) const {
           {kWidth}};
 }
 
+cpu::Blocks Plan::blocks(const Blocked& patch, const Blocked& other, const Blocked& weights,
+                         bool for_weights) const {
+  return {.count = other.size[kBlock],
+          .a = patch.stride[kBlock],
+          .b = (for_weights ? other : weights).stride[kBlock],
+          .c = (for_weights ? weights : other).stride[kBlock],
+          .a_pitch = source_in_place ? stencil[2].stride * source.stride[kHeight] : 0,
+          .other_pitch = target_in_place ? other.stride[kHeight] : 0,
+          .new_rows = stencil[2].stride};
+}
+
 Boxes Plan::boxes(int64_t channels, int64_t repeats) const {
   // Winograd's points take room too.
   const int64_t bytes = chunk_blocks * source.size[kGroup] * size_of(dtype) * (winograd ? 2 : 1);
+  // What streams through only needs a few rows to stay cached, and has its next row prefetched.
+  const bool streams = joins_blocks && source_in_place && target_in_place && stencil[2].period == 1;
   return {stencil,
+          streams ? 8 * kBoxBytes : kBoxBytes,
           bytes * source.size[kChannel],
           bytes * round_up(channels, vector_channels()),
           whole_tiles({1, 1, 1, 1}),
@@ -139,7 +175,11 @@ Forecast::Forecast(const Plan& plan, int64_t tasks, const Touched& typical)
     : work_(typical[1].numel() * plan.terms * (plan.winograd ? 16.0 / 36 : 1) /
             cpu::lanes_of(plan.dtype)) {
   if (tasks <= plan.workers) return;
-  std::ranges::transform(typical, lines_, cache_lines);
+  // Products that join blocks prefetch what they take in place.
+  const bool is_prefetched[] = {plan.source_in_place, plan.target_in_place, false};
+  for (int k = 0; k < 3; ++k) {
+    if (!(plan.joins_blocks && is_prefetched[k])) lines_[k] = cache_lines(typical[k]);
+  }
 }
 
 }  // namespace gradops::conv

@@ -3,7 +3,7 @@
 
 #include <gradops/conv/blocked.h>
 #include <gradops/conv/fusion.h>
-#include <gradops/cpu/lookahead.h>
+#include <gradops/cpu/slide_blocks.h>
 
 namespace gradops::conv {
 
@@ -33,10 +33,13 @@ struct Plan {
   int64_t chunk_blocks;
   // Whether to pack the source as planes, which spares a transpose if it has them.
   bool planar;
-  // Whether the products are those of cpu/slide.h, and whether they then need no patch.
-  bool slides, source_in_place;
+  // Whether the products are those of cpu/slide.h, and whether they then take a chunk's blocks
+  // together, as in cpu/slide_blocks.h.
+  bool slides, joins_blocks;
   // Whether they are those of winograd.h.
   bool winograd;
+  // Whether they need no patch.
+  bool source_in_place;
   // Whether they write the target as it stands, or for a weight gradient read it so.
   bool target_in_place;
 
@@ -61,6 +64,11 @@ struct Plan {
   bool has_whole_vectors(const Blocked& features) const;
   // Unless the target is in place, each worker's stand-in for that much of a chunk.
   Buffer target_buffer(const Index& pixels, int64_t channels) const;
+
+  // For `joins_blocks`. `other` is a box of the target, and `weights` a block of them or their
+  // sums.
+  cpu::Blocks blocks(const Blocked& patch, const Blocked& other, const Blocked& weights,
+                     bool for_weights) const;
 
   // With `channels` target channels a group. There will be `repeats` tasks for each box.
   Boxes boxes(int64_t channels, int64_t repeats) const;

@@ -30,8 +30,8 @@ Stencil make_stencil(const Convolution& p, int64_t batch, bool transposed) {
           Walk{p.axis[1], transposed}, Walk{p.axis[2], transposed}};
 }
 
-Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, const Index& tile,
-             int64_t repeats, int64_t workers)
+Boxes::Boxes(const Stencil& stencil, int64_t room, int64_t source_bytes, int64_t target_bytes,
+             const Index& tile, int64_t repeats, int64_t workers)
     : steps_(per_axis([&](int axis) { return stencil[axis].steps; })),
       extent_(per_axis([&](int axis) { return round_up(steps_[axis], tile[axis]); })) {
   const auto bytes = [&] {
@@ -47,7 +47,7 @@ Boxes::Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes,
     return bytes() > kMostBytes ? volume(tile) : kFewestSteps * tile[3];
   };
   while (volume(extent_) > fewest_steps() &&
-         (bytes() > kBoxBytes || !shares_evenly(count() * repeats, workers))) {
+         (bytes() > room || !shares_evenly(count() * repeats, workers))) {
     Index best;
     double least = std::numeric_limits<double>::infinity();
     for (int axis = 0; axis < kAxes; ++axis) {

@@ -119,18 +119,14 @@ struct Box {
   Index first, extent;
 };
 
-// What a box's patch and target may take. The rest of a 1 MiB L2 cache is for the weights, and for
-// the tensors on their way in and out.
-inline constexpr int64_t kBoxBytes = 320 << 10;
-
 // A grid of boxes that covers all the steps.
 class Boxes {
  public:
-  // Boxes whose patch and target, at so many bytes a pixel, fit the cache, and whose extent is
+  // Boxes whose patch and target, at so many bytes a pixel, fit in `room`, and whose extent is
   // a multiple of `tile`. If it can, it makes `repeats` times their number easy to share among the
   // workers.
-  Boxes(const Stencil& stencil, int64_t source_bytes, int64_t target_bytes, const Index& tile,
-        int64_t repeats, int64_t workers);
+  Boxes(const Stencil& stencil, int64_t room, int64_t source_bytes, int64_t target_bytes,
+        const Index& tile, int64_t repeats, int64_t workers);
 
   const Index& extent() const { return extent_; }  // Of all but those at the far edges.
   int64_t count() const { return volume(grid()); }

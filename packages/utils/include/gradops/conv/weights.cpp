@@ -24,7 +24,7 @@ struct Piece {
   int64_t set, chunk, first_channel, channels;
 };
 
-// One block of one box of a piece, ready to be multiplied.
+// One box of a piece, ready to be multiplied: a block of it, unless the plan joins them.
 struct Operands {
   int64_t worker;
   Box box;
@@ -169,9 +169,14 @@ class WeightGradient {
     PixelTable<Term> pixels(patch_,
                             axis_strides(plan_.target_in_place ? plan_.target : tiles_.layout()),
                             plan_.workers);
-    sum_boxes(finish, [&](const Operands& operands, cpu::Lookahead& ahead) {
-      cpu::multiply(product(operands, taps, pixels.of(operands.worker, operands.box.extent)),
-                    ahead);
+    sum_boxes(finish, [&](const Operands& o, cpu::Lookahead& ahead) {
+      const auto job = product(o, taps, pixels.of(o.worker, o.box.extent));
+      if constexpr (std::is_same_v<Row, cpu::Line>) {
+        if (plan_.joins_blocks) {
+          return cpu::multiply_to_taps(job, plan_.blocks(o.patch, o.gradient, o.sums, true), ahead);
+        }
+      }
+      cpu::multiply(job, ahead);
     });
   }
 
@@ -220,6 +225,7 @@ class WeightGradient {
       cpu::Lookahead ahead = look_to(count + 1);
       const Operands all =
           load(worker, piece(count / boxes), boxes_[count % boxes], sums, accumulate);
+      if (plan_.joins_blocks) return multiply(all, ahead);
       for (int64_t block = 0; block < all.gradient.size[kBlock]; ++block) {
         multiply({worker, all.box, all.patch.slice(kBlock, block, 1),
                   all.gradient.slice(kBlock, block, 1), sums.slice(kBlock, block, 1), accumulate},

@@ -1,6 +1,9 @@
 // What a product does to its sums before they leave the registers.
 #pragma once
 
+#include <gradops/core/relu.h>
+#include <gradops/cpu/simd.h>
+
 namespace gradops::cpu {
 
 // result = relu(sum + bias + residual). Either pointer may be null.
@@ -9,5 +12,20 @@ struct Finish {
   const void* residual = nullptr;  // Laid out like the result, which it may be.
   bool relu = false;
 };
+
+// For N rows of one vector, which lie `step` apart.
+template <class V, int N>
+GRADOPS_INLINE void store_finished(Lane<V>* to, int64_t step, V (&sums)[N], const Finish& finish) {
+  if (const auto* const addend = static_cast<const Lane<V>*>(finish.residual)) {
+    unroll<N>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += load<V>(addend + i * step); });
+  }
+  if (finish.bias) {
+    const V bias = load<V>(finish.bias);
+    unroll<N>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += bias; });
+  }
+  if (finish.relu) unroll<N>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] = relu(sums[i]); });
+  unroll<N>([&](auto i)
+                GRADOPS_INLINE_LAMBDA { store(std::exchange(to, opaque(to + step)), sums[i]); });
+}
 
 }  // namespace gradops::cpu

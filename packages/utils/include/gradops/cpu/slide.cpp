@@ -1,4 +1,3 @@
-#include <gradops/core/relu.h>
 #include <gradops/cpu/slide.h>
 
 namespace gradops::cpu {
@@ -35,19 +34,12 @@ void microkernel(const Sliding& p, const Line& row, int64_t first, int windows, 
           [&]() GRADOPS_INLINE_LAMBDA { return load<V>(std::exchange(b, opaque(b + b_step))); });
     }
 
-    if (p.finish.residual) {
-      const T* const addend = static_cast<const T*>(p.finish.residual) + (c - static_cast<T*>(p.c));
-      unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += load<V>(addend + i * c_step); });
+    Finish finish = p.finish;
+    if (finish.residual) {
+      finish.residual = static_cast<const T*>(finish.residual) + (c - static_cast<T*>(p.c));
     }
-    if (p.finish.bias) {
-      const V bias = load<V>(p.finish.bias);
-      unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += bias; });
-    }
-    if (p.finish.relu)
-      unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] = relu(sums[i]); });
-    unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA {
-      store(std::exchange(c, opaque(c + c_step)), sums[i]);
-    });
+    store_finished(c, c_step, sums, finish);
+    c += Width * c_step;
   }
 }
 

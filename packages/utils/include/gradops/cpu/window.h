@@ -13,17 +13,15 @@ inline constexpr int kWidestWindow = kVectorRegisters == 32 ? 14 : 7;
 // Four windows, and few enough terms to add in a row.
 inline constexpr int64_t kLongestLine = 56;
 
-// sums[i] += the sum over j < count of a[i + j] * b[j], where next_a() and next_b() yield the two
-// sequences. `count` is at least 1.
-template <class V, int Width, class A, class B>
-GRADOPS_INLINE void slide(V (&sums)[Width], int64_t count, A&& next_a, B&& next_b) {
+// For each j < count, calls f(at), where at(i) is a[i + j] for i < Width, and next_a() yields the
+// sequence `a`. `count` is at least 1.
+template <class V, int Width, class A, class F>
+GRADOPS_INLINE void for_each_position(int64_t count, A&& next_a, F&& f) {
   V window[Width];
   unroll<Width - 1>([&](auto k) GRADOPS_INLINE_LAMBDA { window[k] = next_a(); });
   const auto turn = [&]<int J>(Int<J>) GRADOPS_INLINE_LAMBDA {
     window[(J + Width - 1) % Width] = next_a();
-    const V factor = next_b();
-    unroll<Width>([&](auto i)
-                      GRADOPS_INLINE_LAMBDA { sums[i] += window[(J + i) % Width] * factor; });
+    f([&](auto i) GRADOPS_INLINE_LAMBDA { return window[(J + i) % Width]; });
     return --count > 0;
   };
   // After Width turns the window is back in the registers where it began, so none is ever moved.
@@ -32,19 +30,28 @@ GRADOPS_INLINE void slide(V (&sums)[Width], int64_t count, A&& next_a, B&& next_
   }(std::make_integer_sequence<int, Width>{});
 }
 
-// {make(Int<1>), ..., make(Int<kWidestWindow>)}
-template <class F>
+// sums[i] += the sum over j < count of a[i + j] * b[j], where next_b() yields the sequence `b`.
+template <class V, int Width, class A, class B>
+GRADOPS_INLINE void slide(V (&sums)[Width], int64_t count, A&& next_a, B&& next_b) {
+  for_each_position<V, Width>(count, next_a, [&](auto at) GRADOPS_INLINE_LAMBDA {
+    const V factor = next_b();
+    unroll<Width>([&](auto i) GRADOPS_INLINE_LAMBDA { sums[i] += at(i) * factor; });
+  });
+}
+
+// {make(Int<1>), ..., make(Int<Widest>)}
+template <int Widest = kWidestWindow, class F>
 constexpr auto for_each_width(F make) {
   return [&]<int... W>(std::integer_sequence<int, W...>) {
     return std::array{make(Int<W + 1>{})...};
-  }(std::make_integer_sequence<int, kWidestWindow>{});
+  }(std::make_integer_sequence<int, Widest>{});
 }
 
 // Covers `count` sums with windows of nearly one width: calls f(width, first sum, windows).
-template <class F>
+template <int Widest = kWidestWindow, class F>
 GRADOPS_INLINE void for_each_window_run(int count, F&& f) {
-  if (count <= kWidestWindow) return f(count, 0, 1);
-  const int windows = (count + kWidestWindow - 1) / kWidestWindow;
+  if (count <= Widest) return f(count, 0, 1);
+  const int windows = (count + Widest - 1) / Widest;
   const int width = count / windows, wider = count % windows;
   if (wider) f(width + 1, 0, wider);
   f(width, wider * (width + 1), windows - wider);
