@@ -3,6 +3,7 @@
 #pragma once
 
 #include <gradops/cpu/runtime.h>
+#include <gradops/cpu/simd.h>
 
 namespace gradops::aggregation {
 
@@ -30,7 +31,7 @@ class Bands {
         together_(slices.count / apart_),
         height_(height),
         workers_(workers_for(cycles)) {
-    constexpr double kCacheBytes = 384 * 1024;
+    constexpr double kCacheBytes = kL2Bytes * 3 / 8;
     constexpr int64_t kTasksPerWorker = 8;  // Keeps uneven shares within an eighth.
     const int64_t maps = batch * groups * apart_;
     const int64_t cuts = maps % workers_ ? ceil_div(kTasksPerWorker * workers_, maps) : 1;

@@ -17,6 +17,8 @@ inline int64_t block_size(const AggregationParams& p) {
 // Calls f(start, Prefix) for each vector of a row. A short end takes half an AVX-512 register.
 template <class V, class F>
 GRADOPS_INLINE void for_each_row_vector(int64_t length, F&& f) {
+  // AVX2's masked loads take turns from the multiplications.
+  if constexpr (kVectorBytes == 32) return for_each_vector_split<V>(length, f);
   constexpr int kHalf = std::is_same_v<V, Vec<float, 16>> ? 8 : 0;
   int64_t start = 0;
   for (; start < length - kHalf; start += kLanes<V>) f(start, Prefix<V>(length - start));

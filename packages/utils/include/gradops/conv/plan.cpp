@@ -50,7 +50,7 @@ bool suits_winograd(const Plan& plan) {
          lesser(plan.source.size[kChannel], plan.target.size[kChannel]) >= 16;
 }
 
-// Whether one channel of successive pixels, as a weight gradient reads it, falls in few cache sets.
+// Whether one channel of successive pixels falls in few of the cache's sets.
 bool crowds_cache(const Blocked& features) {
   return features.stride[kWidth] * size_of(features.dtype) % (8 * cpu::kCacheLine) == 0;
 }
@@ -86,16 +86,17 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   const Walk& across = stencil[3];
   const bool is_depthwise = lanes == Lanes::kGroups && target.size[kChannel] == 1;
   const auto is_padded_with_zeros = [](const Walk& walk) { return walk.mode == PadMode::kZeros; };
+  const bool has_few_taps = taps <= (for_weights ? cpu::kMostSummedTaps : cpu::kMostTaps);
   const bool needs_no_copy = source.dtype == dtype && (for_weights || !gate.data);
   const bool slides_in_place = needs_no_copy && is_depthwise && across.has_lines() &&
                                has_whole_vectors(source) && source.stride[kWidth] > 0 &&
                                across.steps > 2 * across.step_spacing() &&
+                               (taps <= cpu::kMostTaps || !crowds_cache(source)) &&
                                std::ranges::all_of(stencil, is_padded_with_zeros);
   const bool is_matrix = lanes == Lanes::kChannels && interleaved && source.stride[kChannel] == 1 &&
                          std::ranges::all_of(stencil, is_pointwise);
   source_in_place =
       slides_in_place || (needs_no_copy && is_matrix && !(for_weights && crowds_cache(source)));
-  const bool has_few_taps = taps <= (for_weights ? cpu::kMostSummedTaps : cpu::kMostTaps);
   // A weight gradient has a sum for each tap of a line, and with few it would wait on their
   // latency.
   slides = slides_in_place || (is_depthwise && across.step_spacing() == 1 && across.steps >= 4 &&

@@ -11,9 +11,6 @@ namespace gradops::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
 
-// Of most cores with this instruction set.
-inline constexpr int64_t kL2Bytes = (kVectorBytes == 64 ? 1024 : 512) << 10;
-
 class Lookahead {
  public:
   // Cache lines, as byte offsets from an address. They need not all exist.

@@ -22,6 +22,9 @@ inline constexpr int kVectorBytes = 16, kVectorRegisters = 32;
 inline constexpr int kVectorBytes = 16, kVectorRegisters = 16;
 #endif
 
+// Of most cores with this instruction set.
+inline constexpr int64_t kL2Bytes = (kVectorBytes == 64 ? 1024 : 512) << 10;
+
 template <class T, int N>
 struct VecType {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
@@ -196,6 +199,14 @@ GRADOPS_INLINE void deinterleave(V (&rows)[N]) {
   });
 }
 
+// The lower half of the lanes, or the upper.
+template <int Which, class V>
+GRADOPS_INLINE auto half(V v) {
+  return [&]<int... K>(std::integer_sequence<int, K...>) GRADOPS_INLINE_LAMBDA {
+    return Vec<Lane<V>, kLanes<V> / 2>{v[Which * kLanes<V> / 2 + K]...};
+  }(std::make_integer_sequence<int, kLanes<V> / 2>{});
+}
+
 // Floats to doubles. GCC 12 would convert in two halves.
 template <class V>
 GRADOPS_INLINE V to_doubles(Vec<float, kLanes<V>> v) {
@@ -342,11 +353,22 @@ class Prefix {
   GRADOPS_INLINE Bits load_bits(const void* from) const {
 #ifdef __AVX2__
     if constexpr (sizeof(Bits) == 32) {
+      // The compiler would keep even a mask that it knows to be full.
+      if (__builtin_constant_p(count_) && count_ == kLanes<V>) return cpu::load<Bits>(from);
       return Bits(_mm256_maskload_ps(static_cast<const float*>(from), word_mask()));
     }
 #endif
     if (count_ == kLanes<V>) [[likely]]
       return cpu::load<Bits>(from);
+#ifdef __AVX2__
+    if constexpr (sizeof(Bits) == 16 && sizeof(Lane<Bits>) == 2) {
+      // Masks go by words, so the last lane may need a load of its own.
+      const auto words = __m128i(Vec<int32_t, 4>{0, 1, 2, 3} < count_ / 2);
+      const auto last = cpu::load<uint16_t>(static_cast<const uint16_t*>(from) + count_ - 1);
+      const Bits is_last = Bits(Bits{1, 2, 3, 4, 5, 6, 7, 8} == uint16_t(count_));
+      return Bits(_mm_maskload_ps(static_cast<const float*>(from), words)) | (is_last & last);
+    }
+#endif
     Bits v{};
     unroll<kLanes<V> - 1>([&](auto k) GRADOPS_INLINE_LAMBDA {
       if (k < count_) v[k()] = cpu::load<Lane<Bits>>(static_cast<const Lane<Bits>*>(from) + k);
@@ -354,14 +376,25 @@ class Prefix {
     return v;
   }
 
-  // Lane by lane, because the masked store of AVX2 is very slow on older AMD cores.
+  // In pieces, because the masked store of AVX2 is very slow on older AMD cores.
   template <class Bits>
   GRADOPS_INLINE void store_bits(void* to, Bits v) const {
     if (count_ == kLanes<V>) [[likely]]
       return cpu::store(to, v);
-    unroll<kLanes<V> - 1>([&](auto k) GRADOPS_INLINE_LAMBDA {
-      if (k < count_) cpu::store<Lane<Bits>>(static_cast<Lane<Bits>*>(to) + k, v[k()]);
-    });
+    store_pieces(static_cast<Lane<Bits>*>(to), v);
+  }
+
+  // A half, a quarter and so on, for each bit of the count.
+  template <class Bits>
+  GRADOPS_INLINE void store_pieces(Lane<Bits>* to, Bits v) const {
+    constexpr int kHalf = kLanes<Bits> / 2;
+    if constexpr (kHalf == 1) {
+      if (count_ & 1) cpu::store(to, v[0]);
+    } else {
+      auto rest = half<0>(v);
+      if (count_ & kHalf) cpu::store(to, rest), to += kHalf, rest = half<1>(v);
+      store_pieces(to, rest);
+    }
   }
 #endif
 
