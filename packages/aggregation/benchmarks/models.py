@@ -45,10 +45,11 @@ def in_stock_torch(way: str, model: nn.Module) -> nn.Module:
     sizes = [k for _, blocks, k in STAGES for _ in range(blocks)]
     blocks: list[Any] = [module for module in model.modules() if isinstance(module, san.Block)]
     for block, k in zip(blocks, sizes, strict=True):
-        block.aggregate = Stock(aggregate, k)
         if isinstance(block.weights, san.PatchwiseWeights):
+            block.aggregate = Stock(aggregate, k)
             block.weights.add_module("windows", Stock(windows, k))
         else:
+            block.aggregate = Stock(lambda x, w, *rest: aggregate(x, w.softmax(2), *rest), k)
             block.weights.relate_features = Stock(subtract, k)
             block.weights.relate_positions = Stock(subtract, k, repeats=2)
     return model

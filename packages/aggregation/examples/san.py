@@ -25,6 +25,8 @@ def normalise_and_mix(*widths: int) -> nn.Sequential:
 class PairwiseWeights(nn.Module):
     """A tap's weight depends on that tap alone: on query - key, and on where it lies."""
 
+    gives_logits = True
+
     def __init__(self, relations: int, groups: int, k: int) -> None:
         super().__init__()
         self.embed_position = nn.Conv2d(2, 2, 1)
@@ -37,7 +39,7 @@ class PairwiseWeights(nn.Module):
         position = self.embed_position(torch.stack(torch.meshgrid(axes, indexing="ij"))[None])
         offsets = self.relate_positions(position).expand(len(query), -1, -1, -1)
         logits: Tensor = self.weigh(torch.cat([self.relate_features(query, key), offsets], 1))
-        return logits.softmax(2)
+        return logits
 
 
 class Windows(nn.Module):
@@ -53,6 +55,8 @@ class Windows(nn.Module):
 
 class PatchwiseWeights(nn.Module):
     """Every weight of a pixel depends on its query and on all the keys in its window."""
+
+    gives_logits = False
 
     def __init__(self, relations: int, groups: int, k: int) -> None:
         super().__init__()
@@ -76,7 +80,7 @@ class Block(nn.Module):
         self.widths = [relations, relations, values]
         self.project = normalise_and_mix(channels, sum(self.widths))
         self.weights = kind(relations, values // SHARE, k)
-        self.aggregate = Aggregation(k, padding=k // 2)
+        self.aggregate = Aggregation(k, padding=k // 2, softmax=kind.gives_logits)
         self.expand = normalise_and_mix(values, channels)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -102,6 +102,26 @@ def test_going_on_after_a_wrong_case_keeps_the_others_and_still_fails(tmp_path, 
     assert re.findall(r"times \d", (tmp_path / "double.md").read_text()) == ["times 2"]
 
 
+@pytest.mark.example
+def test_float32_rows_can_run_in_bfloat16(tmp_path, monkeypatch):
+    seen = set()
+
+    def double(x):
+        seen.add(x.dtype)
+        return 2 * x
+
+    dtypes = {"single": torch.float32, "wide": torch.float64}
+    cases = [Case(n, [(8,)], double, {"stock": double}, 16, dtype=d) for n, d in dtypes.items()]
+    options = "--device=cpu", "--as-users-run", "--eager-peers", "--rounds=1", "--bfloat16"
+    monkeypatch.setattr(sys, "argv", ["run.py", *options, f"--out={tmp_path}"])
+    monkeypatch.setattr(cli, "peak_flops", lambda _: 1e6)
+    cli.main("double", {"cpu_isa": "baseline"}, [Group("group", cases)])
+    text = (tmp_path / "double.md").read_text()
+    assert seen == {torch.bfloat16}
+    assert "single, bfloat16" in text
+    assert "wide" not in text
+
+
 def tiny(ours, name="tiny"):
     def build():
         return torch.nn.Sequential(torch.nn.Conv2d(2, 3, 4), torch.nn.Flatten())
