@@ -19,6 +19,27 @@ def test_without_input_channels_the_output_is_the_bias(groups, dtype):
         )
 
 
+@pytest.mark.parametrize(
+    ("batch", "inputs", "sets"), [(0, 4, 0), (0, 4, 1), (0, 4, 2), (2, 0, 1), (2, 0, 2)]
+)
+def test_a_kernels_op_and_its_stand_in_sum_no_terms_to_zero(batch, inputs, sets):
+    x, dy, steps = torch.ones(batch, inputs, 5), torch.ones(batch, 3, 4), ([1], [0, 0], [1], 1)
+    ops = torch.ops.convgrad
+    cases = [
+        (
+            ops._native_grad_weight,
+            (dy, x, [2], sets, *steps, "zeros", False),
+            (3 * sets, inputs, 2),
+        ),
+        (ops._native_grad_weight_norm, (dy, x, [2], *steps, "zeros"), (batch,)),
+        (ops._native_grad_bias, (dy[:0], sets), (3 * sets,)),
+    ]
+    for op, arguments, shape in cases:
+        stand_in = op.default._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *arguments)
+        assert torch.equal(stand_in, torch.zeros(shape))
+        assert torch.equal(op(*arguments), stand_in)
+
+
 @pytest.mark.kernels
 def test_a_kernels_op_crops_only_with_zero_padding():
     x, w = torch.ones(1, 1, 5), torch.ones(1, 1, 2)

@@ -27,12 +27,14 @@ def grad_weight(
     geometry: Geometry,
     channels_last: bool,
 ) -> Tensor:
+    shape = sets * grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
+    if not (grad_output.numel() and input.numel()):
+        return empty(shape, input, channels_last).zero_()
     if sets == 1:
         result = aten.grad_weight(
             grad_output, input, kernel_size, geometry, is_channels_last(input)
         )
         return laid_out(result, channels_last, input.dtype)
-    shape = sets * grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
     result, done = empty(shape, input, channels_last), 0
     for part in _set_gradients(grad_output, input, kernel_size, sets, sets, geometry, input.dtype):
         result[done : done + len(part)] = part
@@ -45,6 +47,8 @@ def grad_weight_norm(
     grad_output: Tensor, input: Tensor, kernel_size: Shape, geometry: Geometry
 ) -> Tensor:
     batch, wide = len(input), accumulator_dtype(input)
+    if not (grad_output.numel() and input.numel()):
+        return input.new_zeros(batch, dtype=wide)
     # Squares leave float32's range long before the gradients do. Some devices have nothing wider.
     squares = torch.float64 if input.device.type in ("cpu", "cuda") else wide
     parts = _set_gradients(grad_output, input, kernel_size, batch, -(-batch // 4), geometry, wide)
@@ -55,10 +59,8 @@ def grad_weight_norm(
 
 @as_kernel
 def grad_bias(grad_output: Tensor, sets: int) -> Tensor:
-    wide = accumulator_dtype(grad_output)
-    sums = grad_output.unflatten(0, (sets, -1)).sum(
-        [1, *range(3, grad_output.dim() + 1)], dtype=wide
-    )
+    by_set = grad_output.unflatten(0, (sets, len(grad_output) // max(sets, 1)))
+    sums = by_set.sum([1, *range(3, by_set.dim())], dtype=accumulator_dtype(grad_output))
     return sums.flatten().to(grad_output.dtype)
 
 
