@@ -60,7 +60,7 @@ def _layers_first(state):
     is_whole = (
         isinstance(state, torch.Tensor) and state.layout == torch.strided and not state.is_nested
     )
-    return state.transpose(0, 1) if is_whole else state
+    return state.transpose(0, 1) if is_whole and state.dim() > 1 else state
 
 
 def _joined(output, *states):
