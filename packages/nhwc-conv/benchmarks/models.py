@@ -6,7 +6,7 @@ import timm
 from torch import nn
 
 import nhwc_conv
-from gradops_utils.benchmark import Training, photographs, time_models
+from gradops_utils.benchmark import Training, photographs, time_models, with_sgd
 
 
 def with_frozen_norms(depth: int) -> nn.Module:
@@ -24,6 +24,7 @@ TRAININGS = [
         batches=partial(photographs, batch),
         ours=nhwc_conv.fuse,
         target=1.2,
+        prepare=partial(with_sgd, lr=1e-5),  # With frozen norms, a larger rate is unstable.
     )
     for depth, batch in ((18, 16), (50, 8))
 ]

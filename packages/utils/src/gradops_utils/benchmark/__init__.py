@@ -5,7 +5,7 @@ from .cli import main
 from .measure import peak_bytes, time_in_turns
 from .models import time_models
 from .photographs import photographs
-from .training import Batch, Training, unchanged
+from .training import Batch, Training, unchanged, with_sgd
 
 __all__ = [
     "Batch",
@@ -18,4 +18,5 @@ __all__ = [
     "time_in_turns",
     "time_models",
     "unchanged",
+    "with_sgd",
 ]

@@ -22,9 +22,9 @@ def unchanged(model: nn.Module) -> nn.Module:
     return model
 
 
-def with_sgd(model: nn.Module) -> tuple[nn.Module, Optimizer]:
+def with_sgd(model: nn.Module, lr: float = 1e-3) -> tuple[nn.Module, Optimizer]:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return model, SGD(trained, lr=1e-3, momentum=0.9)
+    return model, SGD(trained, lr=lr, momentum=0.9)
 
 
 @dataclass(frozen=True)
