@@ -164,3 +164,19 @@ def test_a_model_that_trains_differently_is_never_timed(wrong_step, what):
 
     with pytest.raises(AssertionError, match=f"the {what} are off"):
         train(ours)
+
+
+def test_a_compiled_model_is_judged_by_the_spread_of_eager_settings_too(monkeypatch):
+    def scaled(model, by):
+        model.register_forward_hook(lambda _, __, output: output * by)
+        return model
+
+    def train_scaled(by):
+        training = tiny(lambda model: scaled(model, by))
+        return run_training(training, CPU, rounds=1, compiled=True, progress=lambda _: None)
+
+    # Like Inductor, this compiler gives both layouts one result, which is not quite the eager one.
+    monkeypatch.setattr(torch, "compile", lambda model, **_: scaled(model, 1.001))
+    assert train_scaled(1.001).gradient_error > 1e-4
+    with pytest.raises(AssertionError, match="gradients are off"):
+        train_scaled(1.1)

@@ -131,7 +131,7 @@ def run_training(
     layouts = {"": torch.contiguous_format}
     layouts |= {", channels_last": torch.channels_last} if training.takes_images else {}
 
-    def trainers(changes: Mapping[str, Change]) -> dict[str, Trainer]:
+    def trainers(changes: Mapping[str, Change], compiled: bool = compiled) -> dict[str, Trainer]:
         return {
             name + suffix: Trainer(
                 training, change(_copy(stock, layout)), batches, layout, compiled
@@ -145,8 +145,13 @@ def run_training(
     for name, trainer in everyone.items():
         progress(f"training {name}")
         traces[name] = trainer.trace()
+    witnesses = [traces[name] for name in peers]
+    if compiled:
+        # Inductor gives both layouts the same kernels, so alone they would show no spread.
+        progress("training the peers eagerly")
+        witnesses += [each.trace() for each in trainers(training.peers, compiled=False).values()]
     gradient_error, loss_error = (
-        _check_agreement(what, [traces[n][k] for n in ours], [traces[n][k] for n in peers])
+        _check_agreement(what, [traces[n][k] for n in ours], [trace[k] for trace in witnesses])
         for k, what in enumerate(["gradients", "losses"])
     )
 
