@@ -61,7 +61,7 @@ class Network:
 
     def step(self, library: Any, forward: Forward) -> Callable[[Tensor, Tensor], Sequence[Tensor]]:
         def run(x: Tensor, grad_output: Tensor) -> Sequence[Tensor]:
-            layer, x = module(self, library, x.device), x.detach().requires_grad_()
+            layer, x = module(self, library, x.device, x.dtype), x.detach().requires_grad_()
             output = forward(layer, x)
             return output.detach(), *torch.autograd.grad(
                 output, [x, *layer.parameters()], grad_output
@@ -75,13 +75,13 @@ class Network:
 
 
 @cache
-def module(network: Network, library: Any, device: Any) -> Any:
+def module(network: Network, library: Any, device: Any, dtype: torch.dtype | None = None) -> Any:
     """Every library's has the same weights."""
     torch.manual_seed(0)
     options = {"proj_size": network.projection} if network.projection else {}
     sizes = network.inputs, network.hidden, network.layers
     layer = getattr(library, network.cell)(*sizes, bidirectional=network.directions > 1, **options)
-    return layer.to(device, network.dtype)
+    return layer.to(device, dtype)
 
 
 def dense(network: Network) -> Case:
@@ -137,18 +137,18 @@ def per_sample(network: Network) -> Case:
     """Both run under Opacus's hooks."""
 
     @cache
-    def private(is_ours: bool, device: torch.device) -> Any:
+    def private(is_ours: bool, device: torch.device, dtype: torch.dtype) -> Any:
         from opacus import GradSampleModule
         from opacus.layers import DPLSTM
 
         cudnn_rnn.opacus.register()
-        layer = (cudnn_rnn.LSTM if is_ours else DPLSTM)(network.inputs, network.hidden).to(device)
+        layer = (cudnn_rnn.LSTM if is_ours else DPLSTM)(network.inputs, network.hidden)
         layer.load_state_dict(module(network, nn, device).state_dict())
-        return GradSampleModule(layer, batch_first=False, loss_reduction="sum")
+        return GradSampleModule(layer.to(device, dtype), batch_first=False, loss_reduction="sum")
 
     def step(is_ours: bool) -> Callable[[Tensor, Tensor], Sequence[Tensor]]:
         def run(x: Tensor, grad_output: Tensor) -> Sequence[Tensor]:
-            model = private(is_ours, x.device)
+            model = private(is_ours, x.device, x.dtype)
             model(x.detach().requires_grad_())[0].backward(grad_output)
             names = module(network, nn, x.device).state_dict()
             samples = [getattr(model._module, name).grad_sample for name in names]

@@ -69,6 +69,21 @@ def test_a_wrong_result_is_never_timed(wrong):
         run_case(case, CPU, rounds=1, compiled=False, flops_per_ms=1, progress=lambda _: None)
 
 
+@pytest.mark.parametrize("is_whole_step", [False, True])
+def test_float64_says_whose_rounding_is_to_blame(is_whole_step):
+    def run(ours):
+        def lossy(x):
+            return (x + 1e4) - 1e4
+
+        ours, peer = [(lambda x, f=f: [f(x)]) if is_whole_step else f for f in (ours, lossy)]
+        case = Case("same", [(8,)], ours, {"stock": peer}, 16, is_whole_step=is_whole_step)
+        return run_case(case, CPU, rounds=1, compiled=False, flops_per_ms=1, progress=print)
+
+    assert run(torch.clone).best_peer == "stock"
+    with pytest.raises(AssertionError, match="same against stock: result 0"):
+        run(lambda x: (x + 1e3) - 1e3)
+
+
 @pytest.mark.parametrize(
     ("speedups", "verdict"),
     [((2, 32), "8.0x, geometric mean (target 4x: met)"), ((2, 4), "MISSED"), ((0.8, 99), "MISSED")],

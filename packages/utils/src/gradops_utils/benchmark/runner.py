@@ -27,6 +27,7 @@ def run_case(
         inputs[index] = inputs[index].contiguous(memory_format=layout)
 
     given = sum(tensor.nbytes for tensor in inputs)
+    grad_output = None
     if case.is_whole_step:
         essential = moved = given + sum(tensor.nbytes for tensor in case.ours(*inputs))
     else:
@@ -35,14 +36,8 @@ def run_case(
         given += grad_output.nbytes
         essential = 2 * (given + case.handed_on * case.dtype.itemsize)
         moved += essential
-        trained = [t.requires_grad_() for k, t in enumerate(inputs) if k not in case.frozen]
 
-    def step(function: Function) -> Sequence[Tensor]:
-        output = function(*inputs)
-        if case.is_whole_step:
-            return output
-        return [output.detach(), *torch.autograd.grad(output, trained, grad_output)]
-
+    step = _stepper(case, inputs, grad_output)
     ours = partial(step, case.ours)
     peers = {name: partial(step, peer) for name, peer in case.peers.items()}
     if compiled and not case.is_whole_step:
@@ -52,7 +47,16 @@ def run_case(
             peers[f"{name}, compiled"] = partial(step, fused)
     for name, peer_step in peers.items():
         progress(f"checking against {name}")
-        check_agreement(ours(), peer_step(), f"{case.name} against {name}", case.tolerance)
+        fault = _disagreement(ours(), peer_step(), case.tolerance)
+        if fault and case.dtype != torch.float64:
+            # A peer's own rounding grows with the length of its sums.
+            progress(f"{fault}, so checking in float64")
+            exact = _in_float64(
+                case, case.peers[name.removesuffix(", compiled")], inputs, grad_output
+            )
+            fault = _disagreement(ours(), exact, case.tolerance)
+        if fault:
+            raise AssertionError(f"{case.name} against {name}: {fault}")
 
     progress("timing")
     peer_ms, control = contest({"ours": ours}, peers, device, rounds)
@@ -82,13 +86,33 @@ def run_case(
     )
 
 
-def check_agreement(
-    ours: Sequence[Tensor], theirs: Sequence[Tensor], what: str, tolerance: float = 16
-) -> None:
+def _stepper(
+    case: Case, inputs: Sequence[Tensor], grad_output: Tensor | None
+) -> Callable[[Function], Sequence[Tensor]]:
+    """Runs a function's step on these tensors. Without `grad_output`, it is the whole step."""
+    if grad_output is None:
+        return lambda function: function(*inputs)
+    trained = [t.requires_grad_() for k, t in enumerate(inputs) if k not in case.frozen]
+
+    def step(function: Function) -> Sequence[Tensor]:
+        output = function(*inputs)
+        return [output.detach(), *torch.autograd.grad(output, trained, grad_output)]
+
+    return step
+
+
+def _in_float64(
+    case: Case, peer: Function, inputs: Sequence[Tensor], grad_output: Tensor | None
+) -> Sequence[Tensor]:
+    wide = [tensor.detach().double() for tensor in inputs]
+    step = _stepper(case, wide, None if grad_output is None else grad_output.double())
+    return step(peer)
+
+
+def _disagreement(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> str | None:
     """Normwise, since a peer may round every partial sum. The tests hold the tight bound."""
     for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
         error, size = torch.dist(mine.double(), other.double()), other.double().norm()
         if mine.shape != other.shape or not error <= tolerance * torch.finfo(mine.dtype).eps * size:
-            raise AssertionError(
-                f"{what}: result {index} has a relative error of {error / size:.2g}"
-            )
+            return f"result {index} has a relative error of {error / size:.2g}"
+    return None
