@@ -11,17 +11,19 @@ constexpr int64_t kCells = 2048;
 constexpr int64_t kSlots = 128;
 // Shorter lines than this are transposed, even if their steps are contiguous.
 constexpr int64_t kLeastStepsAlong = 32;
+// Unless there are only this many: a transpose of them would be mostly padding.
+constexpr int64_t kFewLines = 4;
 
 bool runs_along(const Params& p) {
   if (p.lines_are_adjacent()) return p.lines.size < 3;
-  return p.steps.dim[0].size >= kLeastStepsAlong || 2 * p.lines.size <= kLanes;
+  return p.steps.dim[0].size >= kLeastStepsAlong || p.lines.size <= kFewLines;
 }
 
 int64_t lines_along(const Params& p, int64_t length, int64_t workers) {
   // A few lines that are woven into each other share cache lines, so one worker takes them all.
   const Dim& line = p.lines.dim[0];
   const bool is_woven = line.spacing() < p.steps.dim[p.steps.rank - 1].spacing();
-  if (is_woven && line.size <= 4 && p.steps.size >= kLeastStepsAlong) return line.size;
+  if (is_woven && line.size <= kFewLines && p.steps.size >= kLeastStepsAlong) return line.size;
   if (p.is_segmented() || length > kCells) return 1;
   // Lines that are swept where they lie need not fit the cache together. But the careful path needs
   // scratch for them all, which must stay small beside the input.
