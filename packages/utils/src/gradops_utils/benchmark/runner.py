@@ -37,23 +37,21 @@ def run_case(
         essential = 2 * (given + case.handed_on * case.dtype.itemsize)
         moved += essential
 
-    step = _stepper(case, inputs, grad_output)
-    ours = partial(step, case.ours)
-    peers = {name: partial(step, peer) for name, peer in case.peers.items()}
+    functions = dict(case.peers)
     if compiled and not case.is_whole_step:
         torch.compiler.reset()
         for name, peer in case.peers.items():
-            fused = torch.compile(peer, fullgraph=True, dynamic=False)
-            peers[f"{name}, compiled"] = partial(step, fused)
-    for name, peer_step in peers.items():
+            functions[f"{name}, compiled"] = torch.compile(peer, fullgraph=True, dynamic=False)
+    step = _stepper(case, inputs, grad_output)
+    ours = partial(step, case.ours)
+    peers = {name: partial(step, peer) for name, peer in functions.items()}
+    for name, peer in functions.items():
         progress(f"checking against {name}")
-        fault = _disagreement(ours(), peer_step(), case.tolerance)
+        fault = _disagreement(ours(), step(peer), case.tolerance)
         if fault and case.dtype != torch.float64:
             # A peer's own rounding grows with the length of its sums.
             progress(f"{fault}, so checking in float64")
-            exact = _in_float64(
-                case, case.peers[name.removesuffix(", compiled")], inputs, grad_output
-            )
+            exact = _in_float64(case, peer, inputs, grad_output)
             fault = _disagreement(ours(), exact, case.tolerance)
         if fault:
             raise AssertionError(f"{case.name} against {name}: {fault}")
