@@ -1,10 +1,13 @@
 """Strides, memory formats, and extreme sizes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from support.accuracy import assert_accurate, results
 from support.layouts import LAYOUTS, channels_last, contiguous, cropped_channels_last
+from support.spec import Call
 
 
 @pytest.mark.samples("typical")
@@ -76,6 +79,9 @@ def test_a_result_too_large_to_allocate_is_an_exception(call, device):
     """It has torch's words, since searches for a batch size look for them."""
     if {"input_size", "lengths", "offsets"} & set(call.sample.options):
         pytest.skip("its options fix the size of the batch")
+    if call.sample.options.get("engine") == "cudnn":  # It refuses such sizes; "auto" goes around.
+        options = call.sample.options | {"engine": "auto"}
+        call = Call(call.op, replace(call.sample, options=options))
     inputs = call.inputs(device)
     vast = [
         t if k in call.op.shared else t[:1].expand(2**46, *t.shape[1:])

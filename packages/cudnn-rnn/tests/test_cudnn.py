@@ -87,6 +87,10 @@ def test_what_cudnn_cannot_do_is_native(calls):
     assert _routing.resolve("auto", long) == "native"
     with pytest.raises(ValueError, match="at most 65,535 steps"):
         _routing.resolve("cudnn", long)
+    wide = long.replace(input=X[:1, :1].expand(1, 2**31, 4))
+    assert _routing.resolve("auto", wide) == "native"
+    with pytest.raises(ValueError, match="cuDNN counts elements in 32 bits"):
+        _routing.resolve("cudnn", wide)
     with pytest.raises(ValueError, match="cuDNN has no resets"):
         cudnn_rnn.convert(ours, engine="cudnn")(X, resets=torch.zeros(4, 3, dtype=torch.bool))
 
