@@ -44,6 +44,14 @@ def test_the_extremes_of_a_dtype_are_ordinary_logits(dtype, device):
     assert one_window([2, 6], [low, high], device, dtype) == [[6], [0, 1], [0, 0]]
 
 
+@pytest.mark.parametrize("function", [aggregation, reference.aggregation], ids=["op", "reference"])
+def test_the_probabilities_of_a_long_window_add_up_to_one(function, device):
+    taps, pixels = 2**14, 32
+    ones = torch.ones(1, 1, taps + pixels - 1, device=device)
+    sums = function(ones, torch.randn(1, 1, taps, pixels, device=device), taps, softmax=True)
+    assert (sums - 1).abs().max() <= 8 * torch.finfo().eps
+
+
 @pytest.mark.parametrize("logits", [[math.nan, -math.inf], [0, math.nan], [math.inf, 0]])
 def test_a_mask_does_not_hide_a_bad_logit(logits, device):
     assert all(math.isnan(value) for each in one_window([2, 6], logits, device) for value in each)
