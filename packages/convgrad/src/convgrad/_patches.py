@@ -39,7 +39,9 @@ def grad_weight_norm(
     grad_output: Tensor, input: Tensor, kernel_size: Shape, geometry: Geometry
 ) -> Tensor:
     wide, norms = accumulator_dtype(input), []
-    for dy, patches in _factors(grad_output, input, kernel_size, len(input), geometry, wide):
+    # However small they are, only a quarter of the gradients are held at once.
+    factors = _factors(grad_output, input, kernel_size, len(input), geometry, wide, least_chunks=4)
+    for dy, patches in factors:
         grads = torch.bmm(dy, patches).view(len(dy) // geometry.groups, -1)
         # Squares leave the range long before the gradients do.
         largest = torch.linalg.vector_norm(grads, math.inf, 1).clamp_(min=torch.finfo(wide).tiny)
@@ -54,13 +56,14 @@ def _factors(
     sets: int,
     geometry: Geometry,
     dtype: torch.dtype,
+    least_chunks: int = 1,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each group of a few sets: outputs by pixels, and pixels by inputs and taps."""
     each, size = len(input) // sets, grad_output.shape[2:]
     pixels, columns = each * math.prod(size), input.shape[1] * math.prod(kernel_size)
     elements = columns * (pixels + grad_output.shape[1] // geometry.groups)
     chunks = -(-sets // samples_per_chunk(elements * dtype.itemsize, input.device))
-    chunk = each * -(-sets // chunks)
+    chunk = each * -(-sets // max(chunks, least_chunks))
 
     for dy, x in zip(grad_output.split(chunk), input.split(chunk), strict=True):
         x, count = pad(x.to(dtype), geometry), len(x) // each
