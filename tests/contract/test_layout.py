@@ -57,6 +57,15 @@ def test_empty_and_long_dimensions(call, device):
     assert_accurate(call, call.inputs(device), call.grad_output(device))
 
 
+@pytest.mark.on_shim
+@pytest.mark.ops(where=lambda op: not op.recurrent)  # Its kernels refuse a grid that would be cut.
+@pytest.mark.samples("typical", "threaded")
+@pytest.mark.parametrize("layout", [contiguous, channels_last])
+def test_accuracy_with_more_blocks_than_a_grid_holds(call, layout, monkeypatch):
+    monkeypatch.setenv("CUDA_HOST_MOST_BLOCKS", "2")
+    assert_accurate(call, list(map(layout, call.inputs())), layout(call.grad_output()))
+
+
 @pytest.mark.samples("tiny")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_offsets_beyond_32_bits(call, dtype, device):

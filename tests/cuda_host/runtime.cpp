@@ -157,6 +157,9 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
   descending = order && std::string(order) == "descending";
   kernel = &body;
   gridDim = config.gridDim;
+  if (const char* most = std::getenv("CUDA_HOST_MOST_BLOCKS")) {
+    gridDim.x = std::min<unsigned>(gridDim.x, std::stoi(most));
+  }
   blockDim = config.blockDim;
   const std::span<Thread> block(threads, volume(blockDim));
   for (size_t k = 0; k < block.size(); ++k) block[k].index = unflatten(k, blockDim);

@@ -99,6 +99,12 @@ def test_a_legal_launch_runs_each_thread_once(run, grid, block, order):
     assert (run("count_visits", data, grid, block, shared=48 * 1024, order=order) == 1).all()
 
 
+def test_a_grid_can_be_cut(run, monkeypatch):
+    monkeypatch.setenv("CUDA_HOST_MOST_BLOCKS", "2")
+    visits = run("count_visits", torch.zeros(3, 64), grid=(3, 1, 1))
+    assert visits.sum(1).tolist() == [64, 64, 0]
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
