@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import convgrad
-from convgrad import _gram, _patches, _routing, reference
+from convgrad import _gram, _native, _patches, _routing, reference
+from gradops_utils.conv.engines import runs_by_winograd
 from gradops_utils.conv.geometry import make_geometry
 from support.accuracy import C, assert_sum_accurate, assert_within_bound
 from support.layouts import channels_last, contiguous, cropped, cropped_channels_last
@@ -118,6 +119,30 @@ def test_accuracy_of_winograd(name, layout, dtype, device):
             magnitude = magnitude.amax((-2, -1), keepdim=True)
         terms = function(*map(torch.ones_like, exact))
         assert_within_bound(actual, function(*exact), magnitude, C * terms.sqrt(), name)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("input", "outputs", "dilation"),
+    [
+        ((1, 16, 16, 16), 16, 1),
+        ((1, 16, 15, 17), 16, 1),
+        ((1, 15, 16, 16), 16, 1),
+        ((1, 16, 16, 16), 15, 1),
+        ((1, 16, 16, 16), 16, 2),
+        ((8, 16, 6, 6), 16, 1),
+        ((8, 16, 5, 9), 16, 1),
+        ((8, 16, 9, 5), 16, 1),
+    ],
+)
+def test_routing_knows_where_winograd_begins(input, outputs, dilation):
+    """Only Winograd rounds when a filter has just its centre tap."""
+    x, w = torch.randn(input), torch.zeros(outputs, input[1], 3, 3)
+    w[:, 0, 1, 1] = 1
+    y = convgrad.conv2d(x, w, padding=dilation, dilation=dilation, engine="native")
+    is_expected = runs_by_winograd(w.shape, y.shape, make_geometry(w.shape, 1, 0, dilation, 1))
+    is_on_cpu = _native.extension.backend(x.device) == "cpu"
+    assert (y != x[:, :1]).any() == (is_expected and is_on_cpu)
 
 
 def test_winograd_keeps_integers_exact_and_non_finite_values_where_they_belong(device):
