@@ -129,9 +129,9 @@ def test_vmap_of_grad_is_one_call_of_the_per_sample_kernel(function, engine, dev
 
     with Recorder("convgrad") as recorder:
         actual = vmap(grad(loss, (0, 1)), (None, None, 0))(w, b, x)
-    (forward, (batch, weight, *_), _), (_, (*_, sets, _, _, _, _, _, _, _), _), _ = recorder.calls
+    (batch, weight, *_), (_, _, _, sets, *_), _ = (args for _, args, _ in recorder.calls)
     assert names(recorder)[1:] == ["grad_weight", "grad_bias"]
-    assert (batch.shape, weight.shape, sets) == (x.shape, w.shape, len(x)), forward
+    assert (batch.shape, weight.shape, sets) == (x.shape, w.shape, len(x))
     each = [grad(loss, (0, 1))(w, b, sample) for sample in x]
     torch.testing.assert_close(actual, tuple(map(torch.stack, zip(*each, strict=True))))
 

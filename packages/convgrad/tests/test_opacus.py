@@ -28,7 +28,7 @@ MODELS = {
 
 
 @pytest.fixture(autouse=True)
-def registered(monkeypatch):
+def registered():
     from opacus.grad_sample import GradSampleModuleFastGradientClipping as Hooks
 
     before = [(table, dict(table)) for table in (Hooks.GRAD_SAMPLERS, Hooks.NORM_SAMPLERS)]

@@ -68,14 +68,7 @@ def test_random_layers(engine, rng, set_threads, monkeypatch, device):
     ("kind", "steps", "batch", "inputs", "hidden", "options"),
     [
         ("lstm", 3, 2, 3, 300, {}),  # Members split the units.
-        (
-            "lstm",
-            3,
-            2,
-            3,
-            131,
-            {"bidirectional": True},
-        ),  # More weights than a block's registers hold.
+        ("lstm", 3, 2, 3, 131, {"bidirectional": True}),  # Too wide for a block's registers.
         ("relu", 2, 2, 3, 512, {}),
         ("projected", 3, 2, 3, 420, {"proj_size": 100, "bidirectional": True}),
         ("gru", 2, 1, 800, 270, {}),  # Sums of several passes.

@@ -88,14 +88,8 @@ def test_segments_by_hand(device):
     assert segment_cumprod(x, offsets).tolist() == [1, 2, 6, 30, 7, 1]
     assert segment_cumprod(x, offsets, exclusive=True).tolist() == [1, 1, 2, 6, 1, 1]
     assert segment_cumprod(x, offsets, reverse=True).tolist() == [1, 30, 15, 5, 7, 1]
-    assert torch.autograd.grad(segment_prod(x, offsets).sum(), x)[0].tolist() == [
-        0,
-        15,
-        10,
-        6,
-        1,
-        0,
-    ]
+    (grad,) = torch.autograd.grad(segment_prod(x, offsets).sum(), x)
+    assert grad.tolist() == [0, 15, 10, 6, 1, 0]
 
 
 @pytest.mark.parametrize("shape", [(0,), (0, 3)])

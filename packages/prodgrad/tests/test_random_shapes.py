@@ -11,31 +11,8 @@ from prodgrad import reference
 from support.accuracy import results
 from support.layouts import contiguous, cropped, stepped, unaligned
 
-SIZES = [
-    0,
-    1,
-    1,
-    2,
-    2,
-    3,
-    4,
-    5,
-    7,
-    8,
-    9,
-    16,
-    17,
-    31,
-    32,
-    33,
-    65,
-    130,
-    300,
-    2049,
-    4100,
-    20000,
-    90000,
-]
+SIZES = [0, 1, 1, 2, 2, 3, 4, 5, 7, 8, 9, 16, 17, 31, 32, 33, 65, 130, 300]
+SIZES += [2049, 4100, 20000, 90000]
 
 
 def draw_shape(rng):
