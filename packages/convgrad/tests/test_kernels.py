@@ -287,3 +287,16 @@ def test_accuracy_when_workers_share_a_samples_gradient(batch, threads, set_thre
     set_threads(1)
     for index, result in enumerate(results):
         assert_sum_accurate(*result, f"result {index}")
+
+
+@pytest.mark.on_shim
+def test_accuracy_when_a_block_finishes_several_norms(monkeypatch):
+    """With this many channels, more than one warp holds parts of each."""
+    monkeypatch.setenv("CUDA_HOST_MOST_BLOCKS", "1")
+    x, dy, weight = torch.randn(2, 160, 66, 66), torch.randn(2, 160, 64, 64), (160, 1, 3, 3)
+    assert_sum_accurate(
+        convgrad.per_sample_grad_norm(x, weight, dy, groups=160, engine="native"),
+        lambda x, dy: reference.per_sample_grad_norm(x, weight, dy, groups=160),
+        (x, dy),
+        "norms",
+    )
