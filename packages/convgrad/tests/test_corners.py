@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import convgrad
 from support.accuracy import exact_results, results
@@ -69,3 +70,46 @@ def test_the_torch_engine_is_right_where_onednn_is_not(input, weight, geometry, 
     actual = results(lambda *t: conv(*t, None, *geometry, engine="torch"), (x, w), dy)
     exact = exact_results(lambda *t: convgrad.reference.conv(*t, None, *geometry), (x, w), dy)
     assert all(torch.equal(got, want.to(dtype)) for got, want in zip(actual, exact, strict=True))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+@pytest.mark.parametrize(
+    ("input", "stride"),
+    [((2, 2, 21, 15), (3, 1)), ((2, 7, 48, 48), 2), ((3, 1, 6, 40), 2), ((2, 15, 24, 36), (2, 3))],
+)
+def test_a_strided_1x1_layer_of_few_channels(input, stride, engine, dtype):
+    """In channels_last, oneDNN's weight gradient is wrong, and corrupts the heap."""
+
+    def integers(shape):
+        return channels_last(torch.randint(-1, 2, shape).to(dtype))
+
+    x, w = integers(input), integers((40, input[1], 1, 1))
+    y = convgrad.conv2d(x, w, stride=stride)
+    assert y.stride() == F.conv2d(x, w, stride=stride).stride()
+    dy, wide = integers(y.shape), torch.promote_types(dtype, torch.float64)
+    actual = results(lambda *t: convgrad.conv2d(*t, stride=stride, engine=engine), (x, w), dy)
+    exact = results(lambda *t: F.conv2d(*t, stride=stride), (x.to(wide), w.to(wide)), dy.to(wide))
+    assert all(torch.equal(got, want.to(dtype)) for got, want in zip(actual, exact, strict=True))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("input", "weight", "stride"),
+    [
+        ((1, 38, 2, 9), (38, 2, 1, 1), (4, 1)),
+        ((5, 32, 9, 1), (32, 4, 1, 1), (1, 3)),
+        ((1, 400, 8, 1), (130, 200, 1, 1), (1, 4)),
+    ],
+)
+def test_the_reference_of_a_strided_1x1_layer_with_one_row_or_column(input, weight, stride):
+    def conv(x, w):
+        return convgrad.reference.conv(x, w, stride=stride, groups=input[1] // weight[1])
+
+    def integers(shape):
+        return torch.empty(shape, memory_format=torch.channels_last).random_(-2, 3)
+
+    x, w = integers(input), integers(weight)
+    dy = integers(conv(x, w).shape)
+    assert all(map(torch.equal, results(conv, (x, w), dy), exact_results(conv, (x, w), dy)))

@@ -35,10 +35,12 @@ def draw(rng, device):
         "zeros" if transposed else rng.choice(["zeros"] * 3 + ["reflect", "replicate", "circular"])
     )
     same = not transposed and rng.random() < 0.15
-    axes = []
+    is_pointwise, axes = rng.random() < 0.15, []
     while len(axes) < dims:
         n, k = rng.randint(1, [150, 21, 6][dims - 1]), rng.randint(1, [40, 5, 3][dims - 1])
         s, d = 1 if same else rng.choice([1, 1, 1, 2, 2, 3, 7]), rng.choice([1, 1, 1, 2, 3, 9])
+        if is_pointwise:  # Libraries have kernels of their own for strides that divide the map.
+            n, k = -(-n // s) * s, 1
         p = -(-(k - 1) * d // 2) if same else rng.choice([0, k // 2 * d, rng.randint(0, 2 * k + 3)])
         extra = rng.randrange(max(s, d))
         out = (

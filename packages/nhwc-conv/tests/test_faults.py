@@ -213,3 +213,14 @@ def test_a_pixel_that_both_ends_reflect_gets_both_gradients(options, device):
     layer.to(device)(x).sum().backward()
     copies = torch.tensor([1.0, 2, 3, 2, 1])
     assert torch.equal(x.grad.view(5, 5).cpu(), copies.outer(copies))
+
+
+def test_a_strided_1x1_layer_of_few_channels(options, device):
+    """oneDNN's weight gradient is wrong here, and corrupts the heap."""
+    x, weight = integers([(2, 21, 15, 2), (300, 1, 1, 2)], device)
+    assert_exact(
+        lambda **tensors: nhwc_conv.conv2d(**tensors, stride=(3, 1), **options),
+        lambda **tensors: reference.conv2d(**tensors, stride=(3, 1)),
+        {"x": x, "weight": weight},
+        ["x", "weight"],
+    )

@@ -264,6 +264,61 @@ def test_a_model_that_reads_strides_keeps_its_memory_format():
     torch.testing.assert_close(fused(x), model(x))
 
 
+class OwnForward(nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x, self.weight, self.bias, self.stride)
+
+
+def then(last):
+    return Block(lambda m, x: m.last(residual(m, x)), last=last)
+
+
+def then_by_function(stride):
+    def function(m, x):
+        return F.conv2d(residual(m, x), m.last.weight, stride=m.stride)
+
+    return Block(function, last=nn.Conv2d(4, 8, 1), stride=stride)
+
+
+def fuse_quietly(model):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FusionWarning)
+        return fuse(model)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        then(nn.Conv2d(4, 8, 1, stride=2)),
+        then(OwnForward(4, 8, 1, stride=2)),
+        then(nn.ConvTranspose2d(4, 2, 1, stride=2, output_padding=1)),
+        then_by_function(stride=2),
+    ],
+)
+def test_a_layer_that_torch_gets_wrong_in_channels_last_is_not_given_it(model):
+    model, x = prepared(model), torch.randn(2, 4, 48, 48)
+    fused = fuse_quietly(copy.deepcopy(model).float())
+    assert "torch can get" in fused.fusion_report.needs_channels_last
+    (_, actual), (_, expected) = step(fused, x), step(model, x.double())
+    for got, want in zip(actual, expected, strict=True):
+        assert want is None or (got - want).norm() <= 1e-3 * want.norm()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        then(nn.Conv2d(4, 8, 1)),
+        then(OwnForward(4, 8, 3, stride=2)),
+        then(nn.ConvTranspose2d(4, 16, 1, stride=2)),
+        then_by_function(stride=1),
+        then_by_function(stride=(1, 1)),
+    ],
+)
+def test_other_layers_on_torch_allow_channels_last(model):
+    report = fuse_quietly(prepared(model)).fusion_report
+    assert (report.fused, report.needs_channels_last) == ({"conv": WHOLE}, None)
+
+
 def hooked(module):
     module.register_forward_hook(lambda module, args, output: 2 * output)
     return module

@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 
 from gradops_utils._torch_internals import onednn_takes_bfloat16
-from gradops_utils.conv.aten import upsets_onednn
 from gradops_utils.conv.engines import check_engine, runs_by_winograd
 from gradops_utils.conv.geometry import Geometry, Shape
+from gradops_utils.conv.onednn import upsets_onednn
 
 from . import _aten, _gram, _native, _patches
 

@@ -7,8 +7,8 @@ import torch
 
 from gradops_utils._torch_internals import onednn_takes_bfloat16
 from gradops_utils.arguments import cudnn_allows_tf32
-from gradops_utils.conv.aten import upsets_onednn
 from gradops_utils.conv.engines import check_engine
+from gradops_utils.conv.onednn import upsets_onednn
 
 from . import _native
 from ._layer import Layer

@@ -64,7 +64,7 @@ class Fused:
         try:
             compile_programs(self)
         except Untraceable as error:
-            message = f"A {type(self).__name__} can no longer be traced, and runs unfused: {error}"
+            message = f"A {type(self).__name__} can no longer be traced, and runs slower: {error}"
             warnings.warn(message, FusionWarning, stacklevel=2)
 
 

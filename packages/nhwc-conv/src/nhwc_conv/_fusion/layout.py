@@ -3,6 +3,7 @@
 from torch import fx, nn
 
 from gradops_utils._torch_internals import has_hooks
+from gradops_utils.conv.onednn import overruns_onednn
 
 from .audit import Untraceable
 from .chains import is_in_place, is_opaque, name_of
@@ -39,9 +40,26 @@ def layout_conditions(model: nn.Module, training: bool) -> Conditions:
         changes = is_in_place(node, callee) and not _is_own(node.all_input_nodes[0], modules)
         if changes or "out" in node.kwargs:
             raise Untraceable(f"{where} changes in place what may be a view, or the input")
+        if _may_overrun_onednn(node, modules.get(where) if callee is None else callee):
+            layer = where if callee is None else node.target
+            raise Untraceable(
+                f"in channels_last on the CPU, torch can get a weight gradient of {layer} wrong"
+            )
         if callee is not None:
             traced.conditions.forbid_hooks(node.target, callee)
     return traced.conditions
+
+
+def _may_overrun_onednn(node: fx.Node, owner: nn.Module | None) -> bool:
+    """A fused layer counts too, since it falls back on torch."""
+    if isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d)):
+        channels = owner.out_channels if owner.transposed else owner.in_channels
+        return overruns_onednn((1, channels // owner.groups, *owner.kernel_size), owner.stride)
+    if name_of(node) not in ("conv2d", "conv_transpose2d", "convolution"):
+        return False
+    # A trace knows no shapes, so the stride must decide.
+    stride = node.args[3] if len(node.args) > 3 else node.kwargs.get("stride", 1)
+    return stride not in (1, (1, 1), [1, 1])
 
 
 def _is_own(node: fx.Node, modules: dict[str, nn.Module]) -> bool:

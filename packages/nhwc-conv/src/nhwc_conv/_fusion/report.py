@@ -32,5 +32,5 @@ class FusionReport:
             f"Not fully fused: {name or 'the model'}: {why}" for name, why in self.unfused.items()
         ]
         if self.fused and self.needs_channels_last:
-            lines.append(f"Pass channels_last input for full speed: {self.needs_channels_last}")
+            lines.append(f"Only channels_last input runs at full speed: {self.needs_channels_last}")
         return "\n".join(lines)

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._torch_internals import runs_on_onednn
 from ..arguments import memory_format, without_autocast
 from .geometry import Geometry, Shape
+from .onednn import unstrided, upsets_onednn
 from .padding import grad_input_through_padding, pad
 from .tensors import empty
 
@@ -94,6 +95,7 @@ def grad_weight(
     """It works in that format, and gives a wider dtype if it had to use one."""
     if not _can_pad(geometry):
         input, geometry = pad(input, geometry), geometry.without_padding()
+    input, geometry = unstrided(input, kernel_size, geometry)
     shape = grad_output.shape[1], input.shape[1] // geometry.groups, *kernel_size
     grad_output, input = laid_out(grad_output, channels_last), laid_out(input, channels_last)
     weight, options = empty(shape, input, channels_last), _options(geometry)
@@ -101,26 +103,6 @@ def grad_weight(
         grad_output, input, weight = grad_output.to(wide), input.to(wide), weight.to(wide)
     needs = False, True, False
     return _convolution_backward(grad_output, input, weight, None, *options, needs)[1]
-
-
-def upsets_onednn(size: Shape, kernel_size: Shape, geometry: Geometry) -> bool:
-    """Whether a strided or 3-D layer has an axis of two outputs at most, or shorter than a window.
-
-    On some of those, oneDNN's AVX-512 kernels give wrong results or write out of bounds.
-    """
-    if max(geometry.stride) == 1 and len(size) < 3:
-        return False
-    axes = (
-        size,
-        geometry.output_size(size, kernel_size),
-        kernel_size,
-        geometry.stride,
-        geometry.dilation,
-    )
-    return any(
-        (out <= 2 and k * s > 1) or max((k - 1) * d, s - 1) >= n
-        for n, out, k, s, d in zip(*axes, strict=True)
-    )
 
 
 def _wider_dtype(

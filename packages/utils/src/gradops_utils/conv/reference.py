@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .geometry import Ints, Padding, make_geometry, per_axis
+from .onednn import unstrided
 from .padding import pad_by_index
 
 
@@ -27,7 +28,8 @@ def conv(
     if weight.shape[1] == 0:  # Torch would give no output channels either, so each group gets one.
         pixels = [0, 0] * (weight.dim() - 2)
         input, weight = F.pad(input, [*pixels, 0, groups]), F.pad(weight, [*pixels, 0, 1])
-    padded = pad_by_index(input, geometry)
+    padded, geometry = pad_by_index(input, geometry), geometry.without_padding()
+    padded, geometry = unstrided(padded, weight.shape[2:], geometry)
     return convolve(padded, weight, bias, geometry.stride, 0, geometry.dilation, groups)
 
 

@@ -1,0 +1,54 @@
+"""The convolutions that oneDNN, torch's library on the CPU, gets wrong."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..arguments import is_channels_last
+from .geometry import Geometry, Shape
+
+
+def upsets_onednn(size: Shape, kernel_size: Shape, geometry: Geometry) -> bool:
+    """Whether a strided or 3-D layer has an axis of two outputs at most, or shorter than a window.
+
+    On some of those, oneDNN's AVX-512 kernels give wrong results or write out of bounds.
+    """
+    if max(geometry.stride) == 1 and len(size) < 3:
+        return False
+    axes = (
+        size,
+        geometry.output_size(size, kernel_size),
+        kernel_size,
+        geometry.stride,
+        geometry.dilation,
+    )
+    return any(
+        (out <= 2 and k * s > 1) or max((k - 1) * d, s - 1) >= n
+        for n, out, k, s, d in zip(*axes, strict=True)
+    )
+
+
+def overruns_onednn(weight_size: Shape, stride: Shape) -> bool:
+    """Whether it is a strided 1x1 layer with fewer input channels than a vector may hold.
+
+    For its weight gradient in channels_last, oneDNN gathers the pixels beyond the end of a buffer:
+    https://github.com/uxlfoundation/oneDNN/issues/6035
+    """
+    return _skips_pixels(weight_size[2:], stride) and weight_size[1] < 16
+
+
+def unstrided(input: Tensor, kernel_size: Shape, geometry: Geometry) -> tuple[Tensor, Geometry]:
+    """Gives a strided 1x1 layer only the pixels that it reads, so that oneDNN need not gather."""
+    stride = geometry.stride
+    if not input.is_cpu or not _skips_pixels(kernel_size, stride) or any(geometry.padding):
+        return input, geometry
+    pixels = input[tuple(slice(None, None, step) for step in (1, 1, *stride))]
+    # It can misread a slice's strides where a size is 1. vmap has no channels_last clone.
+    channels = -1 if is_channels_last(input) else 1
+    dense = pixels.movedim(1, channels).clone(memory_format=torch.contiguous_format)
+    return dense.movedim(channels, 1), geometry._replace(stride=[1] * len(stride))
+
+
+def _skips_pixels(kernel_size: Shape, stride: Shape) -> bool:
+    return math.prod(kernel_size) == 1 and max(stride) > 1
