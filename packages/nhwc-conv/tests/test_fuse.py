@@ -269,8 +269,12 @@ class OwnForward(nn.Conv2d):
         return F.conv2d(x, self.weight, self.bias, self.stride)
 
 
+def residual_then_last(m, x):
+    return m.last(residual(m, x))
+
+
 def then(last):
-    return Block(lambda m, x: m.last(residual(m, x)), last=last)
+    return Block(residual_then_last, last=last)
 
 
 def then_by_function(stride):
@@ -286,6 +290,14 @@ def fuse_quietly(model):
         return fuse(model)
 
 
+def assert_last_layer_learns_alike(fused, model):
+    """`fused` is in float32, for oneDNN. The other gradients jump where a ReLU's input is tiny."""
+    x = torch.randn(2, 4, 48, 48)
+    (got,) = torch.autograd.grad(fused(x).sin().sum(), fused.last.weight)
+    (want,) = torch.autograd.grad(model(x.double()).sin().sum(), model.last.weight)
+    assert (got - want).norm() <= 1e-4 * want.norm()
+
+
 @pytest.mark.parametrize(
     "model",
     [
@@ -296,12 +308,21 @@ def fuse_quietly(model):
     ],
 )
 def test_a_layer_that_torch_gets_wrong_in_channels_last_is_not_given_it(model):
-    model, x = prepared(model), torch.randn(2, 4, 48, 48)
-    fused = fuse_quietly(copy.deepcopy(model).float())
+    fused = fuse_quietly(copy.deepcopy(prepared(model)).float())
     assert "torch can get" in fused.fusion_report.needs_channels_last
-    (_, actual), (_, expected) = step(fused, x), step(model, x.double())
-    for got, want in zip(actual, expected, strict=True):
-        assert want is None or (got - want).norm() <= 1e-3 * want.norm()
+    assert_last_layer_learns_alike(fused, model)
+
+
+def test_a_pickle_that_would_give_it_channels_last_no_longer_does():
+    model = prepared(then(nn.Conv2d(4, 8, 1, stride=2)))
+    stored = fuse(copy.deepcopy(model).float())
+    stored._fused_recipe.converts_layout = True  # As 0.1.0 left it.
+    with pytest.warns(FusionWarning, match="torch can get"):
+        loaded = pickle.loads(pickle.dumps(stored))
+    assert_last_layer_learns_alike(loaded, model)
+    with Recorder("aten") as recorder:
+        loaded(torch.randn(2, 4, 6, 6))
+    assert sum(op is torch.ops.aten.convolution.default for op, *_ in recorder.calls) == 1
 
 
 @pytest.mark.parametrize(
