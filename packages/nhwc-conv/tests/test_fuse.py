@@ -76,6 +76,10 @@ def assert_equivalent(fused, model, x=None):
         actual, expected = step(fused, x), step(model, x)
         torch.testing.assert_close(actual, expected)
         assert actual[0].is_contiguous() == expected[0].is_contiguous()
+    return convolutions_on_torch(fused, x)
+
+
+def convolutions_on_torch(fused, x):
     with Recorder("aten") as recorder:
         fused(x.clone())
     return sum(op is torch.ops.aten.convolution.default for op, *_ in recorder.calls)
@@ -320,9 +324,7 @@ def test_a_pickle_that_would_give_it_channels_last_no_longer_does():
     with pytest.warns(FusionWarning, match="torch can get"):
         loaded = pickle.loads(pickle.dumps(stored))
     assert_last_layer_learns_alike(loaded, model)
-    with Recorder("aten") as recorder:
-        loaded(torch.randn(2, 4, 6, 6))
-    assert sum(op is torch.ops.aten.convolution.default for op, *_ in recorder.calls) == 1
+    assert convolutions_on_torch(loaded, torch.randn(2, 4, 6, 6)) == 1
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def _may_overrun_onednn(node: fx.Node, owner: nn.Module | None) -> bool:
     """A fused layer counts too, since it falls back on torch."""
     if isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d)):
         channels = owner.out_channels if owner.transposed else owner.in_channels
-        return overruns_onednn((1, channels // owner.groups, *owner.kernel_size), owner.stride)
+        return overruns_onednn(channels // owner.groups, owner.kernel_size, owner.stride)
     if name_of(node) not in ("conv2d", "conv_transpose2d", "convolution"):
         return False
     # A trace knows no shapes, so the stride must decide.

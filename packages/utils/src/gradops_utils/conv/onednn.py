@@ -29,12 +29,12 @@ def upsets_onednn(size: Shape, kernel_size: Shape, geometry: Geometry) -> bool:
     )
 
 
-def overruns_onednn(weight_size: Shape, stride: Shape) -> bool:
+def overruns_onednn(inputs: int, kernel_size: Shape, stride: Shape) -> bool:
     """Whether it is a strided 1x1 layer with fewer input channels than a vector may hold.
 
     For its weight gradient in channels_last, oneDNN gathers the pixels beyond the end of a buffer.
     """
-    return _skips_pixels(weight_size[2:], stride) and weight_size[1] < 16
+    return _skips_pixels(kernel_size, stride) and inputs < 16
 
 
 def unstrided(input: Tensor, kernel_size: Shape, geometry: Geometry) -> tuple[Tensor, Geometry]:
