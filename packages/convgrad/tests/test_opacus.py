@@ -11,7 +11,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import convgrad
 
-pytestmark = [pytest.mark.once, pytest.mark.example, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    *(pytest.mark.once, pytest.mark.example),
+    *(pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("registered")),
+]
 
 MODELS = {
     "1d": lambda: [
@@ -25,18 +28,6 @@ MODELS = {
     ],
     "3d": lambda: [nn.Conv3d(2, 3, 2), nn.ConvTranspose3d(3, 2, 2)],
 }
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    from opacus.grad_sample import GradSampleModuleFastGradientClipping as Hooks
-
-    before = [(table, dict(table)) for table in (Hooks.GRAD_SAMPLERS, Hooks.NORM_SAMPLERS)]
-    convgrad.opacus.register()
-    yield
-    for table, contents in before:
-        table.clear()
-        table.update(contents)
 
 
 def classifier(name, device):

@@ -121,16 +121,10 @@ def test_inside_a_layer_that_opacus_takes_through_vmap():
     expected = [torch.autograd.grad(model(own).sum(), model.rnn.weight_hh_l0)[0] for own in x]
     opacus.GradSampleModule(model, loss_reduction="sum")(x).sum().backward()
     torch.testing.assert_close(model.rnn.weight_hh_l0.grad_sample, torch.stack(expected))
-    with pytest.raises(NotImplementedError, match="would lose this one's lengths"):
-        model.rnn(x, lengths=[1, 2])
 
 
-def test_what_would_get_wrong_gradients_or_norms_is_refused():
+def test_a_parameter_that_the_recurrence_does_not_use_is_refused():
     model = Classifier("RNN", "lengths", True)
     model.rnn.extra = nn.Linear(2, 2)
     with pytest.raises(NotImplementedError, match=r"extra\.weight is not a weight"):
         opacus.GradSampleModule(model)(TOKENS, LENGTHS)
-    tied = nn.Sequential(nn.Linear(3, 3), cudnn_rnn.RNN(3, 3))
-    tied[1].weight_hh_l0 = tied[0].weight
-    with pytest.raises(NotImplementedError, match="cannot tie"):
-        opacus.grad_sample.GradSampleModuleFastGradientClipping(tied)

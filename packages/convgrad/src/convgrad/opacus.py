@@ -22,16 +22,12 @@ def register() -> None:
     Call it before `make_private`. It serves both the ordinary and the ghost-clipping mode.
     """
     try:
-        from opacus.grad_sample import register_grad_sampler, register_norm_sampler
+        from gradops_utils.privacy.registry import add_samplers
     except ImportError as error:
         raise ImportError(
             "convgrad.opacus needs Opacus 1.6 or later: pip install opacus"
         ) from error
-
-    # Opacus looks a layer up by its exact type.
-    layers = [*COUNTERPARTS, *COUNTERPARTS.values()]
-    register_grad_sampler(layers)(_gradients)
-    register_norm_sampler(layers)(_norms)
+    add_samplers([*COUNTERPARTS, *COUNTERPARTS.values()], _gradients, _norms)
 
 
 def _gradients(layer: Any, activations: list[Tensor], backprops: Tensor) -> dict[Tensor, Tensor]:
@@ -57,7 +53,6 @@ def _norms(layer: Any, activations: list[Tensor], backprops: Tensor) -> dict[Ten
 
 
 def _problem(layer: Any, activations: list[Tensor], backprops: Tensor) -> tuple[Problem, Tensor]:
-    _check_batched(layer, backprops)
     geometry = layer.stride, padding_of(layer), layer.dilation, layer.groups, layer.padding_mode
     # Under autocast, the activations were recorded before the cast.
     input = activations[0].to(backprops.dtype)
@@ -67,15 +62,7 @@ def _problem(layer: Any, activations: list[Tensor], backprops: Tensor) -> tuple[
 
 
 def _bias_gradients(layer: Any, backprops: Tensor) -> Tensor:
-    _check_batched(layer, backprops)
     return _ops.grad_bias(backprops, len(backprops), _engine(layer)).view(backprops.shape[:2])
-
-
-def _check_batched(layer: Any, backprops: Tensor) -> None:
-    if backprops.dim() != layer.weight.dim():
-        raise ValueError(
-            f"per-sample gradients need a batch dimension, which {layer} was not given"
-        )
 
 
 def _engine(layer: Any) -> str:

@@ -34,7 +34,7 @@ class Call:
         self.packed = input if isinstance(input, PackedSequence) else None
         data = input if self.packed is None else input.data
         _check_input(module, data, self.packed is not None)
-        self._is_unbatched = self.packed is None and data.dim() == 2
+        self.is_unbatched = self.packed is None and data.dim() == 2
         self._is_batch_first = module.batch_first and data.dim() == 3
         self._is_lstm = module.mode == "LSTM"
 
@@ -101,12 +101,12 @@ class Call:
             sequences = PackedSequence(
                 sequences, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices
             )
-        elif self._is_unbatched:
+        elif self.is_unbatched:
             sequences = sequences.squeeze(1)
         elif self._is_batch_first:
             sequences = sequences.transpose(0, 1)
         states = [self.unsorted(state, 1) for state in ([h, c] if self._is_lstm else [h])]
-        states = [state.squeeze(1) if self._is_unbatched else state for state in states]
+        states = [state.squeeze(1) if self.is_unbatched else state for state in states]
         return sequences, (states[0], states[1]) if self._is_lstm else states[0]
 
     def unsorted(self, tensor: Tensor, dim: int) -> Tensor:
@@ -129,7 +129,7 @@ class Call:
         shape = (
             (rest[0], steps, rest[1])
             if self._is_batch_first
-            else (steps, *rest[self._is_unbatched :])
+            else (steps, *rest[self.is_unbatched :])
         )
         return self._time_first(_checked(self._cast(grad), "grad_output", shape, self.stack.input))
 
@@ -148,11 +148,11 @@ class Call:
         for index, part in enumerate(state if self._is_lstm else [state]):
             if part is not None:
                 layers, batch, features = self._state_shapes[index]
-                shape = (layers, features) if self._is_unbatched else (layers, batch, features)
+                shape = (layers, features) if self.is_unbatched else (layers, batch, features)
                 part = _checked(
                     part if name == "hx" else self._cast(part), names[index], shape, like
                 )
-                part = part.unsqueeze(1) if self._is_unbatched else part
+                part = part.unsqueeze(1) if self.is_unbatched else part
                 taken[index] = part if order is None else part.index_select(1, order)
         return taken[0], taken[1]
 
@@ -162,7 +162,7 @@ class Call:
         return grad.to(self.stack.input.dtype) if is_real else grad
 
     def _time_first(self, tensor: Tensor) -> Tensor:
-        if self._is_unbatched:
+        if self.is_unbatched:
             return tensor.unsqueeze(1)
         return tensor.transpose(0, 1) if self._is_batch_first else tensor
 
@@ -186,7 +186,7 @@ class Call:
         check_dense(lengths, "lengths")
         if lengths.dtype not in _INTEGERS:
             raise TypeError(f"lengths must be integers, but is {lengths.dtype}")
-        lengths = lengths.unsqueeze(0) if self._is_unbatched and lengths.dim() == 0 else lengths
+        lengths = lengths.unsqueeze(0) if self.is_unbatched and lengths.dim() == 0 else lengths
         check_shape(lengths, "lengths", (data.shape[1],))
         return lengths.to("cpu" if lengths.is_cpu else data.device, torch.int64)
 
@@ -199,7 +199,7 @@ class Call:
         steps, batch = data.shape[:2]
         shape = (
             (steps,)
-            if self._is_unbatched
+            if self.is_unbatched
             else (batch, steps)
             if self._is_batch_first
             else (steps, batch)

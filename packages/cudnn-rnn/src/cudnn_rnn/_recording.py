@@ -18,7 +18,7 @@ from ._stack import Kept, Stack, Values, WeightPass
 
 class Recording:
     def __init__(self, module: nn.Module, call: Call) -> None:
-        self.call, self.parameters = call, Parameters(module, call.weights)
+        self.module, self.call, self.parameters = module, call, Parameters(module, call.weights)
         self._segments: list[Segment] = []
         self._weight_pass: WeightPass | None = None
         self._mask: Tensor | None = None

@@ -9,6 +9,8 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor, nn
 
+from gradops_utils.privacy import has_stock_opacus_hooks
+
 from ._call import Call, Sequences, State
 from ._routing import Engine, check_engine
 
@@ -42,8 +44,19 @@ class Recurrent(nn.RNNBase):
             resets: bool, (T, B) or if `batch_first` (B, T). Where it is true, the state that enters
                 that step is zero in every layer. For one direction only.
         """
+        if self._sampler is None:
+            self._refuse_stock_hooks()
         call = Call(self, self._flat_weights, input, hx, lengths, resets)
         return call.run() if self._sampler is None else self._sampler(self, call)
+
+    def _refuse_stock_hooks(self) -> None:
+        """Opacus's own would miss the state, the keywords and the order of packed input."""
+        if self.training and torch.is_grad_enabled() and has_stock_opacus_hooks(self):
+            raise RuntimeError(
+                "Opacus cannot clip this module's gradients by itself. Call "
+                "cudnn_rnn.opacus.register() before make_private, in the ordinary or the ghost "
+                "mode. If the model is private already, start from its to_standard_module()."
+            )
 
     def flatten_parameters(self) -> None:
         """Does nothing: no engine needs the weights in one buffer."""

@@ -1,164 +1,123 @@
 """Per-sample gradients for Opacus, which is imported only by `register`.
 
-Its hooks would see neither keywords, packed input nor the final state's gradient. So it is made to
-pass our modules by, and they hand it per-sample gradients from their own tape.
+A hook would see neither packed input's order nor the final state's gradient. So our modules record
+their own calls, and deliver per-sample gradients from their tape.
 """
 
-from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradops_utils._torch_internals import is_last_backward_pass
-from gradops_utils.arguments import accumulator_dtype
+from gradops_utils.privacy import calls
 
 from ._call import Call
 from ._recording import Recording
 from ._stack import Values
 from .modules import Recurrent
 
+if TYPE_CHECKING:
+    from gradops_utils.privacy.collector import Collector
+
 __all__ = ["register"]
 
 
-@cache
 def register() -> None:
     """Makes our LSTM, GRU and RNN work under Opacus. Call it before `make_private`.
 
     It serves both the ordinary and the ghost-clipping mode.
     """
     try:
-        from opacus.grad_sample.grad_sample_module import GradSampleHooks
+        from gradops_utils.privacy.registry import add_self_sampling
     except ImportError as error:
         raise ImportError(
             "cudnn_rnn.opacus needs Opacus 1.6 or later: pip install opacus"
         ) from error
-    stock_iterate, stock_add = GradSampleHooks.iterate_submodules, GradSampleHooks.add_hooks
-
-    def iterate_submodules(hooks: Any, module: nn.Module) -> Iterator[nn.Module]:
-        return iter(()) if isinstance(module, Recurrent) else stock_iterate(hooks, module)
-
-    def add_hooks(hooks: Any, **options: Any) -> None:
-        stock_add(hooks, **options)
-        # Opacus takes a layer that it does not know through `vmap`, with all that is in it.
-        unknown = [
-            m for m in hooks.iterate_submodules(hooks._module) if type(m) not in hooks.GRAD_SAMPLERS
-        ]
-        covered = {inner for layer in unknown for inner in layer.modules()}
-        ours = [m for m in hooks._module.modules() if isinstance(m, Recurrent)]
-        hooked = {p for m in hooks.iterate_submodules(hooks._module) for p in m.parameters(False)}
-        if _is_ghost(hooks) and any(p in hooked for m in ours for p in m.parameters()):
-            raise NotImplementedError(
-                "ghost clipping cannot tie a recurrent weight to another layer"
-            )
-        for module in ours:
-            reduction = options.get("loss_reduction", "mean")
-            module._sampler = _Sampler(hooks, module, reduction, is_replayed=module in covered)
-            hooks.autograd_grad_sample_hooks.append(module._sampler)
-
-    GradSampleHooks.iterate_submodules, GradSampleHooks.add_hooks = iterate_submodules, add_hooks
-
-
-def _is_ghost(hooks: Any) -> bool:
-    return hasattr(hooks, "NORM_SAMPLERS")
+    add_self_sampling(Recurrent, _Sampler)
 
 
 class _Sampler:
-    """Does for one module what Opacus's two hooks do, and is removed like them."""
+    """Runs the calls of one module while its model is private. Pickles name this class."""
 
-    def __init__(
-        self, hooks: Any, module: Recurrent, loss_reduction: str, is_replayed: bool
-    ) -> None:
-        if loss_reduction not in ("mean", "sum"):
-            raise ValueError(f"loss_reduction must be 'mean' or 'sum', but is {loss_reduction!r}")
-        self.hooks, self.module, self._is_mean = hooks, module, loss_reduction == "mean"
-        self._is_replayed = is_replayed
+    collector: "Collector | None" = None
+    """None in a pickle of format 1, whose other layers have Opacus's own hooks."""
+
+    def __init__(self, collector: "Collector", module: Recurrent, name: str) -> None:
+        self.collector, self.module, self._name = collector, module, name
+
+    def attach(self) -> "_Sampler":
+        self.module._sampler = self
+        return self
 
     def remove(self) -> None:
         self.module._sampler = None
 
     def __call__(self, module: Recurrent, call: Call) -> tuple[Any, Any]:
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if not (
-            trained and module.training and torch.is_grad_enabled() and self.hooks.hooks_enabled
-        ):
+        if self.collector is None:
+            module._refuse_stock_hooks()
             return call.run()
-        if self._is_replayed:
-            if call.dropout or any(each is not None for each in call.stack.schedule):
-                raise NotImplementedError(
-                    "Opacus replays a module that has Parameters of its own, and would lose this "
-                    "one's lengths, resets, packing or dropout. Move those Parameters into a "
-                    "layer, such as a learned initial state into an nn.Embedding."
-                )
+        return torch.compiler.disable(self._run)(self.collector, module, call)
+
+    def _run(self, collector: "Collector", module: Recurrent, call: Call) -> tuple[Any, Any]:
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        if not (trained and collector.is_recording()):
             return call.run()
         recording = Recording(module, call)
         if recording.parameters.unused:
-            raise NotImplementedError(
-                f"{recording.parameters.unused[0]} is not a weight of the recurrence, and would "
-                "get no per-sample gradient. Move it out of the recurrent module."
+            calls.refuse(
+                f"{recording.parameters.unused[0]} is not a weight of the recurrence in "
+                f"{self._name}. Move it out of the recurrent module."
             )
+        values, rows = call.stack.values, _rows(call)
+        given = zip(values, rows, strict=True)
+        inputs: dict[calls.Edge, calls.Rows | None] = {
+            calls.edge_of(t): each for t, each in given if t is not None and t.requires_grad
+        }
+        record = calls.Call(self._name, trained, call.stack.batch, inputs, dict(enumerate(rows)))
+        if call.is_unbatched:
+            record.problem = f"{self._name} was called without a batch dimension"
         sampled: Any = _Sampled
-        results = sampled.apply(self, recording, *call.stack.values, *call.weights)
-        for parameter in trained:
-            parameter._forward_counter += 1  # type: ignore[attr-defined]
+        results = sampled.apply(collector, record, recording, *values, *call.weights)
+        collector.record(record, results[0].grad_fn)
         return call.give(Values(*results))
 
-    def deliver(self, grads: dict[str, Tensor]) -> None:
-        from opacus.grad_sample.grad_sample_module import promote_current_grad_sample
 
-        for name, grad in grads.items():
-            parameter: Any = self.module.get_parameter(name)
-            grad = grad.mul_(len(grad)) if self._is_mean else grad
-            # A module may be called more than once on a batch.
-            if hasattr(parameter, "_current_grad_sample"):
-                parameter._current_grad_sample += grad
-            else:
-                parameter._current_grad_sample = grad
-            parameter._forward_counter -= 1
-            if parameter._forward_counter == 0:
-                promote_current_grad_sample(parameter)
-                self._finish(parameter)
-
-    def _finish(self, parameter: Any) -> None:
-        samples = parameter.grad_sample
-        if _is_ghost(self.hooks):
-            # A norm rounded down to 16 bits would clip too little.
-            rows, wide = samples.flatten(1), accumulator_dtype(samples)
-            parameter._norm_sample, parameter.grad_sample = rows.norm(dim=1, dtype=wide), None
-        elif isinstance(samples, list) and not self.hooks.grad_accumulation_allowed:
-            raise ValueError(
-                "Poisson sampling is not compatible with grad accumulation: step the optimiser "
-                "after each backward pass, or use Opacus's BatchMemoryManager"
-            )
+def _rows(call: Call) -> list[calls.Rows]:
+    """Of a stack's sequences, h and c, whether they go in or come out."""
+    if call.packed is None:
+        return [calls.Rows(1)] * 3
+    sizes, order = call.packed.batch_sizes, call.packed.sorted_indices
+    ranks = (torch.arange(call.stack.batch, device="cpu") < sizes.unsqueeze(1)).nonzero()[:, 1]
+    samples: Tensor = ranks if order is None else order[ranks]
+    return [calls.Rows(0, samples), calls.Rows(1, order), calls.Rows(1, order)]
 
 
 class _Sampled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sampler: _Sampler, recording: Recording, *tensors: Any) -> Any:
-        ctx.sampler, ctx.recording = sampler, recording
+    def forward(
+        ctx: Any, collector: "Collector", record: calls.Call, recording: Recording, *tensors: Any
+    ) -> Any:
+        ctx.collector, ctx.record, ctx.recording = collector, record, recording
         ctx.set_materialize_grads(False)
         return tuple(recording.forward(keeps=True))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
-        recording, needs = ctx.recording, ctx.needs_input_grad[2:5]
+        collector, recording, needs = ctx.collector, ctx.recording, ctx.needs_input_grad[3:6]
         if recording is None:
             raise RuntimeError(
                 "this graph's backward pass has been run. Pass retain_graph=True first."
             )
         ctx.recording = None if is_last_backward_pass() else recording
         results = recording.backward_data(Values(*grads), needs[0])
-        # The ghost mode turns its hooks off for a second pass, which wants the plain gradients.
-        per_sample = ctx.sampler.hooks.hooks_enabled
+        per_sample = collector.awaits(ctx.record)
         weights = totals = recording.backward_weight(per_sample)
         if per_sample:
             totals = [None if grad is None else grad.sum(0) for grad in weights]
-            ctx.sampler.deliver(recording.by_parameter(weights, True))
-        return (
-            None,
-            None,
-            *(g if needed else None for g, needed in zip(results, needs, strict=True)),
-            *totals,
-        )
+            by_name, module = recording.by_parameter(weights, True), recording.module
+            samples = {module.get_parameter(name): grad for name, grad in by_name.items()}
+            collector.deliver(ctx.record, {p: g.mul_(collector.scale) for p, g in samples.items()})
+        given = [grad if needed else None for grad, needed in zip(results, needs, strict=True)]
+        return None, None, None, *given, *totals

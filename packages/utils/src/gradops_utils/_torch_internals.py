@@ -1,7 +1,13 @@
-"""Every private torch API that gradops uses. tests/ holds each of them to its purpose."""
+"""Every private torch API that gradops uses. tests/ holds each of them to its purpose.
+
+Only what every op needs is looked up on import. A torch that loses any of the rest then breaks
+only the feature that uses it.
+"""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -9,8 +15,8 @@ from typing import Any
 import torch
 from torch._C import _functorch
 from torch.autograd import forward_ad
-from torch.nn.utils._expanded_weights.expanded_weights_impl import ExpandedWeight
-from torch.utils import _pytree
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node, get_gradient_edge
 
 OpOverload = torch._ops.OpOverload
 KeySet = torch._C.DispatchKeySet
@@ -147,18 +153,39 @@ def onednn_takes_bfloat16() -> bool:
 def runs_on_onednn(*convolution_args: Any) -> bool:
     """Whether torch would hand `aten.convolution` of these arguments to oneDNN."""
     chosen: Any = torch._C._select_conv_backend(*convolution_args)
-    # The next value is its transposed kind, which has no name in Python.
-    return int(chosen) - int(type(chosen).Mkldnn) in (0, 1)
+    kinds = type(chosen).__members__
+    if chosen.name in kinds:
+        return chosen.name in ("Mkldnn", "MkldnnTranspose")
+    # The transposed kind has no name in Python. It is the one value between these two.
+    if int(kinds["Mkldnn"]) + 1 == int(chosen) == int(kinds["MkldnnEmpty"]) - 1:
+        return True
+    raise RuntimeError(
+        f"torch {torch.__version__} chose an unknown convolution backend, {chosen!r}"
+    )
+
+
+def cudnn_fp32_precision(kind: str) -> str:
+    """Of "conv" or "rnn". In torch 2.10, `torch.backends.cudnn.rnn` may be a submodule instead."""
+    return torch._C._get_fp32_precision_getter("cuda", kind)
 
 
 def is_expanded_weight(tensor: Any) -> bool:
-    return isinstance(tensor, ExpandedWeight)
+    """If torch renamed the class, such a weight would itself refuse our ops."""
+    return type(tensor).__name__ == "ExpandedWeight"
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    if isinstance(nest, torch.Tensor):
+        return [nest]
+    return [
+        leaf for leaf in torch.utils._pytree.tree_leaves(nest) if isinstance(leaf, torch.Tensor)
+    ]
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], nest: Any) -> Any:
     if isinstance(nest, torch.Tensor):  # The usual case, and each flattening leaves a cycle behind.
         return function(nest)
-    return _pytree.tree_map_only(torch.Tensor, function, nest)
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, nest)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -196,3 +223,69 @@ def is_wanted(node: Any) -> bool:
     except RuntimeError:
         # Raised for a leaf that autograd.grad is to return, and outside of a backward pass.
         return True
+
+
+def running_backward_pass() -> int | None:
+    """Its number. Later passes have greater ones."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def backward_roots() -> list[tuple[Node, int]]:
+    """From a hook or a node: the tensors that the running backward pass started from, as edges.
+
+    The engine does not tell, so they are read off the frame that called it. On a GPU that frame is
+    on another thread.
+    """
+    entry, current = (
+        torch.autograd.graph._engine_run_backward.__code__,
+        torch._C._current_autograd_node(),
+    )
+    for top in [sys._getframe(), *sys._current_frames().values()]:
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code is entry:
+                given = frame.f_locals[entry.co_varnames[0]]
+                edges = [get_gradient_edge(t) if isinstance(t, torch.Tensor) else t for t in given]
+                if _leads_to([edge.node for edge in edges], current):
+                    return [(edge.node, edge.output_nr) for edge in edges]
+    raise RuntimeError(f"cannot find the start of this backward pass in torch {torch.__version__}")
+
+
+def _leads_to(roots: list[Node], target: Node) -> bool:
+    seen = set(roots)
+    for node in roots:
+        if node is target:
+            return True
+        sources = {source for source, _ in node.next_functions if source is not None} - seen
+        seen |= sources
+        roots += sources
+    return False
+
+
+def result_types(node: Node) -> Sequence[Any]:
+    """The `shape`, `dtype` and `device` of each tensor that the node's op gave."""
+    return node._input_metadata
+
+
+def run_node(
+    node: Any, grads: Mapping[int, torch.Tensor]
+) -> Iterator[tuple[tuple[Node, int], torch.Tensor]]:
+    """From the gradients of its op's results to those of the inputs. No hook runs."""
+    types, edges = result_types(node), node.next_functions
+    if isinstance(node, BackwardCFunction):
+        like = next(iter(grads.values()))
+        zeros = (like.new_zeros(()).expand(each.shape) for each in types)
+        results = node.apply(*(grads.get(k, zero) for k, zero in enumerate(zeros)))
+        # It has a result for each argument, but an edge only for each tensor.
+        results = results if isinstance(results, tuple) else (results,)
+        results = [
+            grad for grad, needed in zip(results, node.needs_input_grad, strict=False) if needed
+        ]
+        edges = [edge for edge in edges if edge[0] is not None]
+    else:
+        results = node(*map(grads.get, range(len(types))))
+        results = results if isinstance(results, tuple) else (results,)
+    for edge, grad in zip(edges, results, strict=True):
+        if edge[0] is not None and grad is not None:
+            source = result_types(edge[0])[edge[1]]
+            yield edge, grad.sum_to_size(source.shape).to(source.device, source.dtype)

@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from ._torch_internals import cudnn_fp32_precision
+
 __all__ = [
     "KERNEL_DTYPES",
     "IntOrPair",
@@ -154,7 +156,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def cudnn_allows_tf32(kind: str) -> bool:
     """By torch's flags, for "conv" or "rnn"."""
-    return getattr(torch.backends.cudnn, kind).fp32_precision == "tf32"
+    return cudnn_fp32_precision(kind) == "tf32"
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -1,0 +1,15 @@
+import pytest
+
+import convgrad
+
+
+@pytest.fixture
+def registered():
+    """With Opacus's own samplers back afterwards."""
+    from opacus import GradSampleModule
+
+    before = dict(GradSampleModule.GRAD_SAMPLERS)
+    convgrad.opacus.register()
+    yield
+    GradSampleModule.GRAD_SAMPLERS.clear()
+    GradSampleModule.GRAD_SAMPLERS.update(before)

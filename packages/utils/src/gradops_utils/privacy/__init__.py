@@ -1,0 +1,18 @@
+"""Per-sample gradients under Opacus that are those of a loop over the samples, or an error.
+
+Opacus's hooks see one call at a time, and trust the rest: that a Parameter is used only by its
+layers, that row i of every call is sample i, and that a replay repeats its call. For a model with
+one of our layers, a `Collector` takes their place, and checks all three in each backward pass.
+
+Importing `registry` imports Opacus.
+"""
+
+from torch import nn
+
+from .._torch_internals import is_expanded_weight
+
+
+def has_stock_opacus_hooks(module: nn.Module) -> bool:
+    """Whether Opacus has made it private, and no collector has taken over."""
+    weights = module._parameters.values()
+    return any(hasattr(each, "_forward_counter") or is_expanded_weight(each) for each in weights)

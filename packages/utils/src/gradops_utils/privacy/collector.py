@@ -1,0 +1,225 @@
+"""Checks each backward pass of a private model, and gives Opacus its gradients or their norms."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from .. import _torch_internals as internals
+from ..arguments import accumulator_dtype
+from .calls import BatchSizes, Call, Edge, PerSample, refuse
+from .graph import Graph
+from .rows import check_rows
+
+
+@dataclass
+class _Pass:
+    """A backward pass, with those that reentrant checkpoints run within it."""
+
+    id: int = -1
+    checked: set[int] = field(default_factory=set)
+    size: int | None = None
+    """That of the batch."""
+
+    calls: set[Call] = field(default_factory=set)
+    """Those that have yet to deliver."""
+
+    awaited: Counter[Tensor] = field(default_factory=Counter)
+    """How many of them each Parameter has."""
+
+    sums: PerSample = field(default_factory=dict)
+
+
+class Collector:
+    def __init__(self, hooks: Any) -> None:
+        """`hooks` is Opacus's `GradSampleHooks`, which keeps the settings."""
+        self.hooks = hooks
+        self._is_ghost = hasattr(hooks, "NORM_SAMPLERS")
+        self._was_enabled = True
+        self._pass = _Pass()
+        self._published: dict[Tensor, int] = {}
+        """The pass that last gave each Parameter its result."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pass": _Pass(), "_published": {}}
+
+    def is_recording(self) -> bool:
+        """A checkpoint must repeat itself, even when ghost clipping has turned the hooks off."""
+        if internals.running_backward_pass() is None:
+            self._was_enabled = self.hooks.hooks_enabled
+        return self._was_enabled and torch.is_grad_enabled()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def mark_outputs(self, model: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        """The whole model's forward hook."""
+        sizes = BatchSizes.of([*args, *kwargs.values()], 0 if self.hooks.batch_first else 1)
+        for output in internals.tensors_in(result):
+            if output.grad_fn is not None:
+                _notes(output.grad_fn)[self, output.output_nr] = sizes
+                output.grad_fn.register_prehook(self._check)
+
+    def record(self, call: Call, node: Node) -> None:
+        """`node` made the call's outputs."""
+        call.previous_pass, call.enclosing_pass = self._pass.id, internals.running_backward_pass()
+        _notes(node)[self] = call
+        node.register_prehook(partial(self._on_gradient, call))
+
+    def awaits(self, call: Call) -> bool:
+        """False in ghost clipping's second pass, and for a call within a replayed one."""
+        return self.hooks.hooks_enabled and call in self._pass.calls
+
+    @property
+    def scale(self) -> int:
+        """What makes a gradient that of the sum of the samples' losses."""
+        return (self._pass.size or 1) if self.hooks.loss_reduction == "mean" else 1
+
+    def deliver(self, call: Call, grads: PerSample) -> None:
+        """Takes the per-sample gradients of a call that it `awaits`."""
+        current = self._pass
+        for parameter in call.parameters:
+            if parameter not in grads:
+                refuse(
+                    f"the sampler of {call.name} knows nothing of {self._name_of(parameter)}. "
+                    "Reparametrize a layer with torch.nn.utils.parametrize, and not with a hook."
+                )
+            total = grads[parameter]
+            if missing := (current.size or 0) - len(total):
+                total = F.pad(total, [0, 0] * parameter.dim() + [0, missing])
+            if parameter in current.sums:
+                total = total + current.sums.pop(parameter)
+            current.awaited[parameter] -= 1
+            if current.awaited[parameter]:
+                current.sums[parameter] = total
+            else:
+                self._publish(parameter, _norms(total) if self._is_ghost else total)
+        self._retire(call)
+
+    def _on_gradient(self, call: Call, grads: Sequence[Tensor | None]) -> None:
+        self._check()
+        if call.sample is None or not self.awaits(call):
+            return
+        (index,) = call.outputs
+        grad = grads[index]
+        if grad is None or call.size == 0:
+            self.deliver(call, {p: p.new_zeros(call.size, *p.shape) for p in call.parameters})
+            return
+        grad, current = grad.detach() * self.scale, self._pass
+        # The norm of a sum of gradients does not follow from theirs.
+        is_sole = all(current.awaited[p] == 1 and p not in current.sums for p in call.parameters)
+        norms = call.norms(grad) if call.norms and is_sole and call.size == current.size else {}
+        if all(parameter in norms for parameter in call.parameters):
+            for parameter in call.parameters:
+                self._publish(parameter, norms[parameter])
+            self._retire(call)
+        else:
+            self.deliver(call, call.sample(grad))
+
+    def _retire(self, call: Call) -> None:
+        self._pass.calls.remove(call)
+        call.release()
+
+    def _publish(self, parameter: Any, result: Tensor) -> None:
+        self._published[parameter] = self._pass.id
+        earlier = getattr(parameter, "grad_sample", None)
+        if self._is_ghost:
+            parameter._norm_sample = result
+        elif earlier is None:
+            parameter.grad_sample = result
+        elif self.hooks.grad_accumulation_allowed:
+            parameter.grad_sample = [*(earlier if isinstance(earlier, list) else [earlier]), result]
+        else:
+            raise ValueError(
+                "Poisson sampling is not compatible with grad accumulation: step the optimiser "
+                "after each backward pass, or use Opacus's BatchMemoryManager"
+            )
+
+    def _check(self, *_: Any) -> None:
+        """Once in each pass, from the first of our nodes, before it has freed anything of use."""
+        running = internals.running_backward_pass()
+        if not self.hooks.hooks_enabled or running is None or running in self._pass.checked:
+            return
+        roots = internals.backward_roots()
+        graph = Graph(roots, lambda node: _notes(node).get(self))
+        starts = {node for node, _ in roots}
+        calls = [
+            c for node, c in graph.calls.items() if node in starts or internals.is_wanted(node)
+        ]
+        outermost = next((c.enclosing_pass for c in calls if c.enclosing_pass is not None), running)
+        if outermost != self._pass.id:
+            self._pass = _Pass(outermost)
+        self._pass.checked.add(running)
+
+        names = {p: name for name, p in self.hooks._module.named_parameters() if p.requires_grad}
+        for call in calls:
+            call.parameters = [parameter for parameter in call.parameters if parameter in names]
+            self._check_call(call)
+        graph.check_uses(names)
+        if calls:
+            self._check_rows(graph, roots, is_nested=outermost != running)
+        self._pass.calls.update(calls)
+        self._pass.awaited = Counter(p for call in self._pass.calls for p in call.parameters)
+        if self._is_ghost:
+            self._clear_norms(list(names))
+
+    def _check_call(self, call: Call) -> None:
+        if call.problem is not None:
+            refuse(call.problem)
+        for parameter in call.parameters:
+            published = self._published.get(parameter, -1)
+            is_kept = getattr(parameter, "grad_sample", None) is not None
+            is_split = published == self._pass.id or (is_kept and published > call.previous_pass)
+            if call.is_spent or is_split:
+                refuse(
+                    f"the gradient of {self._name_of(parameter)} comes in more than one backward "
+                    "pass. Add the losses of a batch up and call backward once, and checkpoint "
+                    "with use_reentrant=False."
+                )
+
+    def _check_rows(self, graph: Graph, roots: Sequence[Edge], is_nested: bool) -> None:
+        size = max(call.size for call in graph.calls.values())
+        if self._pass.size not in (None, size):
+            refuse(f"a checkpoint's layers take {size} rows, but the others {self._pass.size}")
+        self._pass.size = size
+        marks = {edge: _notes(edge[0]).get((self, edge[1])) for edge in graph.edges}
+        outputs = {edge: sizes for edge, sizes in marks.items() if sizes is not None}
+        losses = _losses(graph, roots) if self._is_ghost and not is_nested else None
+        if size:
+            check_rows(graph, size, losses, outputs)
+
+    def _clear_norms(self, parameters: list[Any]) -> None:
+        """One that has been frozen since, or that this pass does not reach, adds nothing."""
+        self.hooks.trainable_parameters = parameters
+        for parameter in parameters:
+            if (
+                not self._pass.awaited[parameter]
+                and self._published.get(parameter) != self._pass.id
+            ):
+                dtype = accumulator_dtype(parameter)
+                parameter._norm_sample = parameter.new_zeros(self._pass.size or 1, dtype=dtype)
+
+    def _name_of(self, parameter: Tensor) -> str:
+        return next(name for name, p in self.hooks._module.named_parameters() if p is parameter)
+
+
+def _notes(node: Any) -> dict[Any, Any]:
+    return node.metadata
+
+
+def _norms(grads: Tensor) -> Tensor:
+    """Never rounded to 16 bits: a norm rounded down would clip too little."""
+    rows = grads.reshape(len(grads), grads.shape[1:].numel())
+    return torch.linalg.vector_norm(rows, dim=1, dtype=accumulator_dtype(rows))
+
+
+def _losses(graph: Graph, roots: Sequence[Edge]) -> Edge | None:
+    """The samples' losses, if this is the first pass of Opacus's criterion, which reduces them."""
+    (node, _), *others = roots
+    reduces = node.name() in ("MeanBackward1", "SumBackward1") and node not in graph.calls
+    is_kept = not internals.is_last_backward_pass()
+    return graph.sources[node][0] if reduces and is_kept and not others else None

@@ -1,0 +1,109 @@
+"""The forward hooks that record a layer's calls, to be sampled by Opacus's tables or replayed."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from opacus.layers.dp_rnn import RNNLinear
+from torch import Tensor, nn
+
+from .._torch_internals import has_global_hooks, map_tensors, tensors_in
+from .calls import Call, PerSample, Rows, edge_of, refuse
+from .replay import Arguments, Replica, is_same_result
+
+if TYPE_CHECKING:
+    from .collector import Collector
+
+Sampler = Callable[[Any, list[Tensor], Tensor], PerSample]
+
+OUR_NORM_SAMPLERS: dict[Sampler, Sampler] = {}
+"""By the gradient sampler. In Opacus's own table they would be used without our checks."""
+
+
+class LayerHook:
+    def __init__(self, collector: "Collector", layer: nn.Module, name: str) -> None:
+        hooks = collector.hooks
+        self._collector, self._layer, self._name = collector, layer, name
+        sampler = None if hooks.force_functorch else hooks.GRAD_SAMPLERS.get(type(layer))
+        is_batch_first = type(layer) is RNNLinear or sampler in OUR_NORM_SAMPLERS
+        self._dim = 0 if hooks.batch_first or is_batch_first else 1
+        self._replica = None if sampler else Replica(layer, name, self._dim)
+
+    def attach(self) -> Any:
+        """A sampler knows nothing of other hooks, so it goes before them. A replay runs them."""
+        prepend = self._replica is None
+        return self._layer.register_forward_hook(self.record, prepend=prepend, with_kwargs=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def record(self, layer: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
+        if not (self._collector.is_recording() and outputs and outputs[0].grad_fn):
+            return
+        output, dim = outputs[0], self._dim
+        parameters = [p for p in layer.parameters(self._replica is not None) if p.requires_grad]
+        if not parameters or any(output is each for each in inputs):
+            return
+
+        size = output.shape[dim] if output.dim() > dim else 0
+        rows = {edge_of(t): self._rows(t, t is inputs[0], size) for t in inputs if t.requires_grad}
+        call = Call(self._name, parameters, size, rows, {output.output_nr: Rows(dim)})
+        arguments = map_tensors(Tensor.detach, (args, kwargs))
+        if not inputs or output.dim() <= dim or self._is_unbatched(output):
+            call.problem = f"{self._name} was called without a batch dimension"
+        elif self._replica is not None:
+            device = output.device.type
+            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            call.sample = partial(
+                self._replica.gradients, arguments, dtype, output.detach().clone()
+            )
+        elif not self._ran_its_own_forward(arguments, output):
+            call.problem = (
+                f"{self._name} has a replaced forward, or a global hook changes its result"
+            )
+        else:
+            self._choose_samplers(call, tensors_in(arguments))
+        self._collector.record(call, edge_of(output)[0])
+
+    def _rows(self, input: Tensor, is_first: bool, size: int) -> Rows | None:
+        dims = [dim for dim, n in enumerate(input.shape) if n == size]
+        if is_first:
+            return Rows(self._dim) if self._dim in dims else None
+        return Rows(dims[0]) if len(dims) == 1 else None
+
+    def _is_unbatched(self, output: Tensor) -> bool:
+        if hasattr(self._layer, "kernel_size") and self._replica is None:
+            return output.dim() == len(self._layer.kernel_size) + 1  # type: ignore[arg-type]
+        return isinstance(self._layer, nn.Linear) and output.dim() == 1
+
+    def _ran_its_own_forward(self, arguments: Arguments, output: Tensor) -> bool:
+        """Whether the output is that of its class, which is all that a sampler knows."""
+        layer = self._layer
+        replaced = [name for name in ("forward", "_conv_forward") if name in vars(layer)]
+        if not replaced and not has_global_hooks():
+            return True
+        plain = copy.copy(layer)
+        for name in replaced:
+            delattr(plain, name)
+        with torch.no_grad():
+            expected = tensors_in(plain.forward(*arguments[0], **arguments[1]))[0]
+            return is_same_result(output, expected, self._dim)
+
+    def _choose_samplers(self, call: Call, inputs: list[Tensor]) -> None:
+        hooks, kind = self._collector.hooks, type(self._layer)
+        sampler = hooks.GRAD_SAMPLERS[kind]
+        call.sample = partial(self._run_sampler, sampler, inputs)
+        if getattr(hooks, "use_ghost_clipping", False):
+            norm_sampler = hooks.NORM_SAMPLERS.get(kind) or OUR_NORM_SAMPLERS.get(sampler)
+            call.norms = norm_sampler and partial(self._run_sampler, norm_sampler, inputs)
+
+    def _run_sampler(self, sampler: Sampler, inputs: list[Tensor], grad: Tensor) -> PerSample:
+        layer = self._layer
+        # Opacus's samplers overlook these two options.
+        if isinstance(layer, nn.Embedding) and layer.scale_grad_by_freq:
+            refuse(f"{self._name} scales its gradient by counts over the whole batch")
+        if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
+            grad = grad.masked_fill((inputs[0] == layer.padding_idx).unsqueeze(-1), 0)
+        inputs = [t.movedim(self._dim, 0) if t.dim() > self._dim else t for t in inputs]
+        return sampler(layer, inputs, grad.movedim(self._dim, 0))

@@ -1,0 +1,191 @@
+"""Finds out whether the code between layers keeps each sample in its row.
+
+If it does, then scaling one sample's gradient scales that sample's rows of every earlier gradient
+alike, and no others. So random gradients go back as far as the outputs of the layers before, first
+as they are and then with a factor for each sample. The factors are zero and powers of two, which
+commute with rounding. Where the ops are known to keep their rows, nothing needs to run.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils.checkpoint import GraphExecGroup
+
+from .._torch_internals import result_types, run_node
+from .calls import Call, Edge, Rows
+from .graph import Graph
+
+Claim = tuple[Edge, Rows]
+"""That a tensor holds the samples in those rows."""
+
+_FACTORS = [0.0, *(sign * 2.0**power for power in (0, 1, -1, 2, -2, 3, -3, 4) for sign in (1, -1))]
+
+# Any two factors differ by far more. This leaves room for kernels that add in no fixed order.
+_TOLERANCE = 1 / 32
+
+# Each keeps the rows of dimension 0 if that keeps its size, and, but for a reshape, the rank too.
+_RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
+_OF_ANY_INPUT = {
+    *("Add", "Sub", "Mul", "Div", "Clone", "ToCopy", "NativeDropout"),
+    *("Relu", "LeakyRelu", "Elu", "Gelu", "Silu", "Hardtanh", "Hardswish", "Sigmoid", "Tanh"),
+    *("Cat", "Split", "Slice", "Mean", "Sum", "UpsampleNearest2D", "UpsampleBilinear2D"),
+    *(
+        "AvgPool2D",
+        "AvgPool3D",
+        "AdaptiveAvgPool2D",
+        "MaxPool2DWithIndices",
+        "MaxPool3DWithIndices",
+    ),
+}
+_OF_FIRST_INPUT = {"Convolution", "NativeGroupNorm", "Mm"}
+
+# These run a backward pass of their own, or free what they saved, so they can run only once.
+_OPAQUE = {"CheckpointFunction", "CompiledFunction"}
+
+
+class Probe:
+    def __init__(self, graph: Graph, size: int) -> None:
+        self._graph, self._size = graph, size
+        self._relevant = graph.downstream(graph.calls)
+        self._order = [node for node in reversed(graph.forward_order) if node in self._relevant]
+
+    def misplaced(self, claims: Sequence[Claim], *, in_any_order: bool = False) -> Call | None:
+        """A call whose rows are not where the claims have them.
+
+        With `in_any_order`, the claims may number the samples otherwise than the calls do.
+        """
+        claims = [claim for claim in claims if claim[0][0] in self._relevant]
+        claims = claims if in_any_order else self._unproven(claims)
+        if not claims or self._size == 1:
+            return None
+        edges = [edge for edge, _ in claims]
+        noise = [_draw_noise(edge, seed) for seed, edge in enumerate(edges)]
+        before = self._pull_back(edges, noise)
+        for factors in _rounds_of_factors(self._size):
+            pairs = zip(noise, claims, strict=True)
+            after = self._pull_back(edges, [_scale(t, rows, factors) for t, (_, rows) in pairs])
+            expected = torch.full_like(factors, math.nan) if in_any_order else factors
+            for (node, index), plain in before.items():
+                call = self._graph.calls[node]
+                if not _is_scaled_by(expected, plain, after[node, index], call.outputs[index]):
+                    return call
+        return None
+
+    def _unproven(self, claims: Sequence[Claim]) -> list[Claim]:
+        """Moves each claim back through the ops that keep rows, and drops it if a call agrees."""
+        at, left = defaultdict[Node, dict[tuple[int, int, int], Rows]](dict), []
+
+        def add(edge: Edge, rows: Rows) -> None:
+            at[edge[0]][edge[1], rows.dim, id(rows.samples)] = rows
+
+        for claim in claims:
+            add(*claim)
+        for node in self._order:
+            call = self._graph.calls.get(node)
+            for (index, _, _), rows in at.pop(node, {}).items():
+                if call is not None:
+                    if not _are_same(rows, call.outputs[index]):
+                        left.append(((node, index), rows))
+                elif _are_same(rows, Rows(0)) and _keeps_rows(node, index):
+                    for source in self._graph.sources[node]:
+                        add(source, rows)
+                else:
+                    left.append(((node, index), rows))
+        return left
+
+    def _pull_back(self, edges: Sequence[Edge], grads: Sequence[Tensor]) -> dict[Edge, Tensor]:
+        """What reaches the calls' outputs. The engine would run users' hooks, and the layers."""
+        pending = defaultdict[Node, dict[int, Tensor]](dict)
+
+        def add(edge: Edge, grad: Tensor) -> None:
+            sums, index = pending[edge[0]], edge[1]
+            sums[index] = sums[index] + grad if index in sums else grad
+
+        for edge, grad in zip(edges, grads, strict=True):
+            add(edge, grad)
+        # In a group of its own, a checkpoint recomputes what it saved for the real pass too.
+        with GraphExecGroup(), torch.no_grad():
+            for node in self._order:
+                if node in pending and node not in self._graph.calls:
+                    given = pending.pop(node)
+                    for edge, grad in [] if _name(node) in _OPAQUE else run_node(node, given):
+                        if edge[0] in self._relevant:
+                            add(edge, grad)
+        return {(node, k): grad for node, sums in pending.items() for k, grad in sums.items()}
+
+
+def _are_same(first: Rows, second: Rows) -> bool:
+    return first.dim == second.dim and first.samples is second.samples
+
+
+def _name(node: Node) -> str:
+    return node.name().rstrip("0123456789").removesuffix("Backward")
+
+
+def _keeps_rows(node: Node, index: int) -> bool:
+    name, edges = _name(node), node.next_functions
+    is_known = (
+        name in _RESHAPES
+        or name in _OF_ANY_INPUT
+        or (name in _OF_FIRST_INPUT and all(source is None for source, _ in edges[1:]))
+    )
+    if not is_known:
+        return False
+    shape = result_types(node)[index].shape
+    sources = [result_types(source)[k].shape for source, k in edges if source is not None]
+    return all(
+        source[:1] == shape[:1] and (name in _RESHAPES or len(source) == len(shape))
+        for source in sources
+    )
+
+
+def _rounds_of_factors(size: int) -> Iterator[Tensor]:
+    """One for each digit of the samples' numbers, so that any two samples differ in some round."""
+    table, numbers = torch.tensor(_FACTORS, device="cpu"), torch.arange(size, device="cpu")
+    while numbers.any():
+        yield table[numbers % len(table)]
+        numbers = numbers // len(table)
+
+
+def _draw_noise(edge: Edge, seed: int) -> Tensor:
+    like = result_types(edge[0])[edge[1]]
+    generator = torch.Generator(like.device).manual_seed(seed)
+    noise = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    return noise.uniform_(-1, 1, generator=generator)
+
+
+def _samples(rows: Rows, shape: Sequence[int]) -> Tensor:
+    return (
+        torch.arange(shape[rows.dim], device="cpu") if rows.samples is None else rows.samples.cpu()
+    )
+
+
+def _scale(tensor: Tensor, rows: Rows, factors: Tensor) -> Tensor:
+    own = factors[_samples(rows, tensor.shape)].to(tensor)
+    return tensor * own.view(-1, *[1] * (tensor.dim() - 1 - rows.dim))
+
+
+def _is_scaled_by(factors: Tensor, plain: Tensor, scaled: Tensor, rows: Rows) -> bool:
+    """It fills in the factors that are NaN with those that it finds."""
+    samples = _samples(rows, plain.shape)
+    smallest = torch.finfo(plain.dtype).tiny
+    wide = torch.promote_types(plain.dtype, torch.float32)
+    plain, scaled = (
+        t.movedim(rows.dim, 0).reshape(len(samples), -1).to(wide) for t in (plain, scaled)
+    )
+    if plain.numel() == 0:
+        return True
+
+    peaks, places = plain.abs().max(1, keepdim=True)
+    if factors.isnan().any():
+        found = (scaled.gather(1, places) / plain.gather(1, places)).real.flatten().cpu().float()
+        is_new = factors[samples].isnan() & (peaks.flatten().cpu() > 64 * smallest)
+        factors[samples[is_new]] = found[is_new]
+    own = factors[samples].to(plain.device).unsqueeze(1)
+    errors = (scaled - own * plain).abs().amax(1, keepdim=True)
+    # A row that is not finite proves nothing, and a comparison with NaN is false.
+    return not (errors > _TOLERANCE * own.abs() * peaks + smallest).any()

@@ -1,0 +1,102 @@
+"""Puts a `Collector` in the place of Opacus's hooks, for a model that has one of our layers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from opacus.grad_sample import (
+    GradSampleHooks,
+    GradSampleHooksFastGradientClipping,
+    register_grad_sampler,
+)
+from opacus.layers import DPGRU, DPLSTM, DPRNN
+from torch import nn
+
+from .calls import refuse
+from .collector import Collector
+from .layers import OUR_NORM_SAMPLERS, LayerHook, Sampler
+
+_SELF_SAMPLING: dict[type, Callable[[Collector, Any, str], Any]] = {}
+
+# What a collector stands in for, or relies on. Opacus's sharded modes have their own.
+_METHODS = "capture_activations_hook", "capture_backprops_hook", "get_norm_sample"
+
+
+def add_samplers(layers: Iterable[type], gradients: Sampler, norms: Sampler) -> None:
+    """For layers of exactly these types, which take their batch first."""
+    _wrap_add_hooks()
+    register_grad_sampler(list(layers))(gradients)
+    OUR_NORM_SAMPLERS[gradients] = norms
+
+
+def add_self_sampling(layer: type, make: Callable[[Collector, Any, str], Any]) -> None:
+    """For layers that record their own calls. `make(collector, layer, name).attach()` has them
+    start, and gives a handle to `remove()`."""
+    _wrap_add_hooks()
+    _SELF_SAMPLING[layer] = make
+
+
+@cache
+def _wrap_add_hooks() -> None:
+    stock = GradSampleHooks.add_hooks
+
+    def add_hooks(hooks: Any, **options: Any) -> None:
+        modules = list(hooks._module.modules())
+        samples_itself = any(map(_maker_of, modules))
+        sampled = tuple(k for k, each in hooks.GRAD_SAMPLERS.items() if each in OUR_NORM_SAMPLERS)
+        if _is_known(hooks) and (samples_itself or any(isinstance(m, sampled) for m in modules)):
+            _add_collector(hooks)
+        elif samples_itself:
+            refuse(f"{type(hooks).__name__} has hooks of its own, which miss recurrent layers")
+        else:
+            stock(hooks, **options)
+
+    GradSampleHooks.add_hooks = add_hooks
+
+
+def _is_known(hooks: Any) -> bool:
+    return any(
+        all(getattr(type(hooks), name, None) is getattr(kind, name, None) for name in _METHODS)
+        for kind in (GradSampleHooks, GradSampleHooksFastGradientClipping)
+    )
+
+
+def _add_collector(hooks: Any) -> None:
+    model = hooks._module
+    if hasattr(model, "autograd_grad_sample_hooks"):
+        raise ValueError("this model is private already: call to_standard_module() on it first")
+    if hooks.loss_reduction not in ("mean", "sum"):
+        raise ValueError(f"loss_reduction must be 'mean' or 'sum', but is {hooks.loss_reduction!r}")
+    # Only Opacus's own hooks count calls, so our layers can tell by this that those have them.
+    for parameter in model.parameters():
+        vars(parameter).pop("_forward_counter", None)
+
+    collector = Collector(hooks)
+    names = {module: name or "the model" for name, module in model.named_modules()}
+    # All are made before any is attached, since a replica would copy the hooks.
+    recorders = [
+        (_maker_of(layer) or LayerHook)(collector, layer, names[layer])
+        for layer in dict.fromkeys(_layers(model, hooks))
+    ]
+    handles = [recorder.attach() for recorder in recorders]
+    handles.append(model.register_forward_hook(collector.mark_outputs, with_kwargs=True))
+    hooks.autograd_grad_sample_hooks = model.autograd_grad_sample_hooks = handles
+    hooks.enable_hooks()
+
+
+def _layers(module: nn.Module, hooks: Any) -> Iterator[nn.Module]:
+    """As Opacus chooses them. One without a sampler is replayed with all that is in it."""
+    if _maker_of(module):
+        yield module
+        return
+    is_trained = any(parameter.requires_grad for parameter in module.parameters(recurse=False))
+    if is_trained and type(module) not in (DPRNN, DPLSTM, DPGRU):
+        yield module
+        if hooks.force_functorch or type(module) not in hooks.GRAD_SAMPLERS:
+            return
+    for child in module.children():
+        yield from _layers(child, hooks)
+
+
+def _maker_of(module: nn.Module) -> Callable[[Collector, Any, str], Any] | None:
+    return next((make for kind, make in _SELF_SAMPLING.items() if isinstance(module, kind)), None)
