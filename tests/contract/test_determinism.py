@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from support.accuracy import assert_accurate, results
+from support.accuracy import assert_accurate, assert_normwise, exact_results, results
 
 pytestmark = pytest.mark.samples("threaded")
 
@@ -22,6 +22,30 @@ def test_any_thread_count_is_accurate_and_repeats_its_bits(call, threads, set_th
     set_threads(1)
     assert all(map(torch.equal, first, second))
     assert_accurate(call, inputs, grad_output, first)
+
+
+@pytest.fixture
+def torchs_defaults(monkeypatch):
+    """In place of the suite's flags, which are deterministic and forbid TF32."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    torch.use_deterministic_algorithms(False)
+    yield
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.mark.once
+@pytest.mark.samples("typical", "threaded", "case")
+@pytest.mark.usefixtures("torchs_defaults")
+def test_under_torchs_default_flags(call, device):
+    """Our kernels take no notice of them. cuDNN then multiplies in TF32, and adds in any order."""
+    inputs, grad_output = call.inputs(device), call.grad_output(device)
+    first, second = results(call, inputs, grad_output), results(call, inputs, grad_output)
+    if call.may_run_on_cudnn(first[0].device):
+        as_tf32 = [result.half() for result in first]
+        assert_normwise(as_tf32, exact_results(call.reference, inputs, grad_output))
+    else:
+        assert all(map(torch.equal, first, second))
+        assert_accurate(call, inputs, grad_output, first)
 
 
 @pytest.mark.kernels

@@ -114,3 +114,16 @@ def test_nothing_is_recorded_without_grad(call, mode, device):
         assert not torch.is_grad_enabled()
     assert not output.requires_grad
     assert torch.equal(output, call(*inputs))
+
+
+@pytest.mark.once
+@pytest.mark.samples("typical")
+def test_a_gradient_that_wraps_several_tensors(call, device):
+    """Each op that it meets runs once for each of them."""
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    inputs, given = call.inputs(device), [call.grad_output(device) for _ in range(2)]
+    _, *both = results(call, inputs, TwoTensor(*given))
+    for grad_output, part in zip(given, "ab", strict=True):
+        expected = results(call, inputs, grad_output)[1:]
+        torch.testing.assert_close([getattr(grad, part) for grad in both], expected)

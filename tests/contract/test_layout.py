@@ -1,5 +1,6 @@
 """Strides, memory formats, and extreme sizes."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from support.accuracy import assert_accurate, results
 from support.layouts import LAYOUTS, channels_last, contiguous, cropped_channels_last
+from support.recorder import Recorder
 from support.spec import Call
 
 
@@ -85,7 +87,7 @@ def test_offsets_beyond_32_bits(call, dtype, device):
 @pytest.mark.samples("typical")
 @pytest.mark.ops(where=lambda op: not op.sums_batch)
 def test_a_result_too_large_to_allocate_is_an_exception(call, device):
-    """It has torch's words, since searches for a batch size look for them."""
+    """It is torch's own, since searches for a batch size look for its type and its words."""
     if {"input_size", "lengths", "offsets"} & set(call.sample.options):
         pytest.skip("its options fix the size of the batch")
     if call.sample.options.get("engine") == "cudnn":  # It refuses such sizes; "auto" goes around.
@@ -96,8 +98,10 @@ def test_a_result_too_large_to_allocate_is_an_exception(call, device):
         t if k in call.op.shared else t[:1].expand(2**46, *t.shape[1:])
         for k, t in enumerate(inputs)
     ]
-    with pytest.raises(RuntimeError, match=r"can't allocate memory|out of memory"):
-        call(*vast)
+    kind = torch.OutOfMemoryError if device == "cuda" else RuntimeError
+    for mode in nullcontext(), Recorder(call.op.package):  # The latter takes it through the op.
+        with mode, pytest.raises(kind, match=r"(?i)tried to allocate"):
+            call(*vast)
     assert_accurate(call, inputs, call.grad_output(device))
 
 

@@ -49,11 +49,9 @@ def test_autocast(call, dtype, device):
 @pytest.mark.revalued
 @pytest.mark.ops(where=lambda op: not op.has_own_non_finite_rule)
 @pytest.mark.samples("typical", "case")
-@pytest.mark.parametrize(
-    ("value", "dtype"),
-    [(math.nan, torch.float32), (math.inf, torch.float16), (math.nan, torch.bfloat16)],
-    ids=str,
-)
+@pytest.mark.costly
+@pytest.mark.parametrize("value", [math.nan, math.inf], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_non_finite_value_reaches_what_depends_on_it_and_no_more(call, value, dtype, device):
     clean = [*call.inputs(device, dtype), call.grad_output(device, dtype)]
     ones = [torch.ones_like(tensor) for tensor in clean]

@@ -134,6 +134,10 @@ class Call:
         is_left_to_torch = backend is None and engine == "auto"
         return self.op.convolves_in_torch_on_cuda and (backend == "cuda" or is_left_to_torch)
 
+    def may_run_on_cudnn(self, device):
+        is_routed = self.op.recurrent or self.sample.options.get("engine") == "auto"
+        return device.type == "cuda" and (is_routed or self.convolves_in_torch(device))
+
     def module(self):
         """The op's own module, or else one that calls its function."""
         make = self.op.module or partial(_Caller, self.op.function, self.op.tensor_names)

@@ -196,7 +196,9 @@ def test_registered_ops_check_sizes(x):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("kernel_size", [1, 2**20], ids=["too-much-memory", "size-overflows"])
-def test_an_output_that_cannot_be_allocated(x, kernel_size):
-    with pytest.raises(RuntimeError, match=r"(allocate|CUDA out of) memory\. A Float tensor"):
+@pytest.mark.parametrize(
+    ("kernel_size", "message"), [(1, "(?i)tried to allocate"), (2**20, "calculation overflowed")]
+)
+def test_an_output_that_cannot_be_allocated_has_torchs_reason(x, kernel_size, message):
+    with pytest.raises(RuntimeError, match=message):
         subtraction(x, kernel_size, padding=2**24, pad_mode="zeros")

@@ -1,6 +1,7 @@
 """The functions against torch's own, and where they send their work."""
 
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ import convgrad
 from convgrad import _aten, _native, _patches, _routing
 from gradops_utils.conv import chunks
 from gradops_utils.conv.geometry import make_geometry, output_shape
+from support.accuracy import results
 from support.layouts import channels_last
+from support.recorder import Recorder
 
 pytestmark = pytest.mark.once
 
@@ -198,7 +201,7 @@ def test_the_torch_engine_ignores_autocast_in_the_backward_pass():
 def test_routing(result, weight, groups, dtype, on_cpu, on_cuda):
     input, geometry = (8, weight[1] * groups, 56, 56), make_geometry(weight, 1, 0, 1, groups)
     job = _routing.Job(
-        result, input, weight, output_shape(input, weight, geometry), geometry, dtype, False
+        result, input, weight, output_shape(input, weight, geometry), geometry, dtype, False, True
     )
     chosen = [_routing.choose("auto", torch.device(kind), job) for kind in ("cpu", "cuda", "mps")]
     assert chosen == [on_cpu, on_cuda, _aten]
@@ -210,8 +213,35 @@ def test_routing_of_dense_channels_last_layers(result, kernel, engine):
     input, weight = (8, 96, 56, 56), (24, 96, kernel, kernel)
     geometry = make_geometry(weight, 1, 0, 1, 1)
     output = output_shape(input, weight, geometry)
-    job = _routing.Job(result, input, weight, output, geometry, torch.float32, True)
+    job = _routing.Job(result, input, weight, output, geometry, torch.float32, True, True)
     assert _routing.choose("auto", torch.device("cpu"), job) is engine
+
+
+@pytest.mark.once
+def test_without_onednn_a_large_layer_runs_on_our_kernels(monkeypatch):
+    x, w = torch.randn(2, 128, 12, 12), torch.randn(128, 128, 5, 5)
+    for enabled in True, False, True:
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        with Recorder("convgrad", kernels=True) as recorder:
+            with_gradients(convgrad.conv2d, (x, w))
+        assert len(recorder.calls) == (0 if enabled else 3)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("name", NAMES)
+def test_complex32_with_a_bias(name):
+    tensors = [
+        torch.complex(t.round(), t.flip(0).round()).to(torch.complex32)
+        for t in tensors_for(name, "cpu")
+    ]
+
+    def run(function):
+        ones = torch.ones_like(function(*tensors))
+        return [t.to(torch.complex64) for t in results(function, tensors, ones)]
+
+    ours, torchs = (run(partial(getattr(home, name), groups=2)) for home in (convgrad, F))
+    assert all(map(torch.equal, ours, torchs))
 
 
 @pytest.mark.parametrize("name", NAMES)

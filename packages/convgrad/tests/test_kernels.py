@@ -136,8 +136,8 @@ def test_accuracy_of_winograd(name, layout, dtype, device):
     ],
 )
 def test_routing_knows_where_winograd_begins(input, outputs, dilation):
-    """Only Winograd rounds when a filter has just its centre tap."""
-    x, w = torch.randn(input), torch.zeros(outputs, input[1], 3, 3)
+    """Only Winograd rounds when a filter's other taps are far too small to count."""
+    x, w = torch.rand(input) + 1, torch.full((outputs, input[1], 3, 3), 1e-20)
     w[:, 0, 1, 1] = 1
     y = convgrad.conv2d(x, w, padding=dilation, dilation=dilation, engine="native")
     is_expected = runs_by_winograd(w.shape, y.shape, make_geometry(w.shape, 1, 0, dilation, 1))
@@ -252,7 +252,7 @@ def test_gram_matrices_serve_deep_layers_even_where_a_gradient_cancels():
     dy -= dy.mean((2, 3), keepdim=True)
     weight = 256, 256, 3, 3
     job = _routing.Job(
-        "norm", x.shape, weight, dy.shape, make_geometry(weight, 1, 0, 1, 1), x.dtype, False
+        "norm", x.shape, weight, dy.shape, make_geometry(weight, 1, 0, 1, 1), x.dtype, False, True
     )
     assert _routing.choose("auto", x.device, job) is _gram
     expected = reference.per_sample_grad_norm(x.double(), weight, dy.double())

@@ -4,6 +4,8 @@ import copy
 import gc
 import pickle
 import weakref
+from collections import UserDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +25,7 @@ from support.privacy import (
     each_mode,
     make_private,
     parameter,
+    weights,
 )
 
 pytestmark = [
@@ -90,15 +93,21 @@ def padded_tokens(m, x):
     return m.conv(x + m.embedding((x[:, 0] > 0).long()).movedim(-1, 1))
 
 
+def bags(m, x):
+    return m.conv(x) * m.bag((x[:, 0, 0] > 0).long())[..., None, None]
+
+
 class Swish(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, gain, x):
+    def forward(ctx, runs, x):
         ctx.save_for_backward(x)
-        return gain * x * x.sigmoid()
+        ctx.runs = runs
+        return 2 * x * x.sigmoid()
 
     @staticmethod
     def backward(ctx, grad):
         (x,) = ctx.saved_tensors
+        ctx.runs.append(None)
         return None, 2 * grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
 
 
@@ -123,10 +132,15 @@ RIGHT = {
     ),
     "parametrized": lambda: classifier(plain, conv=nn.utils.parametrizations.weight_norm(conv())),
     "padding index": lambda: classifier(padded_tokens, embedding=nn.Embedding(2, 4, padding_idx=0)),
+    "bags that repeat an index": lambda: classifier(bags, bag=nn.EmbeddingBag(2, 4, mode="mean")),
+    "a closed gate and a shared argument": lambda: classifier(
+        lambda m, x: m.block(m.conv(x), torch.arange(5.0)),
+        block=Net(lambda m, x, ramp: x + m.gate * x * ramp, gate=nn.Parameter(torch.zeros(1))),
+    ),
     "linear on pixels": lambda: classifier(
         lambda m, x: m.mix(m.conv(x).movedim(1, -1)).movedim(-1, 1), mix=nn.Linear(4, 4)
     ),
-    "custom function": lambda: classifier(lambda m, x: Swish.apply(2, m.conv(x))),
+    "custom function": lambda: classifier(lambda m, x: Swish.apply([], m.conv(x))),
     "checkpointed glue": lambda: classifier(
         lambda m, x: checkpoint(lambda y: y.sin().cos(), m.conv(x), use_reentrant=False)
     ),
@@ -236,6 +250,59 @@ def test_any_two_samples_that_trade_places_are_found(other):
         private(images(40)).sum().backward()
 
 
+@pytest.mark.parametrize("box", [SimpleNamespace, UserDict])
+def test_a_batch_is_found_in_any_container(box):
+    def frames_as_rows(m, batch):
+        x = batch["x"] if box is UserDict else batch.x
+        return box(y=m.conv(x.reshape(-1, 1, 5, 5)).sum())
+
+    private, _, _ = make_private(Net(frames_as_rows, conv=nn.Conv2d(1, 1, 5)), "hooks", 1, 5)
+    result = private(box(x=images().float()))
+    with pytest.raises(NotImplementedError, match=r"called on 20 rows, but .* a batch of 5"):
+        (result["y"] if box is UserDict else result.y).backward()
+
+
+@each_mode
+def test_compiled_code_between_layers_is_followed(mode):
+    def model(glue):
+        compiled = torch.compile(glue, backend="aot_eager", dynamic=True)
+        return classifier(lambda m, x: compiled(m.conv(x)))
+
+    torch.compiler.reset()
+    assert_clips_each_sample(model(lambda y: y.sin().cos()), mode, images())
+    assert_refused("mixed", model(lambda y: y.sin() - y.mean(0)), mode, images())
+
+
+def test_ghost_mode_refuses_to_step_on_a_plain_loss():
+    model = classifier(plain).double()
+    (private, optimiser, _), before = make_private(model, "ghost", 1, 5), weights(model)
+    private(images()).sum().backward()
+    with pytest.raises(NotImplementedError, match="the criterion that make_private returned"):
+        optimiser.step()
+    assert torch.equal(weights(model), before)
+
+
+@each_mode
+def test_a_pass_for_the_inputs_gradient_adds_no_samples(mode):
+    def run(model, samples):
+        x = clean[samples].requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x)
+        return model(x + 0.1 * slope.sign())
+
+    clean = images()
+    assert_clips_each_sample(classifier(plain), mode, clean, run=run)
+
+
+@each_mode
+def test_a_replay_starts_from_the_attributes_of_its_call(mode):
+    def later(model):
+        model.block.gain = 3
+
+    block = Net(lambda m, x: x * m.scale * m.gain, scale=parameter(1), gain=1)
+    model = classifier(lambda m, x: m.block(m.conv(x)), block=block)
+    assert_clips_each_sample(model, mode, images(), later=later)
+
+
 @each_mode
 def test_a_use_in_the_loss_is_refused(mode):
     model = classifier(plain)
@@ -279,9 +346,16 @@ def test_thawing_after_make_private(mode):
     assert_refused("frozen at make_private", model, mode, images(), later=thaw)
 
 
-def test_a_batch_may_not_come_in_two_backward_passes():
-    private, _, _ = make_private(classifier(plain).double(), "hooks", 1, 5)
-    first, second = private(images()).sum(), private(images()).sum()
+def test_the_calls_of_a_batch_may_go_back_in_reverse_but_not_in_order():
+    (private, _, _), x = make_private(classifier(plain).double(), "hooks", 1, 5), images()
+    (private(x).sum() + private(-x).sum()).backward()
+    expected = private.conv.weight.grad_sample
+    private.zero_grad()
+    for loss in reversed([private(x).sum(), private(-x).sum()]):
+        loss.backward()
+    torch.testing.assert_close(private.conv.weight.grad_sample, expected)
+
+    first, second = private(x).sum(), private(-x).sum()
     first.backward()
     with pytest.raises(NotImplementedError, match="more than one backward pass"):
         second.backward()
@@ -299,18 +373,18 @@ def test_without_a_wrapper_and_through_a_submodule(mode):
 
 def test_the_checks_leave_no_trace():
     model, x, seen = classifier(lambda m, x: m.watch(m.conv(x).flip(1))).double(), images(), []
-    model.watch = lambda y: y.register_hook(seen.append) and y
+    model.watch = lambda y: y.register_hook(seen.append) and Swish.apply(seen, y).flip(1)
     private, _, _ = make_private(model, "hooks", 1, 5)
     state, alive = torch.get_rng_state(), weakref.ref(x.untyped_storage())
     gc.disable()
     try:
-        loss = private(x).sum()
-        loss.backward()
+        loss = (lambda x: (loss := private(x).sum(), loss.backward())[0])(x)
         del x
         assert alive() is None
+        assert loss.grad_fn is not None
     finally:
         gc.enable()
-    assert len(seen) == 1
+    assert len(seen) == 2
     assert torch.equal(torch.get_rng_state(), state)
 
 

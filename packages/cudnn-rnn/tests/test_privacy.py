@@ -79,11 +79,8 @@ def test_a_replay_that_cannot_repeat_its_call_is_refused(mode):
     def stateful(m, x):
         return last_state(m, x, m.h[:, : len(x)]) / m.heat
 
-    def later(model):
-        model.h = model.h + 1
-
-    model = classifier(stateful, heat=parameter(), h=torch.zeros(1, 5, WIDTH).double())
-    assert_refused("another result", model, mode, sequences(), later=later)
+    model = classifier(stateful, heat=parameter(), h=torch.randn(1, 5, WIDTH).double())
+    assert_refused("another result", model, mode, sequences())
     model = classifier(lambda m, x, n: packed(m.gru, x, n).sum(1) / m.heat, heat=parameter())
     assert_refused("one sample at a time, and that fails", model, mode, sequences(), LENGTHS)
 

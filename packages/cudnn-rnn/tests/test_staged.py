@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from cudnn_rnn import backward_data, backward_weight, forward
+from cudnn_rnn import GRU, backward_data, backward_weight, forward
 from support.twins import each_engine, each_kind, map_state, random_state, tensors, twins
 
 LENGTHS = [2, 4, 1]
@@ -192,3 +192,21 @@ def test_a_change_since_the_forward_pass_is_an_error(name):
     for stage in (backward_weight, lambda tape: backward_data(tape, output)):
         with pytest.raises(RuntimeError, match=f"^{name} has changed"):
             stage(tape)
+
+
+@pytest.mark.once
+def test_a_gradient_that_wraps_several_tensors():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    gru, x, given = GRU(3, 4), torch.randn(5, 2, 3), [torch.randn(5, 2, 4) for _ in range(2)]
+
+    def gradients(grad_output):
+        tape = forward(gru, x)[2]
+        return [
+            *backward_data(tape, grad_output),
+            *backward_weight(tape).values(),
+        ]
+
+    both = gradients(TwoTensor(*given))
+    torch.testing.assert_close([grad.a for grad in both], gradients(given[0]))
+    torch.testing.assert_close([grad.b for grad in both], gradients(given[1]))

@@ -1,7 +1,9 @@
 // The ops of _native.py that only the CPU has: whole layers.
+#include <gradops/cpu/range_flags.h>
 #include <gradops/torch/convolution.h>
 #include <gradops/torch/device.h>
 
+#include <cmath>
 #include <tuple>
 
 #include "cpu/layer.h"
@@ -24,8 +26,23 @@ std::pair<Layer, Shape> describe(Sizes x, Sizes weight, Sizes stride, Sizes padd
   return {{geometry, {}, false}, {y[0], y[2], y[3], y[1]}};
 }
 
-Tensor conv2d_op(Tensor x, Tensor weight, Optional bias, Optional scale, Optional residual,
-                 Sizes stride, Sizes padding, Sizes dilation, int64_t groups, bool relu) {
+// Runs a layer's kernels, and returns whether its scale may have taken a product out of range: they
+// multiply the weight by it first, and skip the taps that read padding.
+template <class F>
+bool leaves_range(const View<1>& scale, F&& kernels) {
+  cpu::take_range_flags();
+  kernels();
+  if (!scale.data) return false;
+  bool is_finite = true;
+  dispatch_accumulator(scale.dtype, [&]<class T>(T) {
+    for (int64_t k = 0; k < scale.size[0]; ++k) is_finite &= std::isfinite(*scale.at<T>(k));
+  });
+  return cpu::take_range_flags() || !is_finite;
+}
+
+std::tuple<Tensor, bool> conv2d_op(Tensor x, Tensor weight, Optional bias, Optional scale,
+                                   Optional residual, Sizes stride, Sizes padding, Sizes dilation,
+                                   int64_t groups, bool relu) {
   const Operands operands(x, "x");
   check(weight.defined(), "weight must be a tensor, but is None");
   auto [layer, shape] = describe(x.sizes(), weight.sizes(), stride, padding, dilation, groups);
@@ -38,8 +55,7 @@ Tensor conv2d_op(Tensor x, Tensor weight, Optional bias, Optional scale, Optiona
                    {}};
   Tensor y;
   std::tie(y, layer.tensors.y) = operands.new_features(shape);
-  forward(layer);
-  return y;
+  return {y, leaves_range(layer.tensors.scale, [&] { forward(layer); })};
 }
 
 // In the terms of the ordinary convolution that runs the other way.
@@ -57,7 +73,7 @@ Tensor conv_transpose2d_op(Tensor y, Tensor weight, Optional bias, Sizes shape, 
   return x;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> conv2d_backward_op(
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, bool> conv2d_backward_op(
     Tensor grad_output, Optional x, Optional weight, Optional scale, Optional y, Sizes x_shape,
     Sizes weight_shape, Sizes stride, Sizes padding, Sizes dilation, int64_t groups, bool needs_x,
     bool needs_weight, bool needs_bias, bool needs_scale, bool needs_residual) {
@@ -81,8 +97,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> conv2d_backward_op(
   std::tie(db, grads.bias) = operands.new_per_channel(shape[3], needs_bias);
   std::tie(ds, grads.scale) = operands.new_per_channel(shape[3], needs_scale);
   std::tie(dr, grads.residual) = operands.new_features(shape, needs_residual);
-  backward(layer, grads);
-  return {dx, dw, db, ds, dr};
+  return {dx, dw, db, ds, dr, leaves_range(layer.tensors.scale, [&] { backward(layer, grads); })};
 }
 
 }  // namespace

@@ -128,14 +128,15 @@ def test_routing(weight, groups, dtype, suits_onednn):
     x, geometry = (8, 56, 56, 64), Geometry((1, 1), (0, 0, 0, 0), (1, 1), groups, "zeros")
     layer = _layer.Layer(x, weight, _layer.y_shape(x, weight, geometry), geometry)
     chosen = [
-        _routing.choose("auto", layer, dtype, torch.device(d), b)
+        _routing.choose("auto", layer, dtype, torch.device(d), b, True)
         for d, b in [("cpu", "cpu"), ("cuda", "cuda"), ("mps", None)]
     ]
     on_cpu = _native.STAGED if suits_onednn and onednn_takes_bfloat16() else _native
     assert chosen == [on_cpu, _native.STAGED, _staged.TORCH]
+    assert _routing.choose("auto", layer, dtype, torch.device("cpu"), "cpu", False) is _native
     assert (_routing.tensor_core_multiple(layer, dtype) == 1) == (groups > 1 or dtype.itemsize > 2)
     with pytest.raises(ValueError, match="needs a CPU or CUDA tensor"):
-        _routing.choose("native", layer, dtype, torch.device("mps"), None)
+        _routing.choose("native", layer, dtype, torch.device("mps"), None, True)
 
 
 def test_flops_are_counted_like_torchs():

@@ -41,9 +41,7 @@ def assert_same_function(ours, theirs, device="cpu"):
     torch.testing.assert_close(actual, expected)
     grads = torch.autograd.grad(actual.square().sum(), [x, *ours.parameters()])
     wanted = torch.autograd.grad(expected.square().sum(), [x, *theirs.parameters()][: len(grads)])
-    torch.testing.assert_close(
-        [grads[0], *(to_nchw(g) if g.dim() == 4 else g for g in grads[1:])], list(wanted)
-    )
+    torch.testing.assert_close(grads, wanted)
 
 
 @each_layer
@@ -51,8 +49,11 @@ def test_a_new_layer_is_torchs_from_the_same_seed(name, args, device):
     ours, theirs = (layer.to(device) for layer in pair(name, args))
     assert_same_function(ours, theirs, device)
     assert repr(ours) == repr(theirs)
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    assert all(parameter.is_contiguous() for parameter in ours.parameters())
+    assert [key for key in ours.state_dict() if key != "weight_is_nhwc"] == list(
+        theirs.state_dict()
+    )
+    weights = [parameter for parameter in ours.parameters() if parameter.dim() == 4]
+    assert all(weight.is_contiguous(memory_format=torch.channels_last) for weight in weights)
 
 
 @each_layer
@@ -212,3 +213,13 @@ def test_a_pickle_of_the_first_release_opens():
         type(fused(x.contiguous(memory_format=torch.channels_last)).grad_fn).__name__
         == "PermuteBackward0"
     )
+
+
+@pytest.mark.parametrize("name", ["Conv2d", "ConvTranspose2d"])
+def test_a_weight_that_is_offloaded_between_the_passes(name):
+    layer, x = getattr(nhwc_conv, name)(2, 3, 2), torch.randn(1, 4, 4, 2, requires_grad=True)
+    (expected,) = torch.autograd.grad(layer(x).sum(), x)
+    loss, buffer = layer(x).sum(), layer.weight.data
+    layer.weight.data = buffer.clone()
+    buffer.zero_()
+    assert torch.equal(torch.autograd.grad(loss, x)[0], expected)

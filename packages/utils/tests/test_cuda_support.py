@@ -28,8 +28,10 @@ def test_the_remedy_names_the_wheel_for_this_torch():
 @pytest.mark.parametrize(
     ("arch", "runs_on", "not_on"),
     [
-        ("sm_80", [(8, 0), (8, 9)], [(7, 5), (9, 0)]),
-        ("sm_86", [(8, 6), (8, 9)], [(8, 0)]),
+        ("sm_80", [(8, 0), (8, 9)], [(7, 5), (8, 7), (9, 0)]),
+        ("sm_86", [(8, 6), (8, 9)], [(8, 0), (8, 7)]),
+        ("sm_87", [(8, 7)], [(8, 9)]),
+        ("compute_80", [(8, 7)], [(7, 5)]),
         ("sm_120", [(12, 0), (12, 1)], [(10, 0), (1, 20)]),
         ("compute_90", [(9, 0), (10, 3), (12, 0)], [(8, 9)]),
         ("sm_100a", [(10, 0)], [(10, 3)]),
@@ -37,6 +39,13 @@ def test_the_remedy_names_the_wheel_for_this_torch():
     ],
 )
 def test_code_runs_within_its_generation_and_ptx_on_all_later(arch, runs_on, not_on):
-    assert not any(why_not_this_gpu([arch], capability) for capability in runs_on)
+    assert not any(why_not_this_gpu([arch], "13.0", capability) for capability in runs_on)
     for major, minor in not_on:
-        assert f"TORCH_CUDA_ARCH_LIST={major}.{minor}" in why_not_this_gpu([arch], (major, minor))
+        assert f"TORCH_CUDA_ARCH_LIST={major}.{minor}" in why_not_this_gpu(
+            [arch], "13.0", (major, minor)
+        )
+
+
+def test_a_jetson_runs_its_generations_code_from_cuda_13_2_on():
+    assert why_not_this_gpu(["sm_80", "sm_86"], "13.1", (8, 7))
+    assert not why_not_this_gpu(["sm_80"], "13.2", (8, 7))

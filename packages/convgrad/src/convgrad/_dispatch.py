@@ -14,6 +14,7 @@ from gradops_utils.arguments import (
     is_channels_last,
 )
 from gradops_utils.conv.geometry import Geometry, Shape, check_op_arguments, output_shape
+from gradops_utils.conv.onednn import has_onednn
 from gradops_utils.conv.tensors import check_bias, empty
 
 from ._routing import Job, Result, choose
@@ -23,7 +24,7 @@ def convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *tail: Any) 
     geometry, engine, channels_last = _parse(tail)
     _check_alike(input, weight, bias)
     problem = input.shape, weight.shape, geometry, engine, channels_last
-    chosen, shape = _plan("output", *problem, input.dtype, input.device)
+    chosen, shape = _plan("output", *problem, input.dtype, input.device, has_onednn())
     check_bias(bias, shape[1])
     if input.numel() and weight.numel():
         return chosen.output(input, weight, bias, geometry, channels_last)
@@ -96,16 +97,19 @@ def _plan(
     channels_last: bool,
     dtype: torch.dtype,
     device: torch.device,
+    may_use_onednn: bool,
 ) -> tuple[ModuleType, Shape]:
     """The engine, and the output's shape."""
     check_op_arguments(input_size, weight_size, geometry)
     shape = output_shape(input_size, weight_size, geometry)
-    job = Job(result, input_size, weight_size, shape, geometry, dtype, channels_last)
+    job = Job(
+        result, input_size, weight_size, shape, geometry, dtype, channels_last, may_use_onednn
+    )
     return choose(engine, device, job), shape
 
 
 def _plan_gradient(result: Result, grad_output: Tensor, *problem: Any) -> ModuleType:
-    chosen, shape = _plan(result, *problem, grad_output.dtype, grad_output.device)
+    chosen, shape = _plan(result, *problem, grad_output.dtype, grad_output.device, has_onednn())
     if grad_output.shape != shape:
         raise ValueError(f"grad_output must have shape {shape}, but has {tuple(grad_output.shape)}")
     return chosen

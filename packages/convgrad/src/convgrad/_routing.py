@@ -27,6 +27,7 @@ class Job:
     geometry: Geometry
     dtype: torch.dtype
     channels_last: bool
+    has_onednn: bool
 
     @property
     def inputs(self) -> int:
@@ -56,7 +57,10 @@ def _on_cpu(job: Job) -> ModuleType:
     if job.result in ("per_sample", "norm"):
         return _native
     # For these, torch unfolds the whole input.
-    if job.dtype != torch.float32 and (job.dtype != torch.bfloat16 or not onednn_takes_bfloat16()):
+    takes_dtype = job.dtype == torch.float32 or (
+        job.dtype == torch.bfloat16 and onednn_takes_bfloat16()
+    )
+    if not (job.has_onednn and takes_dtype):
         return _native
 
     if upsets_onednn(job.input[2:], job.weight[2:], job.geometry):

@@ -33,7 +33,7 @@ _backward_weight = define_inner(
 DEVICES = tuple(
     key.name.lower()
     for key in (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
-    if _layout.has_kernel_for_dispatch_key(key)
+    if torch.ops.cudnn_rnn._cudnn_layout.default.has_kernel_for_dispatch_key(key)
 )
 """Those that the binding serves."""
 

@@ -46,7 +46,7 @@ def backward_data(
     stack: Stack, engine: str, kept: Kept | None, grads: Values, needs_input: bool
 ) -> tuple[Values, WeightPass]:
     """It spends the reserve. Without one, it runs the forward pass again."""
-    chosen = _choose(engine, stack)
+    chosen = _portable if has_subclass(*grads) else _choose(engine, stack)
     if not _is_whole(chosen, stack):
         return _layer_by_layer(stack, grads, needs_input)
     if chosen is not _portable and (kept is None or not len(kept.reserve)):
@@ -117,6 +117,11 @@ def join_layers(sequences: Tensor, layers: Sequence[Values]) -> Values:
         return Values(sequences, layers[0].h, layers[0].c)
     c = None if layers[0].c is None else torch.cat([layer.c for layer in layers])
     return Values(sequences, torch.cat([layer.h for layer in layers]), c)
+
+
+def has_subclass(*tensors: Tensor | None) -> bool:
+    """A wrapper subclass may run an op for each tensor in it, but a reserve serves only once."""
+    return any(type(tensor) is not Tensor for tensor in tensors if tensor is not None)
 
 
 def _choose(engine: str, stack: Stack) -> Any:

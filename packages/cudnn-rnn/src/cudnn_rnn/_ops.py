@@ -80,7 +80,12 @@ class Recurrence(Operator):
         reserve = None if ctx.is_spent else reserve
         if any(grad is not None and internals.is_legacy_batched(grad) for grad in given):
             results = _portable_gradients(stack, given, wanted, None)
-        elif reserve is not None and ctx.options[-1] and ctx.is_ordinary and _may_spend(reserve):
+        elif (
+            reserve is not None
+            and ctx.options[-1]
+            and ctx.is_ordinary
+            and _may_spend(reserve, given)
+        ):
             # Should this pass fail and be tried again, the next one must not trust the reserve.
             ctx.is_spent = True
             results = _gradients(stack, ctx.engine, Kept(reserve, output), given, wanted, None)
@@ -198,9 +203,11 @@ class RecurrenceBackward(Operator):
         return [stack.h.new_empty(size, 0) if each is None else each for each in results]
 
 
-def _may_spend(reserve: Tensor) -> bool:
+def _may_spend(reserve: Tensor, grads: Values) -> bool:
     """Whether to skip the op, which would have to copy it."""
-    is_real = type(reserve) is Tensor and not reserve.is_meta and not internals.is_observed()
+    is_real = not (
+        _dispatch.has_subclass(reserve, *grads) or reserve.is_meta or internals.is_observed()
+    )
     return is_real and internals.is_last_backward_pass()
 
 

@@ -46,9 +46,9 @@ class _Sampler:
     def __init__(self, collector: "Collector", module: Recurrent, name: str) -> None:
         self.collector, self.module, self._name = collector, module, name
 
-    def attach(self) -> "_Sampler":
+    def attach(self) -> list["_Sampler"]:
         self.module._sampler = self
-        return self
+        return [self]
 
     def remove(self) -> None:
         self.module._sampler = None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradops_utils.arguments import accumulator_dtype, check_same_device, check_tensor
 from gradops_utils.conv.geometry import Geometry, Shape, check_op_arguments
+from gradops_utils.conv.onednn import has_onednn
 
 from . import _native, _passes
 from ._layer import Layer, channels_second, check_shape, y_shape
@@ -67,8 +68,7 @@ def conv2d_backward(
             grad.zero_() for grad in empty_gradients(grad_output, x_shape, weight_shape, needs)
         ]
         _, grads[2], grads[4] = _passes.gate(grad_output, y, None, 0, 1, False, needs[2], needs[4])
-    pairs = zip(grads, _native.gradient_dtypes(grad_output), strict=True)
-    return tuple(grad_output.new_empty(0, dtype=d) if g is None else g for g, d in pairs)
+    return _native.as_gradients(grads, grad_output)
 
 
 def empty_gradients(
@@ -95,7 +95,7 @@ def _plan(
     geometry = Geometry(tuple(stride), tuple(padding), tuple(dilation), groups, "zeros")
     dtype, device = first.dtype, first.device
     backend = _native.extension.backend(device)
-    chosen, layer = _route(x, weight, geometry, engine, dtype, device, backend)
+    chosen, layer = _route(x, weight, geometry, engine, dtype, device, backend, has_onednn())
     if pad_channels and backend == "cuda" and chosen is _native.STAGED:
         return chosen, Layer(*layer[:4], tensor_core_multiple(layer, dtype))
     return chosen, layer

@@ -20,7 +20,6 @@ from ._staged import TORCH, Staged
 extension = Extension("nhwc_conv")
 
 NEEDS = "bool needs_x, bool needs_weight, bool needs_bias, bool needs_scale, bool needs_residual"
-FIVE_TENSORS = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
 _STEPS = "int[] stride, int[] padding, int[] dilation, int groups"
 
 
@@ -33,7 +32,11 @@ def conv2d(
     relu: bool,
     layer: Layer,
 ) -> Tensor:
-    return _conv2d(x, weight, bias, scale, residual, *layer.geometry[:4], relu)
+    y, left_range = _conv2d(x, weight, bias, scale, residual, *layer.geometry[:4], relu)
+    if left_range and _has_huge_values(x, weight, scale):
+        operands: Any = *_in_float64(x, weight, bias, scale, residual), relu, layer
+        return (TORCH.conv2d if x.dtype == torch.float64 else conv2d)(*operands).to(x.dtype)
+    return y
 
 
 def conv_transpose2d(y: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
@@ -50,7 +53,26 @@ def conv2d_backward(
     layer: Layer,
 ) -> Sequence[Tensor]:
     shapes, steps = (layer.x, layer.weight), layer.geometry[:4]
-    return _conv2d_backward(grad_output, x, weight, scale, y, *shapes, *steps, *needs)
+    *grads, left_range = _conv2d_backward(grad_output, x, weight, scale, y, *shapes, *steps, *needs)
+    if left_range and _has_huge_values(grad_output, x, weight, scale):
+        again = TORCH.conv2d_backward if grad_output.dtype == torch.float64 else conv2d_backward
+        operands: Any = *_in_float64(grad_output, x, weight, scale, y), needs, layer
+        return as_gradients(again(*operands), grad_output)
+    return tuple(grads)
+
+
+def _has_huge_values(*tensors: Tensor | None) -> bool:
+    """Without any, no sum of their products overflows, and what underflows is lost to rounding.
+
+    With one, a scaled layer is computed again: in float64, or from there in the reference's order.
+    """
+    extremes = [bound for t in tensors if t is not None for bound in t.detach().aminmax()]
+    return not all(abs(float(bound)) <= 2**24 for bound in extremes)
+
+
+def as_gradients(grads: Sequence[Tensor | None], grad_output: Tensor) -> tuple[Tensor, ...]:
+    pairs = zip(grads, gradient_dtypes(grad_output), strict=True)
+    return tuple(grad_output.new_empty(0, dtype=d) if g is None else g.to(d) for g, d in pairs)
 
 
 def _layer(x: Sequence[int], weight: Sequence[int], *steps: Any) -> Layer:
@@ -66,14 +88,14 @@ def _in_float64(*tensors: Tensor | None) -> list[Any]:
 class _Conv2d(InnerOperator):
     schema = (
         "_native_conv2d(Tensor x, Tensor weight, Tensor? bias, Tensor? scale, Tensor? residual, "
-        f"{_STEPS}, bool relu) -> Tensor"
+        f"{_STEPS}, bool relu) -> (Tensor, bool left_range)"
     )
 
     @staticmethod
-    def reference(*args: Any) -> Tensor:
+    def reference(*args: Any) -> tuple[Tensor, bool]:
         layer = _layer(args[0].shape, args[1].shape, *args[5:-1])
         operands: Any = *_in_float64(*args[:5]), args[-1], layer
-        return TORCH.conv2d(*operands).to(args[0].dtype)
+        return TORCH.conv2d(*operands).to(args[0].dtype), False
 
     fake = reference
 
@@ -95,14 +117,14 @@ class _ConvTranspose2d(InnerOperator):
 class _Conv2dBackward(InnerOperator):
     schema = (
         "_native_conv2d_backward(Tensor grad_output, Tensor? x, Tensor? weight, Tensor? scale, "
-        f"Tensor? y, int[] x_shape, int[] weight_shape, {_STEPS}, {NEEDS}) -> {FIVE_TENSORS}"
+        f"Tensor? y, int[] x_shape, int[] weight_shape, {_STEPS}, {NEEDS}) "
+        "-> (Tensor, Tensor, Tensor, Tensor, Tensor, bool left_range)"
     )
 
     @staticmethod
-    def reference(*args: Any) -> tuple[Tensor, ...]:
+    def reference(*args: Any) -> tuple[Any, ...]:
         operands: Any = *_in_float64(*args[:5]), args[-5:], _layer(*args[5:-5])
-        grads = zip(TORCH.conv2d_backward(*operands), gradient_dtypes(args[0]), strict=True)
-        return tuple(args[0].new_empty(0, dtype=d) if g is None else g.to(d) for g, d in grads)
+        return *as_gradients(TORCH.conv2d_backward(*operands), args[0]), False
 
     fake = reference
 

@@ -11,14 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradops_utils import BuildInfo, Context, Gradients, Needs, Operator
+from gradops_utils._torch_internals import base_of
 from gradops_utils.conv.derivatives import jvp_with_bias
 from gradops_utils.conv.geometry import Geometry
 
 from . import _dispatch, _flops
-from ._native import FIVE_TENSORS, NEEDS
+from ._layer import as_nhwc, channels_second
+from ._native import NEEDS
 from ._native import extension as _extension
 
 Op = Callable[..., Any]
@@ -61,13 +63,16 @@ class Conv2d(_Routed):
         def is_needed(factor: int) -> bool:
             return any(needs[other] for other in FACTORS if other != factor)
 
-        factors = [tensors[k] if is_needed(k) else None for k in FACTORS]
-        ctx.save_for_backward(*factors, tensors[-1] if ctx.options[0] else None)
+        x, weight, scale = (tensors[k] if is_needed(k) else None for k in FACTORS)
+        ctx.save_for_backward(
+            x, _to_save(ctx, weight), scale, tensors[-1] if ctx.options[0] else None
+        )
         ctx.shapes = tensors[X].shape, tensors[WEIGHT].shape
 
     @staticmethod
     def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
-        relu, *setup = ctx.options
+        (relu, *setup), (x, weight, *rest) = ctx.options, saved
+        saved = x, _as_given(ctx, weight), *rest
         wanted = *needs[:RESIDUAL], needs[RESIDUAL] and relu
         grads = _gradients(grad, saved, ctx.shapes, wanted, setup)
         return grads if relu else [*grads[:RESIDUAL], grad if needs[RESIDUAL] else None]
@@ -103,12 +108,14 @@ class ConvTranspose2d(_Routed):
 
     @staticmethod
     def save(ctx: Context, needs: Needs, x: Tensor, weight: Tensor, bias: Any) -> None:
-        ctx.save_for_backward(x if needs[WEIGHT] else None, weight if needs[X] else None)
+        ctx.save_for_backward(
+            x if needs[WEIGHT] else None, _to_save(ctx, weight if needs[X] else None)
+        )
         ctx.weight_shape = weight.shape
 
     @staticmethod
     def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
-        (x, weight), (shape, *setup) = saved, ctx.options
+        x, weight, (shape, *setup) = saved[0], _as_given(ctx, saved[1]), ctx.options
         grads: list[Tensor | None] = [None] * 3
         if needs[X]:
             grads[X] = conv2d(grad, weight, None, None, None, False, *setup)
@@ -140,7 +147,8 @@ class Conv2dBackward(_Routed):
 
     schema = (
         "conv2d_backward(Tensor grad_output, Tensor? x, Tensor? weight, Tensor? scale, Tensor? y, "
-        f"SymInt[] x_shape, SymInt[] weight_shape, {NEEDS}, {_SETUP}) -> {FIVE_TENSORS}"
+        f"SymInt[] x_shape, SymInt[] weight_shape, {NEEDS}, {_SETUP}) "
+        "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
     )
     reference = staticmethod(_dispatch.conv2d_backward)
     parameters = 2, 3
@@ -200,6 +208,26 @@ class Conv2dBackward(_Routed):
             else grad.unflatten(0, (size, grad.shape[0] // size))
             for place, grad in enumerate(grads)
         )
+
+
+def _to_save(ctx: Context, weight: Tensor | None) -> Tensor | None:
+    """The Parameter in place of its NHWC view, since offloaders swap its `.data` meanwhile."""
+    base = None if weight is None else base_of(weight)
+    ctx.saves_base = (
+        weight is not None
+        and type(base) is nn.Parameter
+        and (
+            channels_second(weight.shape),
+            channels_second(weight.stride()),
+            weight.storage_offset(),
+        )
+        == (base.shape, base.stride(), base.storage_offset())
+    )
+    return base if ctx.saves_base else weight
+
+
+def _as_given(ctx: Context, saved: Tensor) -> Tensor:
+    return as_nhwc(saved) if ctx.saves_base else saved
 
 
 def _only(place: int) -> Needs:

@@ -16,13 +16,18 @@ from ._staged import TORCH
 
 
 def choose(
-    engine: str, layer: Layer, dtype: torch.dtype, device: torch.device, backend: str | None
+    engine: str,
+    layer: Layer,
+    dtype: torch.dtype,
+    device: torch.device,
+    backend: str | None,
+    has_onednn: bool,
 ) -> Any:
     """`_native` or a `Staged`, which have the same functions. `backend` serves the device."""
     check_engine(engine, device)
     if engine == "torch" or (engine == "auto" and backend is None):
         return TORCH
-    if backend == "cuda" or (engine == "auto" and _suits_onednn(layer, dtype)):
+    if backend == "cuda" or (engine == "auto" and has_onednn and _suits_onednn(layer, dtype)):
         return _native.STAGED
     return _native
 

@@ -62,9 +62,13 @@ class Staged:
         layer: Layer,
     ) -> list[Tensor | None]:
         needs_x, needs_weight, needs_bias, needs_scale, needs_residual = needs
-        # A scale's own gradient comes from the weight's unscaled one (see csrc/cpu/scaling.h), so
-        # then it multiplies the weights in place of the features.
-        early, late = (None, scale) if needs_scale else (scale, None)
+        # A scale's own gradient comes from the weight's (see csrc/cpu/scaling.h), which a small
+        # scale would erase. So then its part below 1 multiplies the weights, where it cannot
+        # overflow, and only the rest the features.
+        early, late = scale, None
+        if needs_scale and scale is not None:
+            early = scale.abs().clamp(min=1).nan_to_num(1, 1)
+            late = scale / early
         padded = _padded_size(layer.y[3], layer)
 
         # Where the sums' gradient is only the gated one, it is the residual's, or even grad_output.
@@ -88,6 +92,7 @@ class Staged:
             if needs_scale and weight is not None:
                 wide = accumulator_dtype(grad)
                 grad_scale = (unscaled.to(wide) * weight).sum((1, 2, 3))
+                grad_scale = grad_scale if early is None else grad_scale / early
         return [grad_x, grad_weight, grad_bias, grad_scale, grad_residual]
 
     def _transposed(

@@ -1,20 +1,23 @@
 """Layers of (N, H, W, C) tensors, with torch's constructor arguments.
 
-The names that end in `_NHWC` are those of SageMaker CV, whose checkpoints they load.
+Their weights have torch's shape, in channels_last memory. The classes that end in `_NHWC` have
+SageMaker CV's names, and like it have weights of the literal shape (K, R, S, C).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from gradops_utils._torch_internals import has_hooks
+from gradops_utils._torch_internals import has_hooks, is_fsdp_attribute
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conv.geometry import Ints, Padding, PaddingMode
+from gradops_utils.privacy import has_stock_opacus_hooks
 
+from . import _checkpoints
 from ._layer import as_nchw, as_nhwc, check_channels
 from .functional import Activation, check_activation, conv_transpose2d, layer_conv2d
 from .layout import check_rank
@@ -33,9 +36,10 @@ Layer = TypeVar("Layer", bound="_Convolution")
 
 
 class _Convolution(nn.Module):
-    """Not one of torch's, since code that finds those takes their weights for (K, C, R, S)."""
+    """Not one of torch's, since code that finds those takes their input for (N, C, H, W)."""
 
     _TORCH: ClassVar[Any]
+    _IS_SAGEMAKERS: ClassVar[bool] = False
     _SETTINGS: ClassVar[Sequence[str]] = (
         *("in_channels", "out_channels", "kernel_size", "stride"),
         *("padding", "dilation", "groups", "padding_mode"),
@@ -50,6 +54,9 @@ class _Convolution(nn.Module):
     groups: int
     padding_mode: str
 
+    weight_is_nhwc: bool = True
+    """Whether the weight has the literal shape, as it does in every pickle of format 1."""
+
     def __init__(self, twin: Any, device: Any, engine: Engine, pad_channels: bool) -> None:
         """`twin` is torch's layer on the meta device, which has checked the arguments."""
         super().__init__()
@@ -57,8 +64,9 @@ class _Convolution(nn.Module):
         self.engine, self.pad_channels = engine, pad_channels
         for name in self._SETTINGS:
             setattr(self, name, getattr(twin, name))
-        kind = {"device": device, "dtype": twin.weight.dtype}
-        self.weight = nn.Parameter(torch.empty(as_nhwc(twin.weight).shape, **kind))
+        self.weight_is_nhwc = self._IS_SAGEMAKERS
+        blank = torch.empty(twin.weight.shape, device=device, dtype=twin.weight.dtype)
+        self.weight = nn.Parameter(self._laid_out(blank))
         has_bias = twin.bias is not None
         self.bias: nn.Parameter | None
         self.register_parameter(
@@ -69,22 +77,74 @@ class _Convolution(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draws what torch's layer would, from the same state of the generator."""
-        weight = self.weight.new_empty(as_nchw(self.weight).shape)
-        self.weight.copy_(as_nhwc(nn.init.kaiming_uniform_(weight, a=math.sqrt(5))))
+        own = as_nchw(self._literal_weight())
+        weight = nn.init.kaiming_uniform_(own.new_empty(own.shape), a=math.sqrt(5))
+        own.copy_(weight)
         if self.bias is not None:
             bound = max(math.prod(weight.shape[1:]), 1) ** -0.5
             nn.init.uniform_(self.bias, -bound, bound)
 
     @classmethod
-    def from_torch(cls: type[Layer], layer: nn.Module, **options: Any) -> Layer:
+    def from_torch(cls: type[Layer], layer: Any, **options: Any) -> Layer:
         """With copies of its parameters. `options` are this class's keyword-only arguments."""
         _check_kind(layer, cls._TORCH)
         ours = cls(**_settings(layer, cls._SETTINGS), **options)
-        return _copy_state(layer, ours, as_nhwc)
+        return _copy_state(layer, ours, ours._laid_out(layer.weight.detach()))
 
     def to_torch(self) -> nn.Module:
         """With copies of the parameters."""
-        return _copy_state(self, self._TORCH(**_settings(self, self._SETTINGS)), as_nchw)
+        weight = as_nchw(self._literal_weight().detach()).clone(
+            memory_format=torch.contiguous_format
+        )
+        return _copy_state(self, self._TORCH(**_settings(self, self._SETTINGS)), weight)
+
+    def _literal_weight(self) -> Tensor:
+        return self.weight if self.weight_is_nhwc else as_nhwc(self.weight)
+
+    def _literal_shape(self) -> tuple[int, ...]:
+        """Without reading the weight, which would advance a spectral norm."""
+        channels = self.out_channels, self.in_channels
+        first, last = channels if self._TORCH is nn.Conv2d else channels[::-1]
+        return first, *self.kernel_size, last // self.groups
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        """A copy of one of torch's shape, as this layer keeps it."""
+        literal = as_nhwc(weight).clone(memory_format=torch.contiguous_format)
+        return (literal if self.weight_is_nhwc else as_nchw(literal)).detach()
+
+    # Torch's pruning and FSDP take only contiguous Parameters. The kernels take any.
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight_orig" and param is not None:
+            param.data = param.data.contiguous()
+        super().register_parameter(name, param)
+
+    def __getattr__(self, name: str) -> Any:
+        if is_fsdp_attribute(name):  # It is sharding a module that holds this one.
+            self._make_contiguous()
+        return super().__getattr__(name)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        if any(map(is_fsdp_attribute, vars(self))):  # It is sharding this one.
+            self._make_contiguous()
+        return super().named_children()
+
+    def _make_contiguous(self) -> None:
+        for parameter in self.parameters():
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if _checkpoints.is_ambiguous(self._literal_shape()) and not self._IS_SAGEMAKERS:
+            destination[prefix + _checkpoints.MARK] = torch.tensor(
+                self.weight_is_nhwc, device="cpu"
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        unmarked = True if self._IS_SAGEMAKERS else None
+        _checkpoints.adapt(state_dict, prefix, self._literal_shape(), self.weight_is_nhwc, unmarked)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
         usual = {"activation": None, "engine": "auto", "pad_channels": True}
@@ -94,7 +154,7 @@ class _Convolution(nn.Module):
 
 
 class Conv2d(_Convolution):
-    """`torch.nn.Conv2d` on `nhwc_conv.conv2d`. Its weight is (K, R, S, C / groups)."""
+    """`torch.nn.Conv2d` on `nhwc_conv.conv2d`."""
 
     _TORCH: ClassVar[Any] = nn.Conv2d
 
@@ -123,9 +183,21 @@ class Conv2d(_Convolution):
         self.activation = activation
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if (
+            residual is not None
+            and self.activation
+            and self.training
+            and has_stock_opacus_hooks(self)
+        ):
+            raise RuntimeError(
+                "Opacus would replay this layer without its residual. Add that and apply the "
+                "activation outside the layer."
+            )
         fused = {"residual": residual, "activation": self.activation}
         options = {"engine": self.engine, "pad_channels": self.pad_channels}
-        return layer_conv2d(self, self.padding, x, self.weight, self.bias, **fused, **options)
+        return layer_conv2d(
+            self, self.padding, x, self._literal_weight(), self.bias, **fused, **options
+        )
 
     def to_torch(self) -> nn.Module:
         """With copies of the parameters. An activation makes it a Sequential, with a ReLU."""
@@ -136,7 +208,7 @@ class Conv2d(_Convolution):
 
 
 class ConvTranspose2d(_Convolution):
-    """`torch.nn.ConvTranspose2d`, with a weight of (Cin, R, S, Cout / groups)."""
+    """`torch.nn.ConvTranspose2d` on `nhwc_conv.conv_transpose2d`."""
 
     _TORCH: ClassVar[Any] = nn.ConvTranspose2d
     _SETTINGS = (*_Convolution._SETTINGS, "output_padding")
@@ -170,13 +242,18 @@ class ConvTranspose2d(_Convolution):
         extra: Ints = self.output_padding
         if output_size is not None:
             check_rank(x, "(N, H, W, C)")
-            check_channels(x.shape, self.in_channels, self.weight.shape)
+            check_channels(x.shape, self.in_channels, self._literal_shape())
             size = output_size[1:3] if len(output_size) == 4 else output_size
             geometry = self.stride, self.padding, self.kernel_size, 2, self.dilation
             extra = self._TORCH._output_padding(self, as_nchw(x), list(size), *geometry)
         steps = self.stride, self.padding, extra, self.groups, self.dilation
         return conv_transpose2d(
-            x, self.weight, self.bias, *steps, engine=self.engine, pad_channels=self.pad_channels
+            x,
+            self._literal_weight(),
+            self.bias,
+            *steps,
+            engine=self.engine,
+            pad_channels=self.pad_channels,
         )
 
 
@@ -200,8 +277,18 @@ class MaxPool2d(nn.MaxPool2d):
         )
 
 
-Conv2d_NHWC = Conv2d
-ConvTranspose2d_NHWC = ConvTranspose2d
+class Conv2d_NHWC(Conv2d):
+    """With a weight of shape (K, R, S, C / groups)."""
+
+    _IS_SAGEMAKERS = True
+
+
+class ConvTranspose2d_NHWC(ConvTranspose2d):
+    """With a weight of shape (Cin, R, S, Cout / groups)."""
+
+    _IS_SAGEMAKERS = True
+
+
 MaxPool2d_NHWC = MaxPool2d
 
 
@@ -225,9 +312,9 @@ def _settings(layer: Any, names: Sequence[str]) -> dict[str, Any]:
     return settings | {"bias": layer.bias is not None, "device": "meta"}
 
 
-def _copy_state(source: Any, target: Any, permute: Any) -> Any:
-    for name, tensor in (("weight", permute(source.weight)), ("bias", source.bias)):
-        if tensor is not None:
-            copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-            setattr(target, name, nn.Parameter(copy, getattr(source, name).requires_grad))
+def _copy_state(source: Any, target: Any, weight: Tensor) -> Any:
+    """`weight` is a copy already."""
+    target.weight = nn.Parameter(weight, source.weight.requires_grad)
+    if source.bias is not None:
+        target.bias = nn.Parameter(source.bias.detach().clone(), source.bias.requires_grad)
     return target.train(source.training)

@@ -1,7 +1,7 @@
-// The CPU notes every overflow and underflow in sticky flags, so the fast path is watched for free.
+// Watches the fast path through the processor's overflow and underflow flags.
 #pragma once
 
-#include <cfenv>
+#include <gradops/cpu/range_flags.h>
 
 namespace gradops::prodgrad {
 
@@ -22,14 +22,9 @@ class DefaultEnvironment {
 // What has befallen the fast numbers, from better to worse.
 enum class Health { kSound, kUnderflowed, kBroken };
 
-// Reads and clears the flags. Compilers do not order arithmetic against them, so this answers for
-// results that have been stored to memory.
 inline Health take_range_flags() {
-  asm volatile("" ::: "memory");
-  const int raised = std::fetestexcept(FE_OVERFLOW | FE_UNDERFLOW);
-  if (!raised) return Health::kSound;
-  std::feclearexcept(raised);
-  return raised & FE_OVERFLOW ? Health::kBroken : Health::kUnderflowed;
+  const int raised = cpu::take_range_flags();
+  return raised & FE_OVERFLOW ? Health::kBroken : raised ? Health::kUnderflowed : Health::kSound;
 }
 
 }  // namespace gradops::prodgrad

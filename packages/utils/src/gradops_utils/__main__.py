@@ -97,7 +97,7 @@ def _report_device(build: Mapping[str, Any], checks: Sequence[Check], device: to
     has_cuda_kernels = device.type == "cuda" and build["cuda_loaded"]
     if has_cuda_kernels:
         capability = torch.cuda.get_device_capability(device)
-        if problem := why_not_this_gpu(build["cuda_archs"], capability):
+        if problem := why_not_this_gpu(build["cuda_archs"], build["cuda_version"], capability):
             _row(str(device), f"FAILED: {problem}")
             return False
 

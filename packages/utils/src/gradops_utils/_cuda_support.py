@@ -3,6 +3,9 @@
 import re
 from collections.abc import Sequence
 
+# Their machine code runs on no other GPU, and before CUDA 13.2 no other GPU's runs on them.
+_JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)}
+
 
 def why_no_cuda(built_with: str, torch_has: str | None) -> str | None:
     """Why a build with that CUDA version, "" for none, cannot serve this torch. None if it can."""
@@ -24,9 +27,11 @@ def how_to_get_cuda(torch_has: str | None) -> str:
     )
 
 
-def why_not_this_gpu(archs: Sequence[str], capability: tuple[int, int]) -> str | None:
+def why_not_this_gpu(
+    archs: Sequence[str], built_with: str, capability: tuple[int, int]
+) -> str | None:
     """With the remedy. None if some of the code, named as in `cuda_archs`, runs on it."""
-    if any(_runs_on(arch, capability) for arch in archs):
+    if any(_runs_on(arch, built_with, capability) for arch in archs):
         return None
     name = "{}.{}".format(*capability)
     return (
@@ -35,10 +40,14 @@ def why_not_this_gpu(archs: Sequence[str], capability: tuple[int, int]) -> str |
     )
 
 
-def _runs_on(arch: str, capability: tuple[int, int]) -> bool:
+def _runs_on(arch: str, built_with: str, capability: tuple[int, int]) -> bool:
     ((kind, number, suffix),) = re.findall(r"(sm|compute)_(\d+)([af]?)", arch)
     built_for = divmod(int(number), 10)
-    if suffix == "a":
+    is_unified = [int(part) for part in built_with.split(".")] >= [13, 2]
+    is_jetson_apart = kind == "sm" and (
+        built_for in _JETSONS or (capability in _JETSONS and not is_unified)
+    )
+    if suffix == "a" or is_jetson_apart:
         return built_for == capability
     spans_generations = kind == "compute" and not suffix
     return built_for <= capability and (spans_generations or built_for[0] == capability[0])

@@ -11,13 +11,18 @@ from typing import Any
 import torch
 
 from . import _torch_internals as internals
+from ._allocation import with_allocation_errors
 from .operators import Context, Operator, Signature, backward_rule, without_leaves
 
 
 def caller(op: internals.OpOverload, rules: type[Operator]) -> Callable[..., Any]:
     """It takes the op's arguments, which must already have the schema's types."""
     signature = Signature(rules)
-    kernel = op if rules.has_kernels else rules.reference
+    kernel = (
+        with_allocation_errors(internals.backend_kernel(op))
+        if rules.has_kernels
+        else rules.reference
+    )
 
     def forward(ctx: Context, *args: Any) -> Any:
         arguments, originals, ctx.options, records = args[-1]

@@ -4,8 +4,10 @@ Only what every op needs is looked up on import. A torch that loses any of the r
 only the feature that uses it.
 """
 
+import itertools
 import operator
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -108,6 +110,17 @@ def is_plain_eager(tensors: Sequence[torch.Tensor | None]) -> bool:
     return True
 
 
+def on_backend(op: OpOverload, keys: KeySet, *args: Any) -> Any:
+    """Runs the device's own kernel, from a kernel at BackendSelect."""
+    return op.redispatch(keys.remove(_Key.BackendSelect), *args)
+
+
+def backend_kernel(op: OpOverload) -> Callable[..., Any]:
+    """Calls the kernel for the first tensor's device. It must be plain, and on the CPU or CUDA."""
+    cpu, cuda = _keys("CPU"), _keys("CUDA")
+    return lambda *args: op.redispatch(cuda if args[0].is_cuda else cpu, *args)
+
+
 def is_below_autograd() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
 
@@ -129,6 +142,11 @@ def is_observed() -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
     )
+
+
+def base_of(tensor: torch.Tensor) -> Any:
+    """The tensor that it is a view of, or None."""
+    return tensor._base
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -172,6 +190,11 @@ def cudnn_fp32_precision(kind: str) -> str:
 def is_expanded_weight(tensor: Any) -> bool:
     """If torch renamed the class, such a weight would itself refuse our ops."""
     return type(tensor).__name__ == "ExpandedWeight"
+
+
+def is_fsdp_attribute(name: str) -> bool:
+    """`fully_shard` sets such a one on its module, and looks for it on all within, first of all."""
+    return name.startswith("__composable_api_")
 
 
 def tensors_in(nest: Any) -> list[torch.Tensor]:
@@ -237,11 +260,11 @@ def backward_roots() -> list[tuple[Node, int]]:
     The engine does not tell, so they are read off the frame that called it. On a GPU that frame is
     on another thread.
     """
-    entry, current = (
-        torch.autograd.graph._engine_run_backward.__code__,
-        torch._C._current_autograd_node(),
-    )
-    for top in [sys._getframe(), *sys._current_frames().values()]:
+    entry = torch.autograd.graph._engine_run_backward.__code__
+    current = torch._C._current_autograd_node()
+    # Without this function's own frame, which would hold itself and keep its callers' tensors.
+    others = [top for k, top in sys._current_frames().items() if k != threading.get_ident()]
+    for top in [sys._getframe(1), *others]:
         for frame, _ in traceback.walk_stack(top):
             if frame.f_code is entry:
                 given = frame.f_locals[entry.co_varnames[0]]
@@ -267,20 +290,23 @@ def result_types(node: Node) -> Sequence[Any]:
     return node._input_metadata
 
 
+def can_run_again(node: Any) -> bool:
+    """Whether it is torch's, ours or compiled. A user's own backward may keep or spend state."""
+    return (
+        not issubclass(getattr(node, "_forward_cls", object), torch.autograd.Function)
+        or node.name() == "CompiledFunctionBackward"
+    )
+
+
 def run_node(
     node: Any, grads: Mapping[int, torch.Tensor]
 ) -> Iterator[tuple[tuple[Node, int], torch.Tensor]]:
     """From the gradients of its op's results to those of the inputs. No hook runs."""
     types, edges = result_types(node), node.next_functions
     if isinstance(node, BackwardCFunction):
-        like = next(iter(grads.values()))
-        zeros = (like.new_zeros(()).expand(each.shape) for each in types)
-        results = node.apply(*(grads.get(k, zero) for k, zero in enumerate(zeros)))
+        results = _apply_function(node, [grads.get(k) for k in range(len(types))])
         # It has a result for each argument, but an edge only for each tensor.
-        results = results if isinstance(results, tuple) else (results,)
-        results = [
-            grad for grad, needed in zip(results, node.needs_input_grad, strict=False) if needed
-        ]
+        results = list(itertools.compress(results, node.needs_input_grad))
         edges = [edge for edge in edges if edge[0] is not None]
     else:
         results = node(*map(grads.get, range(len(types))))
@@ -289,3 +315,29 @@ def run_node(
         if edge[0] is not None and grad is not None:
             source = result_types(edge[0])[edge[1]]
             yield edge, grad.sum_to_size(source.shape).to(source.device, source.dtype)
+
+
+def _apply_function(node: Any, grads: list[torch.Tensor | None]) -> Any:
+    if node.name() != "CompiledFunctionBackward":
+        return node.apply(*grads)
+    filled = [
+        torch.zeros(like.shape, dtype=like.dtype, device=like.device) if grad is None else grad
+        for grad, like in zip(grads, result_types(node), strict=True)
+    ]
+    return type(node).apply(_SpareContext(node), *filled)
+
+
+class _SpareContext:
+    """A compiled backward frees and overwrites what it saved, so it gets copies."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self.saved_tensors = tuple(
+            map(torch._prims_common.clone_preserve_strides, context.saved_tensors)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def maybe_clear_saved_tensors(self) -> None:
+        pass

@@ -9,8 +9,10 @@ from typing import Any, TypedDict
 import torch
 
 from . import loader
+from ._allocation import with_allocation_errors
 from ._cuda_support import how_to_get_cuda
 from ._eager import caller
+from ._torch_internals import on_backend
 from .operators import (
     InnerOperator,
     Operator,
@@ -85,7 +87,12 @@ class Extension:
             library.impl(name, partial(self._without_cuda_kernels, reference), "CUDA")
         torch.library.register_fake(op, fake_kernel(rules), lib=library)
         torch.library.register_vmap(op, vmap_rule(op, rules), lib=library)
-        return op if issubclass(rules, InnerOperator) else caller(op, rules)
+        if issubclass(rules, InnerOperator):
+            return with_allocation_errors(op)
+        if rules.has_kernels:  # Compiled graphs call it with no Python of ours around.
+            guarded = with_allocation_errors(partial(on_backend, op))
+            library.impl(name, guarded, "BackendSelect", with_keyset=True)
+        return caller(op, rules)
 
     def alias(self, schema: str, function: Callable[..., Any]) -> None:
         """Keeps an op that exported programs may name, as a `function` of the present ones."""

@@ -217,6 +217,26 @@ void gate_by(const Blocked& tensor, const Blocked& buffer, int64_t groups) {
   });
 }
 
+bool has_zero(const Blocked& buffer) {
+  bool found = false;
+  for_each_tile(buffer, buffer, [&]<class Acc>(const View<3>& view, cpu::Tile<Acc> tile) {
+    using V = cpu::Vec<Acc>;
+    V ones{};
+    for (int64_t plane = 0; plane < view.size[0]; ++plane) {
+      for (int64_t row = 0; row < view.size[1]; ++row) {
+        const Acc* const cells = tile.at(plane, row);
+        int64_t k = 0;
+        for (; k + cpu::kLanes<V> <= view.size[2]; k += cpu::kLanes<V>) {
+          ones = cpu::load<V>(cells + k) == 0 ? V{} + 1 : ones;
+        }
+        for (; k < view.size[2]; ++k) found |= cells[k] == 0;
+      }
+    }
+    found |= cpu::lane_sum(ones) > 0;
+  });
+  return found;
+}
+
 double sum_of_squares(const Blocked& buffer, int64_t groups) {
   using V = cpu::Vec<double>;
   constexpr int kSums = 4;  // To hide their latency.

@@ -73,6 +73,9 @@ void gate_by(const Blocked& tensor, const Blocked& buffer, int64_t groups);
 
 void clear(const Blocked& buffer);
 
+// Of a buffer whose blocks have one group each.
+bool has_zero(const Blocked& buffer);
+
 // Of the first `groups` groups. In float64, where no float32's square leaves the range.
 double sum_of_squares(const Blocked& buffer, int64_t groups);
 

@@ -49,11 +49,17 @@ class Correlation {
         weights_(plan, weights, scale, bias),
         run_(cpu::longest_run(weights.size[kSourceChannel] * unpadded_taps(plan.stencil))) {}
 
-  void run() const {
-    if (plan_.lanes == Lanes::kPixels) return along_pixels();
-    if (plan_.winograd) return by_winograd();
-    if (plan_.slides) return across_lanes<cpu::Line, cpu::Line>();
-    across_lanes<cpu::Row, cpu::Term>();
+  // Returns false if the plan is for Winograd, and these values need direct products.
+  [[nodiscard]] bool run() const {
+    if (plan_.winograd) return !weights_.has_zero_tap() && by_winograd();
+    if (plan_.lanes == Lanes::kPixels) {
+      along_pixels();
+    } else if (plan_.slides) {
+      across_lanes<cpu::Line, cpu::Line>();
+    } else {
+      across_lanes<cpu::Row, cpu::Term>();
+    }
+    return true;
   }
 
  private:
@@ -199,19 +205,24 @@ class Correlation {
             .size = size};
   }
 
-  void by_winograd() const {
+  bool by_winograd() const {
     const bool in_place = plan_.target_in_place;
     const Buffer tiles = plan_.target_buffer(boxes_.extent(), channels_);
     const Winograd winograd(plan_, patch_, channels_, weights_.layout());
+    std::atomic<bool> is_finite = true;
     for_each_task([&](Task& task) {
+      if (!is_finite) return;
       const Blocked tile =
           in_place ? task.target : slice_axes(tiles[task.worker], {}, task.box.extent);
       const cpu::Finish finish{weights_.bias_of(task.chunk).data, residual_for(tile, task).data,
                                relu_};
-      winograd.write_target(task.worker, task.patch, weights_.weights_of(task.chunk), finish, tile,
-                            task.ahead);
+      const Blocked weights = weights_.weights_of(task.chunk);
+      if (!winograd.write_target(task.worker, task.patch, weights, finish, tile, task.ahead)) {
+        is_finite = false;
+      }
       if (!in_place) unpack(tile, task.target, 1);
     });
+    return is_finite;
   }
 
   // The transposed product: rows are channels, and columns run over a plane of the patch. The sums
@@ -284,11 +295,15 @@ Blocked oriented(const View<5>& weight, const Plan& plan, bool transposed) {
 
 void correlate(const Convolution& p, const Fusion& fusion, bool transposed) {
   if (fusion.is_plain() && planes::suits_features(p)) return planes::write_features(p, transposed);
-  const Plan plan(make_stencil(p, p.input.size[0], transposed), transposed ? p.output : p.input,
-                  transposed ? p.input : p.output, p.groups, false, fusion);
-  const Blocked weights = oriented(p.weight, plan, transposed);
-  const Blocked scale = oriented(broadcast(fusion.scale, p.weight, 0), plan, transposed);
-  Correlation(plan, weights, scale, p.bias, fusion.relu).run();
+  const Stencil stencil = make_stencil(p, p.input.size[0], transposed);
+  const View<5>& source = transposed ? p.output : p.input;
+  const View<5>& target = transposed ? p.input : p.output;
+  for (const Products products : {Products::kFastest, Products::kDirect}) {
+    const Plan plan(stencil, source, target, p.groups, false, fusion, products);
+    const Blocked weights = oriented(p.weight, plan, transposed);
+    const Blocked scale = oriented(broadcast(fusion.scale, p.weight, 0), plan, transposed);
+    if (Correlation(plan, weights, scale, p.bias, fusion.relu).run()) return;
+  }
 }
 
 }  // namespace

@@ -46,6 +46,7 @@ PackedWeights::PackedWeights(const Plan& plan, const Blocked& weights, const Blo
       bias_(pack_bias(plan, bias)) {
   const int64_t workers = cpu::workers_for(weights.numel());
   cpu::parallel_for(workers, plan.chunks() * panels_, [&](int64_t, int64_t task) {
+    if (has_zero_tap_) return;
     const int64_t chunk = task / panels_, panel = task % panels_, groups = plan.groups_in(chunk);
     const int64_t first = panel * panel_channels_;
     const int64_t channels = lesser(panel_channels_, weights.size[kChannel] - first);
@@ -57,6 +58,10 @@ PackedWeights::PackedWeights(const Plan& plan, const Blocked& weights, const Blo
       return plan.chunk_of(all, chunk).slice(kChannel, first, channels);
     };
     pack(panel_of(weights), packed, groups);
+    if (plan.winograd &&
+        has_zero(packed.slice(kChannel, 0, channels).slice(kHeight, 0, 3).slice(kWidth, 0, 3))) {
+      has_zero_tap_ = true;
+    }
     if (scale.data) multiply_by(panel_of(scale), packed, groups);
     if (plan.winograd) Winograd::spread_weights(packed);
   });

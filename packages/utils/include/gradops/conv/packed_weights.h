@@ -3,6 +3,8 @@
 
 #include <gradops/conv/plan.h>
 
+#include <atomic>
+
 namespace gradops::conv {
 
 class PackedWeights {
@@ -25,9 +27,13 @@ class PackedWeights {
     return bias_[0].data ? bias_[0].slice(kBlock, block, 1) : bias_[0];
   }
 
+  // Looked for only in a plan for Winograd, which the weights are then of no use to.
+  bool has_zero_tap() const { return has_zero_tap_; }
+
  private:
   int64_t panel_channels_, panels_;
   Buffer weights_, bias_;
+  std::atomic<bool> has_zero_tap_ = false;
 };
 
 }  // namespace gradops::conv

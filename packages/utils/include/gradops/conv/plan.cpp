@@ -63,7 +63,7 @@ bool is_pointwise(const Walk& walk) {
 }  // namespace
 
 Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>& target_features,
-           int64_t groups, bool for_weights, const Fusion& fusion)
+           int64_t groups, bool for_weights, const Fusion& fusion, Products products)
     : stencil(stencil), groups(groups), dtype(accumulator_of(source_features.dtype)) {
   const int64_t width = cpu::lanes_of(dtype);
   lanes = choose_lanes(stencil, groups, target_features.size[1] / groups, width,
@@ -75,7 +75,7 @@ Plan::Plan(const Stencil& stencil, const View<5>& source_features, const View<5>
   residual = blocked_features(fusion.residual, groups, block_groups);
 
   const bool interleaved = is_channels_last(source_features);
-  winograd = lanes == Lanes::kChannels && suits_winograd(*this);
+  winograd = products == Products::kFastest && lanes == Lanes::kChannels && suits_winograd(*this);
   planar = lanes == Lanes::kPixels || (lanes == Lanes::kChannels && !interleaved && !winograd);
 
   double taps = terms = source.size[kChannel];

@@ -14,10 +14,12 @@ enum class Lanes {
   kPixels,    // Adjacent pixels: few groups of few target channels, as in a stem's input gradient.
 };
 
+enum class Products { kFastest, kDirect };  // The latter rules out Winograd's.
+
 struct Plan {
   // Between two features, (N, groups * channels, D, H, W). For a weight gradient both are read.
   Plan(const Stencil& stencil, const View<5>& source, const View<5>& target, int64_t groups,
-       bool for_weights, const Fusion& fusion);
+       bool for_weights, const Fusion& fusion, Products products);
 
   Stencil stencil;
   int64_t groups;

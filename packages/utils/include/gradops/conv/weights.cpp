@@ -9,6 +9,7 @@
 #include <gradops/cpu/gemm.h>
 
 #include <algorithm>
+#include <atomic>
 
 namespace gradops::conv {
 namespace {
@@ -34,11 +35,11 @@ struct Operands {
 
 class WeightGradient {
  public:
-  WeightGradient(const Convolution& p, const Fusion& fusion)
+  WeightGradient(const Convolution& p, const Fusion& fusion, Products products)
       : p_(p),
         grad_bias_(fusion.grad_bias),
         plan_(make_stencil(p, p.set_size(), false), p.input, p.output, p.groups, true,
-              {.gate = fusion.gate}),
+              {.gate = fusion.gate}, products),
         piece_channels_(choose_piece_channels()),
         boxes_(plan_.boxes(piece_channels_, pieces())),
         run_(lesser(cpu::longest_run(terms()), kRunBytes / panel_bytes())),
@@ -60,11 +61,14 @@ class WeightGradient {
         .slice(kChannel, piece.first_channel, piece.channels);
   }
 
-  // Calls finish(index, piece, sums) for each piece, on the workers.
+  // Calls finish(index, piece, sums) for each piece, on the workers. Returns false if the plan is
+  // for Winograd, and these values need direct products.
   template <class F>
-  void for_each_piece(F&& finish) const {
+  [[nodiscard]] bool for_each_piece(F&& finish) const {
+    std::atomic<bool> is_finite = true;
     const auto finish_piece = [&](int64_t index, const Blocked& sums) {
-      if (plan_.winograd) Winograd::gather_weights(sums);
+      const Blocked own = sums.slice(kChannel, 0, piece(index).channels);
+      if (plan_.winograd && !Winograd::gather_weights(own)) is_finite = false;
       const Blocked taps =
           sums.slice(kHeight, 0, p_.axis[1].kernel).slice(kWidth, 0, p_.axis[2].kernel);
       finish(index, piece(index), taps);
@@ -81,6 +85,7 @@ class WeightGradient {
       sum_by_tables<cpu::Row, cpu::Term>(finish_piece);
     }
     if (grad_bias_.data) write_bias();
+    return is_finite;
   }
 
  private:
@@ -267,21 +272,26 @@ class WeightGradient {
 
 void write_weight(const Convolution& p, const Fusion& fusion) {
   if (fusion.is_plain() && planes::suits_weights(p)) return planes::write_weights(p, {});
-  const WeightGradient gradient(p, fusion);
-  gradient.for_each_piece([&](int64_t, const Piece& piece, const Blocked& sums) {
-    unpack(sums, gradient.weights_of(piece), gradient.groups_in(piece));
-  });
+  for (const Products products : {Products::kFastest, Products::kDirect}) {
+    const WeightGradient gradient(p, fusion, products);
+    const auto write = [&](int64_t, const Piece& piece, const Blocked& sums) {
+      unpack(sums, gradient.weights_of(piece), gradient.groups_in(piece));
+    };
+    if (gradient.for_each_piece(write)) return;
+  }
 }
 
 void write_weight_norms(const Convolution& p, const View<1>& norms) {
   if (planes::suits_weights(p)) return planes::write_weights(p, norms);
-  const WeightGradient gradient(p, {});
-  std::vector<double> squares(gradient.pieces());
-  gradient.for_each_piece([&](int64_t index, const Piece& piece, const Blocked& sums) {
-    squares[index] =
-        sum_of_squares(sums.slice(kChannel, 0, piece.channels), gradient.groups_in(piece));
-  });
-  write_roots(squares, norms);
+  for (const Products products : {Products::kFastest, Products::kDirect}) {
+    const WeightGradient gradient(p, {}, products);
+    std::vector<double> squares(gradient.pieces());
+    const auto square = [&](int64_t index, const Piece& piece, const Blocked& sums) {
+      squares[index] =
+          sum_of_squares(sums.slice(kChannel, 0, piece.channels), gradient.groups_in(piece));
+    };
+    if (gradient.for_each_piece(square)) return write_roots(squares, norms);
+  }
 }
 
 }  // namespace gradops::conv

@@ -1,6 +1,8 @@
 #include <gradops/conv/winograd.h>
 #include <gradops/core/relu.h>
 
+#include <bit>
+
 namespace gradops::conv {
 namespace {
 
@@ -58,15 +60,19 @@ struct Grid {
 };
 
 // Maps both axes of a grid, for `length` channels. `finish` has the residual of `to`'s corner.
+// Returns whether all that it mapped to was finite, for the maps that give results.
 template <class Map, class T>
-GRADOPS_INLINE void transform(Grid<T> from, Grid<T> to, int64_t length, Finish finish = {}) {
+GRADOPS_INLINE bool transform(Grid<T> from, Grid<T> to, int64_t length, Finish finish = {}) {
   using V = cpu::Vec<T>;
   using Line = Values<V, Map::kInputs>;
   using Mapped = decltype(Map::apply(Line{}));
   constexpr int kOutputs = std::tuple_size_v<Mapped>;
+  constexpr bool kGivesResults = kOutputs < Winograd::kSide;
 
+  V zero_or_nan{};
   for (int64_t k = 0; k < length; k += cpu::kLanes<V>) {
     Line columns[kOutputs];
+    V probe{};
     unroll<Map::kInputs>([&](auto i) GRADOPS_INLINE_LAMBDA {
       Line row;
       unroll<Map::kInputs>([&](auto j) GRADOPS_INLINE_LAMBDA {
@@ -80,12 +86,19 @@ GRADOPS_INLINE void transform(Grid<T> from, Grid<T> to, int64_t length, Finish f
       unroll<kOutputs>([&](auto i) GRADOPS_INLINE_LAMBDA {
         const int64_t at = i * to.down + j * to.across + k;
         V value = mapped[i];
+        if constexpr (kGivesResults) probe += value * 0;
         if (finish.bias) value += cpu::load<V>(static_cast<const T*>(finish.bias) + k);
         if (finish.residual) value += cpu::load<V>(static_cast<const T*>(finish.residual) + at);
         cpu::store(to.corner + at, finish.relu ? relu(value) : value);
       });
     });
+    // Lanes past the last channel may hold anything.
+    if (kGivesResults && k + cpu::kLanes<V> > length)
+      probe = cpu::Prefix<V>(length - k)
+                  .load(std::bit_cast<std::array<T, cpu::kLanes<V>>>(probe).data());
+    zero_or_nan += probe;
   }
+  return !kGivesResults || cpu::lane_sum(zero_or_nan) == 0;
 }
 
 template <class T>
@@ -94,16 +107,18 @@ Grid<T> grid_at(const Blocked& view, int64_t offset) {
 }
 
 template <class Map>
-void transform_weights(const Blocked& weights) {
+bool transform_weights(const Blocked& weights) {
+  bool is_finite = true;
   dispatch_accumulator(weights.dtype, [&]<class T>(T) {
     for (int64_t block = 0; block < weights.size[kBlock]; ++block) {
       for (int64_t channel = 0; channel < weights.size[kSourceChannel]; ++channel) {
         const Grid<T> grid = grid_at<T>(
             weights, block * weights.stride[kBlock] + channel * weights.stride[kSourceChannel]);
-        transform<Map>(grid, grid, weights.size[kChannel]);
+        is_finite &= transform<Map>(grid, grid, weights.size[kChannel]);
       }
     }
   });
+  return is_finite;
 }
 
 Index tiles_of(const Index& extent) {
@@ -155,7 +170,7 @@ Winograd::Winograd(const Plan& plan, const Patch& patch, int64_t channels, const
 }
 
 void Winograd::spread_weights(const Blocked& weights) { transform_weights<FromTaps>(weights); }
-void Winograd::gather_weights(const Blocked& weights) { transform_weights<ToTaps>(weights); }
+bool Winograd::gather_weights(const Blocked& weights) { return transform_weights<ToTaps>(weights); }
 
 Blocked Winograd::spread_source(int64_t worker, const Blocked& patch, const Index& extent) const {
   const Blocked points = sources_[worker];
@@ -165,7 +180,7 @@ Blocked Winograd::spread_source(int64_t worker, const Blocked& patch, const Inde
   return points;
 }
 
-void Winograd::write_target(int64_t worker, const Blocked& patch, const Blocked& weights,
+bool Winograd::write_target(int64_t worker, const Blocked& patch, const Blocked& weights,
                             const Finish& finish, const Blocked& target,
                             cpu::Lookahead& ahead) const {
   const Index extent = extent_of(target);
@@ -182,12 +197,14 @@ void Winograd::write_target(int64_t worker, const Blocked& patch, const Blocked&
                                .panel_stride = weights.stride[kBlock]},
                   ahead);
   }
+  bool is_finite = true;
   for_each_tile(extent, target, targets, [&]<class T>(Grid<T> tile, Grid<T> from) {
     const T* const residual = static_cast<const T*>(finish.residual);
-    transform<ToTile>(
+    is_finite &= transform<ToTile>(
         from, tile, targets.size[kChannel],
         {finish.bias, residual ? residual + (tile.corner - target.at<T>()) : nullptr, finish.relu});
   });
+  return is_finite;
 }
 
 void Winograd::write_weights(int64_t worker, const Blocked& patch, const Blocked& target,

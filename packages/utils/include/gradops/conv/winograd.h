@@ -3,6 +3,10 @@
 // The input's 4x4 window, the 3x3 weights and the tile each map to 4x4 points, at which the
 // convolution's trilinear form is a plain product. So each of its kernels maps two tensors to the
 // points, multiplies matrices there, and maps the result back by the transpose of the third map.
+//
+// The maps add values that a direct product keeps apart. So a zero tap would pass on a rounding
+// error of its input, and a sum of large inputs can overflow. The engine multiplies directly if any
+// tap is zero, and starts again that way if a result is not finite.
 #pragma once
 
 #include <gradops/conv/patch.h>
@@ -18,13 +22,16 @@ class Winograd {
   Winograd(const Plan& plan, const Patch& patch, int64_t channels, const Blocked& weights);
 
   // From 3x3 weights to points, and from their gradient at the points back, in place. The channels
-  // must be innermost, and whole vectors.
+  // must be innermost, with room for whole vectors. The latter returns whether the gradient is
+  // finite.
   static void spread_weights(const Blocked& weights);
-  static void gather_weights(const Blocked& weights);
+  [[nodiscard]] static bool gather_weights(const Blocked& weights);
 
   // Writes one block of a box's target, in whole tiles. `weights` are at the points, in panels.
-  void write_target(int64_t worker, const Blocked& patch, const Blocked& weights,
-                    const cpu::Finish& finish, const Blocked& target, cpu::Lookahead& ahead) const;
+  // Returns whether its sums were finite.
+  [[nodiscard]] bool write_target(int64_t worker, const Blocked& patch, const Blocked& weights,
+                                  const cpu::Finish& finish, const Blocked& target,
+                                  cpu::Lookahead& ahead) const;
 
   // Writes one block of the weights' gradient at the points, or adds to it.
   void write_weights(int64_t worker, const Blocked& patch, const Blocked& target,

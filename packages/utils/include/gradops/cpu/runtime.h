@@ -12,6 +12,7 @@ namespace gradops::cpu {
 int64_t thread_count();
 
 // Calls work(0), ..., work(workers - 1), perhaps one after another: no worker may wait for another.
+// The caller gets the flags of range_flags.h that any of them raised.
 void run_workers(int64_t workers, const std::function<void(int64_t)>& work);
 
 // workers * bytes of uninitialised memory, aligned to a cache line. Throws if there is none.

@@ -36,6 +36,16 @@ void check(bool condition, const Parts&... parts) {
   if (!condition) fail(parts...);
 }
 
+inline constexpr int kOnCpu = -1;
+
+// The stable ABI drops torch's own error, so _allocation.py reads this one and brings that back.
+// It begins with torch's words, which searches for a batch size look for.
+[[noreturn]] inline void allocation_failed(Sizes sizes, size_t element_bytes, int gpu) {
+  fail(gpu == kOnCpu ? "DefaultCPUAllocator: can't allocate memory." : "CUDA out of memory.",
+       " A tensor of shape ", sizes, " and ", element_bytes, "-byte elements on ",
+       gpu == kOnCpu ? "cpu" : "cuda:" + std::to_string(gpu), " could not be allocated.");
+}
+
 inline void check_list(Sizes list, const char* name, size_t count, int64_t least, int64_t most) {
   const auto in_range = [&](int64_t value) { return least <= value && value <= most; };
   check(list.size() == count && std::ranges::all_of(list, in_range), name, " must be ", count,

@@ -89,6 +89,11 @@ inline void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
+// Of the types that kernels allocate: floating-point ones, and bytes.
+inline size_t element_bytes(ScalarType type) {
+  return type == ScalarType::Byte ? 1 : size_of(dtype_of(type, "a new tensor"));
+}
+
 // Returns make(), a new tensor of that shape and type on the device of `like`.
 template <class F>
 Tensor allocate(Sizes sizes, ScalarType type, const Tensor& like, F&& make) {
@@ -97,9 +102,8 @@ Tensor allocate(Sizes sizes, ScalarType type, const Tensor& like, F&& make) {
     prefer_huge_pages(tensor);
     return tensor;
   } catch (const std::runtime_error&) {
-    // The stable ABI drops torch's own message, and batch-size searches look for its exact words.
-    fail(like.is_cuda() ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.",
-         " A ", toString(type), " tensor of shape ", sizes, " could not be allocated.");
+    allocation_failed(sizes, element_bytes(type),
+                      like.is_cuda() ? like.get_device_index() : kOnCpu);
   }
 }
 

@@ -1,4 +1,4 @@
-"""The convolutions that oneDNN, torch's library on the CPU, gets wrong."""
+"""Whether torch has oneDNN, its library on the CPU, and the convolutions that it gets wrong."""
 
 import math
 
@@ -7,6 +7,11 @@ from torch import Tensor
 
 from ..arguments import is_channels_last
 from .geometry import Geometry, Shape
+
+
+def has_onednn() -> bool:
+    """Without it, torch unfolds the whole input."""
+    return bool(torch.backends.mkldnn.enabled) and torch.backends.mkldnn.is_available()
 
 
 def upsets_onednn(size: Shape, kernel_size: Shape, geometry: Geometry) -> bool:

@@ -1,5 +1,6 @@
 """The definitions of both kinds of convolution, in plain torch: unchecked, and slow."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -55,4 +56,6 @@ def conv_transpose(
         output = F.pad(output, [0, 0] * (dims - 1 - dim) + [0, extra])
         crop = geometry.padding[dim]
         output = output.narrow(2 + dim, crop, output.shape[2 + dim] - 2 * crop)
+    if bias is not None and bias.dtype == torch.complex32:  # Torch could not sum its gradient.
+        return (output + bias.to(torch.complex64).view(-1, *[1] * dims)).to(bias.dtype)
     return output if bias is None else output + bias.view(-1, *[1] * dims)

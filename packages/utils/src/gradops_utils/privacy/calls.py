@@ -1,14 +1,12 @@
 """What a forward pass leaves on the autograd graph, for the backward pass to check."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.utils.rnn import PackedSequence
-
-from .._torch_internals import tensors_in
 
 Edge = tuple[Node, int]
 """A tensor, as the graph knows it: the node that made it, and which of its results it is."""
@@ -49,6 +47,9 @@ class Call:
     problem: str | None = None
     """Why it has no per-sample gradients. That is an error only if a backward pass reaches it."""
 
+    number: int = 0
+    """Later calls have greater ones."""
+
     previous_pass: int = -1
     """The last backward pass that had begun when it ran."""
 
@@ -67,7 +68,7 @@ class BatchSizes(NamedTuple):
     """What the size of a batch may be, going by the arguments of the whole model."""
 
     first: set[int]
-    """By the first argument alone."""
+    """By the first argument alone. If that is a list, its items are taken for samples."""
 
     declared: set[int]
     """Along the dimension that Opacus's `batch_first` names."""
@@ -79,19 +80,38 @@ class BatchSizes(NamedTuple):
     def of(arguments: Sequence[Any], dim: int) -> "BatchSizes":
         each = [_sizes(argument, slice(dim, dim + 1)) for argument in arguments]
         leading = [_sizes(argument, slice(2)) for argument in arguments]
-        return BatchSizes(
-            next(filter(None, each), set()), set().union(*each), set().union(*leading)
-        )
+        is_list = bool(arguments) and isinstance(arguments[0], list)
+        first = {len(arguments[0])} if is_list else next(filter(None, each), set[int]())
+        return BatchSizes(first, set().union(*each), set().union(*leading))
 
 
 def _sizes(argument: Any, dims: slice) -> set[int]:
-    if isinstance(argument, PackedSequence):
-        return {int(argument.batch_sizes[0])}
-    if isinstance(argument, dict):
-        return {size for item in argument.values() for size in _sizes(item, dims)}
-    if isinstance(argument, (list, tuple)):
-        return {len(argument), *(size for item in argument for size in _sizes(item, dims))}
-    return {size for t in tensors_in(argument) for size in t.shape[dims] or t.shape}
+    sizes = set[int]()
+    for part in parts_of(argument):
+        if isinstance(part, PackedSequence):
+            sizes.add(int(part.batch_sizes[0]))
+        elif isinstance(part, Tensor):
+            sizes.update(part.shape[dims] or part.shape)
+        elif isinstance(part, (list, tuple)):
+            sizes.add(len(part))
+    return sizes
+
+
+def parts_of(value: Any, depth: int = 4) -> Iterator[Any]:
+    """It and what it holds. Batches and results come in classes that no pytree knows."""
+    yield value
+    if depth == 0 or isinstance(value, (Tensor, PackedSequence, nn.Module, type)):
+        return
+    if isinstance(value, (list, tuple)):
+        items: Iterable[Any] = value
+    elif isinstance(value, Mapping):
+        items = value.values()
+    elif is_dataclass(value):
+        items = [getattr(value, field.name) for field in fields(value)]
+    else:
+        items = getattr(value, "__dict__", {}).values()
+    for item in items:
+        yield from parts_of(item, depth - 1)
 
 
 def edge_of(tensor: Tensor) -> Edge:

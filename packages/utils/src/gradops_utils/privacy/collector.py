@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,8 @@ from torch.autograd.graph import Node
 
 from .. import _torch_internals as internals
 from ..arguments import accumulator_dtype
-from .calls import BatchSizes, Call, Edge, PerSample, refuse
+from .calls import BatchSizes, Call, Edge, PerSample, parts_of, refuse
+from .ghost import losses_of, unclipped_models
 from .graph import Graph
 from .rows import check_rows
 
@@ -36,15 +37,21 @@ class _Pass:
     sums: PerSample = field(default_factory=dict)
 
 
+class _Origin(NamedTuple):
+    """The pass and the call that last gave a Parameter its result."""
+
+    pass_id: int = -1
+    call_number: int = 0
+
+
 class Collector:
     def __init__(self, hooks: Any) -> None:
         """`hooks` is Opacus's `GradSampleHooks`, which keeps the settings."""
         self.hooks = hooks
         self._is_ghost = hasattr(hooks, "NORM_SAMPLERS")
-        self._was_enabled = True
+        self._was_enabled, self._has_had_batches, self._calls = True, False, 0
         self._pass = _Pass()
-        self._published: dict[Tensor, int] = {}
-        """The pass that last gave each Parameter its result."""
+        self._published: dict[Tensor, _Origin] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pass": _Pass(), "_published": {}}
@@ -59,14 +66,15 @@ class Collector:
     def mark_outputs(self, model: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         """The whole model's forward hook."""
         sizes = BatchSizes.of([*args, *kwargs.values()], 0 if self.hooks.batch_first else 1)
-        for output in internals.tensors_in(result):
-            if output.grad_fn is not None:
+        for output in parts_of(result):
+            if isinstance(output, Tensor) and output.grad_fn is not None:
                 _notes(output.grad_fn)[self, output.output_nr] = sizes
                 output.grad_fn.register_prehook(self._check)
 
     def record(self, call: Call, node: Node) -> None:
         """`node` made the call's outputs."""
         call.previous_pass, call.enclosing_pass = self._pass.id, internals.running_backward_pass()
+        call.number = self._calls = self._calls + 1
         _notes(node)[self] = call
         node.register_prehook(partial(self._on_gradient, call))
 
@@ -97,7 +105,7 @@ class Collector:
             if current.awaited[parameter]:
                 current.sums[parameter] = total
             else:
-                self._publish(parameter, _norms(total) if self._is_ghost else total)
+                self._publish(call, parameter, _norms(total) if self._is_ghost else total)
         self._retire(call)
 
     def _on_gradient(self, call: Call, grads: Sequence[Tensor | None]) -> None:
@@ -115,7 +123,7 @@ class Collector:
         norms = call.norms(grad) if call.norms and is_sole and call.size == current.size else {}
         if all(parameter in norms for parameter in call.parameters):
             for parameter in call.parameters:
-                self._publish(parameter, norms[parameter])
+                self._publish(call, parameter, norms[parameter])
             self._retire(call)
         else:
             self.deliver(call, call.sample(grad))
@@ -124,13 +132,18 @@ class Collector:
         self._pass.calls.remove(call)
         call.release()
 
-    def _publish(self, parameter: Any, result: Tensor) -> None:
-        self._published[parameter] = self._pass.id
-        earlier = getattr(parameter, "grad_sample", None)
+    def _publish(self, call: Call, parameter: Any, result: Tensor) -> None:
+        earlier, continues = (
+            getattr(parameter, "grad_sample", None),
+            self._continues(call, parameter),
+        )
+        self._published[parameter] = _Origin(self._pass.id, call.number)
         if self._is_ghost:
             parameter._norm_sample = result
         elif earlier is None:
             parameter.grad_sample = result
+        elif continues:
+            (earlier[-1] if isinstance(earlier, list) else earlier).add_(result)
         elif self.hooks.grad_accumulation_allowed:
             parameter.grad_sample = [*(earlier if isinstance(earlier, list) else [earlier]), result]
         else:
@@ -142,39 +155,45 @@ class Collector:
     def _check(self, *_: Any) -> None:
         """Once in each pass, from the first of our nodes, before it has freed anything of use."""
         running = internals.running_backward_pass()
-        if not self.hooks.hooks_enabled or running is None or running in self._pass.checked:
+        if not self.hooks.hooks_enabled:
+            unclipped_models().discard(self.hooks._module)
+            return
+        if running is None or running in self._pass.checked:
             return
         roots = internals.backward_roots()
         graph = Graph(roots, lambda node: _notes(node).get(self))
-        starts = {node for node, _ in roots}
-        calls = [
-            c for node, c in graph.calls.items() if node in starts or internals.is_wanted(node)
-        ]
+        names = {p: name for name, p in self.hooks._module.named_parameters() if p.requires_grad}
+        calls = graph.check_uses(names)
         outermost = next((c.enclosing_pass for c in calls if c.enclosing_pass is not None), running)
         if outermost != self._pass.id:
             self._pass = _Pass(outermost)
         self._pass.checked.add(running)
 
-        names = {p: name for name, p in self.hooks._module.named_parameters() if p.requires_grad}
         for call in calls:
             call.parameters = [parameter for parameter in call.parameters if parameter in names]
             self._check_call(call)
-        graph.check_uses(names)
         if calls:
             self._check_rows(graph, roots, is_nested=outermost != running)
         self._pass.calls.update(calls)
         self._pass.awaited = Counter(p for call in self._pass.calls for p in call.parameters)
         if self._is_ghost:
             self._clear_norms(list(names))
+        if self._is_ghost and calls:
+            unclipped_models().add(self.hooks._module)
+
+    def _continues(self, call: Call, parameter: Tensor) -> bool:
+        """Whether the call ran before the last result was given, and so is of the same batch."""
+        is_kept = getattr(parameter, "grad_sample", None) is not None
+        return is_kept and self._published.get(parameter, _Origin()).pass_id > call.previous_pass
 
     def _check_call(self, call: Call) -> None:
         if call.problem is not None:
             refuse(call.problem)
         for parameter in call.parameters:
-            published = self._published.get(parameter, -1)
-            is_kept = getattr(parameter, "grad_sample", None) is not None
-            is_split = published == self._pass.id or (is_kept and published > call.previous_pass)
-            if call.is_spent or is_split:
+            last = self._published.get(parameter, _Origin())
+            # Opacus takes a batch's calls back in reverse. In order, they may be micro-batches.
+            is_out_of_turn = self._continues(call, parameter) and call.number > last.call_number
+            if call.is_spent or is_out_of_turn or last.pass_id == self._pass.id:
                 refuse(
                     f"the gradient of {self._name_of(parameter)} comes in more than one backward "
                     "pass. Add the losses of a batch up and call backward once, and checkpoint "
@@ -188,9 +207,12 @@ class Collector:
         self._pass.size = size
         marks = {edge: _notes(edge[0]).get((self, edge[1])) for edge in graph.edges}
         outputs = {edge: sizes for edge, sizes in marks.items() if sizes is not None}
-        losses = _losses(graph, roots) if self._is_ghost and not is_nested else None
+        if is_nested:
+            outputs = dict.fromkeys(roots, BatchSizes(set(), set(), set()))
+        losses = losses_of(graph, roots) if self._is_ghost and not is_nested else None
         if size:
-            check_rows(graph, size, losses, outputs)
+            check_rows(graph, size, losses, outputs, self._has_had_batches)
+        self._has_had_batches |= size > 1
 
     def _clear_norms(self, parameters: list[Any]) -> None:
         """One that has been frozen since, or that this pass does not reach, adds nothing."""
@@ -198,7 +220,7 @@ class Collector:
         for parameter in parameters:
             if (
                 not self._pass.awaited[parameter]
-                and self._published.get(parameter) != self._pass.id
+                and self._published.get(parameter, _Origin()).pass_id != self._pass.id
             ):
                 dtype = accumulator_dtype(parameter)
                 parameter._norm_sample = parameter.new_zeros(self._pass.size or 1, dtype=dtype)
@@ -215,11 +237,3 @@ def _norms(grads: Tensor) -> Tensor:
     """Never rounded to 16 bits: a norm rounded down would clip too little."""
     rows = grads.reshape(len(grads), grads.shape[1:].numel())
     return torch.linalg.vector_norm(rows, dim=1, dtype=accumulator_dtype(rows))
-
-
-def _losses(graph: Graph, roots: Sequence[Edge]) -> Edge | None:
-    """The samples' losses, if this is the first pass of Opacus's criterion, which reduces them."""
-    (node, _), *others = roots
-    reduces = node.name() in ("MeanBackward1", "SumBackward1") and node not in graph.calls
-    is_kept = not internals.is_last_backward_pass()
-    return graph.sources[node][0] if reduces and is_kept and not others else None

@@ -1,6 +1,6 @@
 """The graph of a backward pass with each recorded call as one node, and who uses each Parameter."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -31,39 +31,42 @@ class Graph:
         needs = {node: [source for source, _ in edges] for node, edges in self.sources.items()}
         self.forward_order = list(TopologicalSorter(needs).static_order())
 
-    def downstream(self, nodes: Iterable[Node]) -> set[Node]:
-        """These, and all that was computed from them."""
+    def downstream(self, nodes: Iterable[Node], barriers: Container[Node] = ()) -> set[Node]:
+        """These, and all that was computed from them other than through a barrier."""
         found = set(nodes)
         for node in self.forward_order:
-            if any(source in found for source, _ in self.sources[node]):
+            if node not in barriers and any(source in found for source, _ in self.sources[node]):
                 found.add(node)
         return found
 
-    def upstream(self, nodes: Iterable[Node]) -> set[Node]:
-        """These, and all that they were computed from."""
+    def upstream(self, nodes: Iterable[Node], barriers: Container[Node] = ()) -> set[Node]:
+        """These, and all that they were computed from other than through a barrier."""
         found = set(nodes)
         for node in reversed(self.forward_order):
-            if node in found:
+            if node in found and node not in barriers:
                 found.update(source for source, _ in self.sources[node])
         return found
 
-    def check_uses(self, names: Mapping[Tensor, str]) -> None:
-        """That the gradient of each of these Parameters comes only from calls that sample it."""
+    def check_uses(self, names: Mapping[Tensor, str]) -> list[Call]:
+        """That the gradient of each of these Parameters comes only from calls that sample it.
+
+        Returns the calls whose Parameters this pass trains: none, if it only wants an input's.
+        """
         for node in self.forward_order:
             if (parameter := _leaf_of(node)) in names and is_wanted(node):
                 refuse(
                     f"{names[parameter]} is used outside the calls of its layers, or by a layer "
                     "that was frozen at make_private, or reaches the loss other than through a "
-                    "layer's first output. Give each use a layer that holds the Parameter, and "
-                    "leave a penalty on it to the optimiser's weight_decay."
+                    "layer's first output. Give each use a layer that holds the Parameter, leave a "
+                    "penalty on it to the optimiser's weight_decay, and set inplace=False after it."
                 )
         for node, index in self.edges:
             if node in self.calls and index not in self.calls[node].outputs:
                 _refuse_inner_result(self.calls[node])
-        for node, call in self.calls.items():
-            self._check_inside(node, call, names)
+        return [call for node, call in self.calls.items() if self._check_inside(node, call, names)]
 
-    def _check_inside(self, output: Node, call: Call, names: Mapping[Tensor, str]) -> None:
+    def _check_inside(self, output: Node, call: Call, names: Mapping[Tensor, str]) -> bool:
+        is_trained = False
         own, seen, unseen = set(call.parameters), set[Edge](call.inputs), _edges_from(output)
         while unseen:
             edge = unseen.pop()
@@ -78,7 +81,9 @@ class Graph:
                     f"{call.name} uses {names[parameter]}, which it does not hold. Make that "
                     "Parameter's layer one of its submodules, or pass it the layer's result."
                 )
+            is_trained = is_trained or (parameter in own and is_wanted(node))
             unseen += _edges_from(node)
+        return is_trained
 
 
 def _refuse_inner_result(call: Call) -> None:

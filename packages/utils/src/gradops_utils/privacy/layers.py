@@ -10,8 +10,8 @@ from opacus.layers.dp_rnn import RNNLinear
 from torch import Tensor, nn
 
 from .._torch_internals import has_global_hooks, map_tensors, tensors_in
-from .calls import Call, PerSample, Rows, edge_of, refuse
-from .replay import Arguments, Replica, is_same_result
+from .calls import Call, PerSample, Rows, edge_of
+from .replay import Arguments, Attributes, Replica, is_same_result
 
 if TYPE_CHECKING:
     from .collector import Collector
@@ -27,14 +27,23 @@ class LayerHook:
         hooks = collector.hooks
         self._collector, self._layer, self._name = collector, layer, name
         sampler = None if hooks.force_functorch else hooks.GRAD_SAMPLERS.get(type(layer))
-        is_batch_first = type(layer) is RNNLinear or sampler in OUR_NORM_SAMPLERS
+        is_batch_first = type(layer) in (RNNLinear, nn.EmbeddingBag) or sampler in OUR_NORM_SAMPLERS
         self._dim = 0 if hooks.batch_first or is_batch_first else 1
         self._replica = None if sampler else Replica(layer, name, self._dim)
+        self._attributes: Attributes = {}
 
-    def attach(self) -> Any:
+    def attach(self) -> list[Any]:
         """A sampler knows nothing of other hooks, so it goes before them. A replay runs them."""
-        prepend = self._replica is None
-        return self._layer.register_forward_hook(self.record, prepend=prepend, with_kwargs=True)
+        layer, is_sampled = self._layer, self._replica is None
+        handles = [layer.register_forward_hook(self.record, prepend=is_sampled, with_kwargs=True)]
+        if not is_sampled:
+            handles.append(layer.register_forward_pre_hook(self.note_attributes, prepend=True))
+        return handles
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def note_attributes(self, layer: nn.Module, args: Any) -> None:
+        if self._replica is not None and self._collector.is_recording():
+            self._attributes = self._replica.attributes()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def record(self, layer: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
@@ -56,12 +65,16 @@ class LayerHook:
             device = output.device.type
             dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             call.sample = partial(
-                self._replica.gradients, arguments, dtype, output.detach().clone()
+                self._replica.gradients, self._attributes, arguments, dtype, output.detach().clone()
             )
         elif not self._ran_its_own_forward(arguments, output):
             call.problem = (
                 f"{self._name} has a replaced forward, or a global hook changes its result"
             )
+        elif getattr(layer, "scale_grad_by_freq", False):
+            call.problem = f"{self._name} scales its gradient by counts over the whole batch"
+        elif isinstance(layer, nn.EmbeddingBag):
+            call.sample = partial(_bag_gradients, layer, arguments)
         else:
             self._choose_samplers(call, tensors_in(arguments))
         self._collector.record(call, edge_of(output)[0])
@@ -100,10 +113,18 @@ class LayerHook:
 
     def _run_sampler(self, sampler: Sampler, inputs: list[Tensor], grad: Tensor) -> PerSample:
         layer = self._layer
-        # Opacus's samplers overlook these two options.
-        if isinstance(layer, nn.Embedding) and layer.scale_grad_by_freq:
-            refuse(f"{self._name} scales its gradient by counts over the whole batch")
+        # Opacus's samplers overlook that a padding index is never trained.
         if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
             grad = grad.masked_fill((inputs[0] == layer.padding_idx).unsqueeze(-1), 0)
         inputs = [t.movedim(self._dim, 0) if t.dim() > self._dim else t for t in inputs]
         return sampler(layer, inputs, grad.movedim(self._dim, 0))
+
+
+@torch.enable_grad()
+def _bag_gradients(layer: nn.EmbeddingBag, arguments: Arguments, grad: Tensor) -> PerSample:
+    """Opacus's sampler counts an index that a bag repeats only once, and knows few options."""
+    twin, weight = copy.copy(layer), layer.weight.detach().requires_grad_()
+    twin._parameters = {"weight": weight}  # type: ignore[dict-item]
+    pairs = zip(twin.forward(*arguments[0], **arguments[1]), grad, strict=True)
+    grads = [torch.autograd.grad(bag, weight, own, retain_graph=True)[0] for bag, own in pairs]
+    return {layer.weight: torch.stack([each.to_dense() for each in grads])}

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import GraphExecGroup
 
-from .._torch_internals import result_types, run_node
+from .._torch_internals import can_run_again, result_types, run_node
 from .calls import Call, Edge, Rows
 from .graph import Graph
 
@@ -42,9 +42,6 @@ _OF_ANY_INPUT = {
     ),
 }
 _OF_FIRST_INPUT = {"Convolution", "NativeGroupNorm", "Mm"}
-
-# These run a backward pass of their own, or free what they saved, so they can run only once.
-_OPAQUE = {"CheckpointFunction", "CompiledFunction"}
 
 
 class Probe:
@@ -74,6 +71,16 @@ class Probe:
                 if not _is_scaled_by(expected, plain, after[node, index], call.outputs[index]):
                     return call
         return None
+
+    def blind_spots(self) -> set[Node]:
+        """The nodes that it cannot follow back to all their inputs."""
+        return {
+            node
+            for node in self._order
+            if node not in self._graph.calls
+            and not can_run_again(node)
+            and len(_pairs_by_shape(node)) < len(self._graph.sources[node])
+        }
 
     def _unproven(self, claims: Sequence[Claim]) -> list[Claim]:
         """Moves each claim back through the ops that keep rows, and drops it if a call agrees."""
@@ -111,11 +118,30 @@ class Probe:
         with GraphExecGroup(), torch.no_grad():
             for node in self._order:
                 if node in pending and node not in self._graph.calls:
-                    given = pending.pop(node)
-                    for edge, grad in [] if _name(node) in _OPAQUE else run_node(node, given):
+                    step = run_node if can_run_again(node) else _as_if_elementwise
+                    for edge, grad in step(node, pending.pop(node)):
                         if edge[0] in self._relevant:
                             add(edge, grad)
         return {(node, k): grad for node, sums in pending.items() for k, grad in sums.items()}
+
+
+def _pairs_by_shape(node: Node) -> list[tuple[Edge, int]]:
+    """Each input that has the shape of a result, with that result: if it can, that in its place."""
+    shapes, pairs = [result.shape for result in result_types(node)], []
+    for place, (source, k) in enumerate(node.next_functions):
+        shape = None if source is None else result_types(source)[k].shape
+        if source is not None and shape in shapes:
+            is_in_place = shapes[place : place + 1] == [shape]
+            pairs.append(((source, k), place if is_in_place else shapes.index(shape)))
+    return pairs
+
+
+def _as_if_elementwise(node: Node, grads: dict[int, Tensor]) -> Iterator[tuple[Edge, Tensor]]:
+    """A user's own Function is trusted to keep its rows."""
+    for edge, index in _pairs_by_shape(node):
+        if index in grads:
+            source = result_types(edge[0])[edge[1]]
+            yield edge, grads[index].to(source.device, source.dtype)
 
 
 def _are_same(first: Rows, second: Rows) -> bool:

@@ -31,7 +31,7 @@ def add_samplers(layers: Iterable[type], gradients: Sampler, norms: Sampler) -> 
 
 def add_self_sampling(layer: type, make: Callable[[Collector, Any, str], Any]) -> None:
     """For layers that record their own calls. `make(collector, layer, name).attach()` has them
-    start, and gives a handle to `remove()`."""
+    start, and gives handles to `remove()`."""
     _wrap_add_hooks()
     _SELF_SAMPLING[layer] = make
 
@@ -78,7 +78,7 @@ def _add_collector(hooks: Any) -> None:
         (_maker_of(layer) or LayerHook)(collector, layer, names[layer])
         for layer in dict.fromkeys(_layers(model, hooks))
     ]
-    handles = [recorder.attach() for recorder in recorders]
+    handles = [handle for recorder in recorders for handle in recorder.attach()]
     handles.append(model.register_forward_hook(collector.mark_outputs, with_kwargs=True))
     hooks.autograd_grad_sample_hooks = model.autograd_grad_sample_hooks = handles
     hooks.enable_hooks()

@@ -12,6 +12,10 @@ from .._torch_internals import map_tensors, tensors_in
 from .calls import PerSample, refuse
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
+Attributes = dict[str, dict[str, Any]]
+
+# What cannot change in place, but for tensors, which are cloned.
+_PLAIN = bool, int, float, str, type(None), Tensor
 
 
 class Replica:
@@ -23,24 +27,41 @@ class Replica:
         self._module, self._name, self._dim = module, name, dim
         self._copy = copy.deepcopy(module, {id(p): p for p in module.parameters()})
 
+    def attributes(self) -> Attributes:
+        """The module's plain values and tensors as they are now, for a replay to start from."""
+        return {
+            path: {
+                name: value.detach() if isinstance(value, Tensor) else value
+                for name, value in vars(module).items()
+                if isinstance(value, _PLAIN)
+            }
+            for path, module in self._module.named_modules()
+        }
+
     def gradients(
-        self, arguments: Arguments, autocast: torch.dtype | None, output: Tensor, grad: Tensor
+        self,
+        attributes: Attributes,
+        arguments: Arguments,
+        autocast: torch.dtype | None,
+        output: Tensor,
+        grad: Tensor,
     ) -> PerSample:
         """A replay counts only if it gives the call's own `output`.
 
         Nothing says which of the other arguments hold samples, or along which dimension, so each
-        possibility is tried. The last is Opacus's, which leaves them out.
+        possibility is tried. Sharing comes first: unlike splitting, it seldom works where it is
+        wrong. Last comes Opacus's way, which leaves them out.
         """
-        for twin, module in zip(self._copy.modules(), self._module.modules(), strict=False):
-            twin.training = module.training
         first, *others = tensors_in(arguments)
         size = output.shape[self._dim]
-        choices = [[*(d for d, n in enumerate(t.shape) if n == size), None] for t in others]
+        choices = [[None, *(d for d, n in enumerate(t.shape) if n == size)] for t in others]
         attempts = [(arguments, (self._dim, *dims)) for dims in itertools.product(*choices)]
         attempts += [(([first], {}), (self._dim,))] if others else []
 
         error: Exception | None = None
         for given, dims in attempts:
+            for path, twin in self._copy.named_modules():
+                vars(twin).update(map_tensors(Tensor.clone, attributes.get(path, {})))
             try:
                 with torch.autocast(output.device.type, autocast, enabled=autocast is not None):
                     replayed, grads = self._run(given, dims, grad)

@@ -11,11 +11,16 @@ from .probe import Claim, Probe
 
 
 def check_rows(
-    graph: Graph, size: int, losses: Edge | None, outputs: Mapping[Edge, BatchSizes]
+    graph: Graph,
+    size: int,
+    losses: Edge | None,
+    outputs: Mapping[Edge, BatchSizes],
+    has_had_batches: bool,
 ) -> None:
     """`size` is that of the largest call, and `outputs` are those of the whole model.
 
-    `losses` has one for each sample, if the pass starts from such a tensor.
+    `losses` has one for each sample, if the pass starts from such a tensor. A model that
+    `has_had_batches` of several rows does not loop over its samples.
     """
     probe = Probe(graph, size)
     inputs = [item for call in graph.calls.values() for item in call.inputs.items()]
@@ -28,12 +33,17 @@ def check_rows(
         _refuse_misplaced(probe.misplaced(claims))
         declared = [edge for edge, sizes in outputs.items() if size in sizes.declared]
         ends = _check_outputs(probe, declared or list(outputs), size)
-        _check_size(graph, size, list(outputs.values()), is_confirmed=bool(ends))
+        # Outputs without that size speak against it, unless they are only losses.
+        is_confirmed = bool(ends) or not any(map(_shape_of, outputs))
+        uses = Counter(parameter for call in graph.calls.values() for parameter in call.parameters)
+        may_be_a_loop = size == 1 and not has_had_batches and max(uses.values()) > 1
+        _check_size(graph, size, list(outputs.values()), is_confirmed, may_be_a_loop)
 
     # The probe can place a call of fewer rows only if a gradient links it to the whole batch.
     whole = [node for node, call in graph.calls.items() if call.size == size]
     if len(whole) < len(graph.calls):
-        placed = graph.downstream(whole) | graph.upstream(whole + [edge[0] for edge, _ in ends])
+        barriers, last = probe.blind_spots(), [node for (node, _), _ in ends]
+        placed = graph.downstream(whole, barriers) | graph.upstream(whole + last, barriers)
         for node, call in graph.calls.items():
             if node not in placed:
                 refuse(
@@ -43,7 +53,7 @@ def check_rows(
 
 
 def _check_losses(losses: Edge, size: int) -> None:
-    shape = tuple(result_types(losses[0])[losses[1]].shape)
+    shape = _shape_of(losses)
     if shape != (size,) and not (size == 1 and set(shape) == {1}):
         refuse(
             f"the layers were called on batches of up to {size} rows, so the criterion must give "
@@ -53,7 +63,7 @@ def _check_losses(losses: Edge, size: int) -> None:
 
 def _check_outputs(probe: Probe, outputs: Sequence[Edge], size: int) -> list[Claim]:
     """Returns where they hold the samples. One that has no dimension of that size is left out."""
-    shapes = {edge: tuple(result_types(edge[0])[edge[1]].shape) for edge in outputs}
+    shapes = {edge: _shape_of(edge) for edge in outputs}
     dims = {s: [d for d, n in enumerate(s) if n == size] for s in shapes.values() if size in s}
     misplaced = None
     # A model that sorts its batch before the first layer, and restores it after the last, is right.
@@ -67,10 +77,10 @@ def _check_outputs(probe: Probe, outputs: Sequence[Edge], size: int) -> list[Cla
     return []
 
 
-def _check_size(graph: Graph, size: int, batches: Sequence[BatchSizes], is_confirmed: bool) -> None:
+def _check_size(
+    graph: Graph, size: int, batches: Sequence[BatchSizes], is_confirmed: bool, may_be_a_loop: bool
+) -> None:
     """That the calls' rows are samples, and not parts of samples, or one sample after another."""
-    uses = Counter(parameter for call in graph.calls.values() for parameter in call.parameters)
-    may_be_a_loop = size == 1 and max(uses.values()) > 1
 
     def fits(sizes: BatchSizes) -> bool:
         if may_be_a_loop:
@@ -84,6 +94,10 @@ def _check_size(graph: Graph, size: int, batches: Sequence[BatchSizes], is_confi
             f"{largest.name} was called on {size} rows, but by batch_first the model was given a "
             f"batch of {max(known[0].first)}. Call each layer with one row for each sample."
         )
+
+
+def _shape_of(edge: Edge) -> tuple[int, ...]:
+    return tuple(result_types(edge[0])[edge[1]].shape)
 
 
 def _refuse_misplaced(call: Call | None) -> None:
