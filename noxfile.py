@@ -138,6 +138,14 @@ def together(session: nox.Session) -> None:
     matrix.test_checkout(session, OP_PACKAGES)
 
 
+@task()
+def zoo(session: nox.Session) -> None:
+    """`fuse` on models from timm, torchvision and transformers."""
+    with matrix.checkout_installed(session, ["nhwc-conv"]) as env:
+        env.pip("install", "timm==1.0.32", "transformers==5.27.1")
+        env.pytest("tests/zoo", *session.posargs)
+
+
 @task("wheels", package=OP_PACKAGES)
 def build_wheels(session: nox.Session, package: str) -> None:
     """The sdist, and from it the audited wheels. `-- cpu`, `cu12` or `cu13` builds only those."""

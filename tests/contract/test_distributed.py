@@ -14,8 +14,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.recorder import Recorder
-
 RANKS, BATCH, STEPS = 2, 6, 3
 
 
@@ -54,9 +52,9 @@ def train(model, package, wrap=lambda network: network, share=slice(None)):
         grads = [parameter.grad for parameter in network.parameters()]
         gradients.append([getattr(grad, "full_tensor", grad.clone)() for grad in grads])
         optimizer.step()
-    with Recorder(package) as recorder:
+    with torch.profiler.profile() as profile:  # A dispatch mode would turn `fuse` off.
         step()
-    return gradients, [op.name() for op, *_ in recorder.calls]
+    return gradients, [e.name for e in profile.events() if e.name.startswith(f"{package}::")]
 
 
 def models_in(file):

@@ -122,11 +122,17 @@ def mask_head():
     )
 
 
-def fused_blocks():
-    def block(inputs, outputs):
-        return nn.Sequential(nn.Conv2d(inputs, outputs, 3), nn.BatchNorm2d(outputs), nn.ReLU())
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(inputs, outputs, 3), nn.BatchNorm2d(outputs)
 
-    return nhwc_conv.fuse(nn.Sequential(block(3, 9), block(9, 4)).eval())
+    def forward(self, x):
+        return self.norm(self.conv(x)).relu()
+
+
+def fused_blocks():
+    return nhwc_conv.fuse(nhwc_conv.freeze_norms(nn.Sequential(Block(3, 9), Block(9, 4))))
 
 
 MODELS = [Model("mask-head", mask_head, (6, 7, 3)), Model("fused-blocks", fused_blocks, (3, 8, 7))]

@@ -10,6 +10,7 @@ from torch import nn
 
 import nhwc_conv
 from nhwc_conv import to_nchw, to_nhwc
+from support.blocks import convolutions_on_torch
 
 pytestmark = pytest.mark.once
 
@@ -209,10 +210,7 @@ def test_a_pickle_of_the_first_release_opens():
         torch.testing.assert_close(model(x), y)
     fused, x, _ = stored[-1]
     assert not fused.train()[1].training
-    assert (
-        type(fused(x.contiguous(memory_format=torch.channels_last)).grad_fn).__name__
-        == "PermuteBackward0"
-    )
+    assert convolutions_on_torch(fused, x) == 0
 
 
 @pytest.mark.parametrize("name", ["Conv2d", "ConvTranspose2d"])
@@ -223,3 +221,7 @@ def test_a_weight_that_is_offloaded_between_the_passes(name):
     layer.weight.data = buffer.clone()
     buffer.zero_()
     assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
+    loss = layer(x).sum()
+    layer.reset_parameters()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -2,6 +2,7 @@
 
 from . import reference
 from ._ops import build_info
+from .freezing import freeze_norms
 from .functional import conv2d, conv_transpose2d
 from .fusion import FusionReport, FusionWarning, fuse
 from .layout import to_nchw, to_nhwc
@@ -32,6 +33,7 @@ __all__ = [
     "build_info",
     "conv2d",
     "conv_transpose2d",
+    "freeze_norms",
     "fuse",
     "interpolate",
     "max_pool2d",

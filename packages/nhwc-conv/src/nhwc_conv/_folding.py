@@ -1,5 +1,6 @@
 """Norms of fixed statistics, as a scale and a bias."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,20 +10,55 @@ _STATE = "weight", "bias", "running_mean", "running_var"
 
 
 def fold_norm(
-    norm: Any, eps: float, bias: Tensor | None, dtype: torch.dtype
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    added: Tensor | None,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The scale and the bias that stand for adding `bias`, and then the norm."""
-    scale, mean = (norm.running_var.to(dtype) + eps).rsqrt(), norm.running_mean.to(dtype)
-    scale = scale if norm.weight is None else scale * norm.weight.to(dtype)
-    shift = -mean if bias is None else bias.to(dtype) - mean
-    if norm.bias is None:
-        return scale, shift * scale
-    return scale, torch.addcmul(norm.bias.to(dtype), shift, scale)
+    """The scale and the bias that stand for adding `added`, and then the norm."""
+    scale, mean = (variance.to(dtype) + eps).rsqrt(), mean.to(dtype)
+    scale = scale if weight is None else scale * weight.to(dtype)
+    shift = -mean if added is None else added - mean
+    return scale, shift * scale if bias is None else torch.addcmul(bias.to(dtype), shift, scale)
+
+
+def fold_steps(
+    steps: Sequence[tuple[Any, ...]], bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor | None, Tensor | None]:
+    """The scale and the bias that stand for adding `bias`, and then these steps on each channel.
+
+    A step is "norm" and the first five arguments of `fold_norm`, or an operation and its operand.
+    """
+    scale, shift = None, None if bias is None else bias.to(dtype)
+    for kind, first, *rest in steps:
+        factor = None
+        if kind == "norm":
+            variance, weight, term, eps = rest
+            factor, shift = fold_norm(first, variance, weight, term, eps, shift, dtype)
+        elif kind in ("mul", "div"):
+            factor = first.flatten().to(dtype).pow(1 if kind == "mul" else -1)
+            shift = None if shift is None else shift * factor
+        else:
+            term = first.flatten().to(dtype).mul(1 if kind == "add" else -1)
+            shift = term if shift is None else shift + term
+        if factor is not None:
+            scale = factor if scale is None else scale * factor
+    return scale, shift
+
+
+def fold_module(norm: Any, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return fold_norm(norm.running_mean, norm.running_var, norm.weight, norm.bias, eps, None, dtype)
 
 
 def follows_mode(norm: nn.Module) -> bool:
     """Whether it is one of torch's batch norms, which are fixed in eval mode."""
-    return type(norm).forward in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
+    return type(getattr(norm, "_original", norm)).forward in (
+        nn.BatchNorm2d.forward,
+        nn.SyncBatchNorm.forward,
+    )
 
 
 def frozen_eps(norm: Any) -> float | None:
@@ -40,7 +76,7 @@ def frozen_eps(norm: Any) -> float | None:
     try:
         results = [twin.train(mode).forward(x.clone()) for mode in (False, True)]
         for eps in [norm.eps] if hasattr(norm, "eps") else [0.0, 1e-5]:
-            scale, bias = (t.view(-1, 1, 1) for t in fold_norm(twin, eps, None, torch.float64))
+            scale, bias = (t.view(-1, 1, 1) for t in fold_module(twin, eps, torch.float64))
             if all(torch.allclose(y, x * scale + bias, rtol=1e-9, atol=1e-9) for y in results):
                 return eps
     except (TypeError, ValueError, RuntimeError):

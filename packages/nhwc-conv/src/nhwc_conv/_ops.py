@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradops_utils import BuildInfo, Context, Gradients, Needs, Operator
-from gradops_utils._torch_internals import base_of
+from gradops_utils._torch_internals import base_of, version_of
 from gradops_utils.conv.derivatives import jvp_with_bias
 from gradops_utils.conv.geometry import Geometry
 
@@ -211,23 +211,30 @@ class Conv2dBackward(_Routed):
 
 
 def _to_save(ctx: Context, weight: Tensor | None) -> Tensor | None:
-    """The Parameter in place of its NHWC view, since offloaders swap its `.data` meanwhile."""
-    base = None if weight is None else base_of(weight)
-    ctx.saves_base = (
-        weight is not None
-        and type(base) is nn.Parameter
-        and (
-            channels_second(weight.shape),
-            channels_second(weight.stride()),
-            weight.storage_offset(),
-        )
-        == (base.shape, base.stride(), base.storage_offset())
-    )
-    return base if ctx.saves_base else weight
+    """An NHWC view would miss an offloader's swap of its Parameter's `.data`, so that is kept.
+
+    A checkpoint compares the shapes that its two runs save, and may pass the second a plain tensor.
+    So a placeholder of the view's shape is saved.
+    """
+    ctx.parameter, base = None, None if weight is None else base_of(weight)
+    if weight is None or type(base) is not nn.Parameter or base.dim() != 4:
+        return weight
+    view = channels_second(weight.shape), channels_second(weight.stride()), weight.storage_offset()
+    if view != (base.shape, base.stride(), base.storage_offset()):
+        return weight
+    ctx.parameter, ctx.version = base, version_of(base)
+    return weight.new_empty(()).expand(weight.shape)
 
 
 def _as_given(ctx: Context, saved: Tensor) -> Tensor:
-    return as_nhwc(saved) if ctx.saves_base else saved
+    if ctx.parameter is None:
+        return saved
+    if version_of(ctx.parameter) != ctx.version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a weight of shape {tuple(ctx.parameter.shape)}"
+        )
+    return as_nhwc(ctx.parameter)
 
 
 def _only(place: int) -> Needs:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gradops_utils._torch_internals import has_hooks
 from gradops_utils.arguments import accumulator_dtype
 
-from ._folding import fold_norm, follows_mode, frozen_eps
+from ._folding import fold_module, follows_mode, frozen_eps
 from ._layer import check_channels
 from .layout import check_rank
 
@@ -43,7 +43,7 @@ class FrozenBatchNorm2d(nn.Module):
 
     def scale_and_bias(self) -> tuple[Tensor, Tensor]:
         """What `conv2d` takes to apply this norm itself."""
-        return fold_norm(self, self.eps, None, accumulator_dtype(self.running_var))
+        return fold_module(self, self.eps, accumulator_dtype(self.running_var))
 
     def forward(self, x: Tensor) -> Tensor:
         check_rank(x, "(N, H, W, C)")

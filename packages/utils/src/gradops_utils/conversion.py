@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-__all__ = ["converted_class", "has_own", "swap_class"]
+__all__ = ["converted_class", "has_own", "swap_class", "twin_of"]
 
 
 def has_own(module: nn.Module, stock: type, *methods: str) -> bool:
@@ -26,6 +26,13 @@ def swap_class(module: nn.Module, stock: type, ours: type) -> None:
         module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
     else:
         module.__class__ = converted_class(kind, stock, ours)
+
+
+def twin_of(module: nn.Module, kind: Any) -> Any:
+    """An object of that class on the module's very `__dict__`, so that they share all state."""
+    twin = object.__new__(kind)
+    object.__setattr__(twin, "__dict__", vars(module))
+    return twin
 
 
 @cache

@@ -1,1 +1,1 @@
-"""The parts of `fuse`: tracing a module, finding its chains, and running them."""
+"""`fuse`: Dynamo captures a model's graphs, and `backend` rewrites their convolutions."""

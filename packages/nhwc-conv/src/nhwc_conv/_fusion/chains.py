@@ -1,138 +1,155 @@
 """Finds conv -> norm -> add -> ReLU in a graph. All but the convolution may be missing."""
 
-import operator
-from dataclasses import dataclass
+import inspect
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import fx, nn
-from torch.nn.utils import parametrize
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .members import is_known, is_norm, is_relu, why_not_conv, why_not_norm
-from .stand_ins import IN_PLACE
+from gradops_utils._torch_internals.dynamo import example_of, storage_of
+from gradops_utils.arguments import KERNEL_DTYPES
 
-_ADDS = operator.add, torch.add, "add"
-ADDS_IN_PLACE = operator.iadd, "add_"
-_RELUS = F.relu, torch.relu, torch.relu_, "relu", "relu_"
+from .nodes import argument, name_of, written_by
+
+CONVGRAD = "convgrad.convolution.default"
+CONVOLUTIONS = {CONVGRAD, *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
+
+_ADDS, _RELUS = ("add", "add_", "iadd"), ("relu", "relu_")
+_ARITHMETIC = {
+    **dict.fromkeys(_ADDS, "add"),
+    **dict.fromkeys(("sub", "sub_", "isub"), "sub"),
+    **dict.fromkeys(("mul", "mul_", "imul"), "mul"),
+    **dict.fromkeys(("div", "div_", "truediv", "itruediv"), "div"),
+}
+_NORM_STATE = "running_mean", "running_var", "weight", "bias"
+_BUILTIN_NORM_STATE = "weight", "bias", "running_mean", "running_var"  # Of `torch.batch_norm`.
 
 
 @dataclass
 class Chain:
-    conv: fx.Node
-    norm: fx.Node | None = None
-    add: fx.Node | None = None
-    relu: fx.Node | None = None
+    nodes: list[Node]
+    """The convolution first."""
+
+    is_batched_2d: bool
+    norm: list[tuple[Any, ...]] = field(default_factory=list)
+    """Steps that act on each channel alone, as `fold_steps` takes them."""
+
+    residual: Node | None = None
+    relu: bool = False
     obstacle: str | None = None
-    """What cut it short, unless there was nothing more to fuse."""
+    """What cut it short, if there was more to fuse."""
 
-    def nodes(self) -> list[fx.Node]:
-        return [node for node in (self.conv, self.norm, self.add, self.relu) if node is not None]
-
-    def overtaken(self) -> list[fx.Node]:
-        """The fused call takes the place of the add, so these then run before the convolution."""
-        between = _between(self.conv, self.add) if self.add is not None else []
-        return [node for node in between if node is not self.norm]
+    def __str__(self) -> str:
+        steps = {"conv": True, "norm": self.norm, "add": self.residual, "relu": self.relu}
+        return " -> ".join(step for step, is_present in steps.items() if is_present)
 
 
-def _between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
-    nodes, node = [], first
-    while (node := node.next) is not last:
-        nodes.append(node)
-    return nodes
+def find_chains(graph: Graph) -> list[Chain]:
+    """One for each convolution. An add joins only the first chain that reaches it."""
+    chains, taken = list[Chain](), set[Node]()
+    for node in graph.nodes:
+        if name_of(node) in CONVOLUTIONS:
+            output, weight = example_of(node), example_of(argument(node, 1, "weight"))
+            chain = Chain(
+                [node], output.dim() == weight.dim() == 4 and output.dtype in KERNEL_DTYPES
+            )
+            chains.append(chain)
+            if not chain.is_batched_2d:
+                chain.obstacle = "it is not a batched 2-D convolution of real numbers"
+            elif "transpose" in name_of(node):
+                chain.obstacle = "it is transposed"
+            while chain.obstacle is None and not chain.relu and _extend(chain, taken):
+                taken.add(chain.nodes[-1])
+    return chains
 
 
-def find_chains(graph: fx.Graph, root: nn.Module, may_pin: bool) -> list[Chain]:
-    """One for each call of a convolution, even if nothing can join it."""
-    finder = _Finder(root, may_pin)
-    return [finder.follow(n) for n in graph.nodes if isinstance(finder.module(n), nn.Conv2d)]
-
-
-class _Finder:
-    def __init__(self, root: nn.Module, may_pin: bool) -> None:
-        self._root, self._may_pin = root, may_pin
-        self._taken: set[fx.Node] = set()
-
-    def module(self, node: fx.Node) -> Any:
-        return self._root.get_submodule(str(node.target)) if node.op == "call_module" else None
-
-    def follow(self, conv: fx.Node) -> Chain:
-        chain = Chain(conv, obstacle=why_not_conv(self.module(conv)))
-        if chain.obstacle is None and len(conv.args) != 1:
-            chain.obstacle = "its input is passed by keyword"
-        for extend in (self._take_norm, self._take_add, self._take_relu):
-            last = chain.nodes()[-1]
-            if chain.obstacle is None and len(last.users) == 1:
-                extend(chain, last, next(iter(last.users)))
-        last = chain.nodes()[-1]
-        could_go_on = any(is_norm(self.module(user)) or self._is_relu(user) for user in last.users)
-        if chain.obstacle is None and chain.relu is None and len(last.users) > 1 and could_go_on:
-            chain.obstacle = "its output is also used elsewhere"
-        return chain
-
-    def _take_norm(self, chain: Chain, last: fx.Node, node: fx.Node) -> None:
-        if is_norm(self.module(node)) and node.args == (last,) and not node.kwargs:
-            reason = why_not_norm(self.module(node), self._may_pin)
-            if reason is None and self._may_change_old_tensors(_between(last, node)):
-                reason = "may change in place after the convolution"
-            chain.norm, chain.obstacle = (None, f"its norm {reason}") if reason else (node, None)
-
-    def _take_add(self, chain: Chain, last: fx.Node, node: fx.Node) -> None:
-        is_sum = _calls(node, _ADDS) or (_calls(node, ADDS_IN_PLACE) and node.args[0] is last)
-        is_of_two = len(node.all_input_nodes) == len(node.args) == 2 and not node.kwargs
-        if not is_sum or not is_of_two or node in self._taken:
-            return
-        chain.add = node
-        overtaken = chain.overtaken()
-        # A parametrization, like the spectral norm, can have state that each call moves on.
-        repeats = any(self.module(other) is self.module(chain.conv) for other in overtaken)
-        has_state = parametrize.is_parametrized(self.module(chain.conv))
-        if (repeats and has_state) or self._may_change_old_tensors(overtaken):
-            chain.add, chain.obstacle = None, "its input may change in place before the add"
-        else:
-            self._taken.add(node)
-
-    def _take_relu(self, chain: Chain, last: fx.Node, node: fx.Node) -> None:
-        if self._is_relu(node) and node.args[:1] == (last,):
-            chain.relu = node
-
-    def _is_relu(self, node: fx.Node) -> bool:
-        return _calls(node, _RELUS) or is_relu(self.module(node))
-
-    def _may_change_old_tensors(self, nodes: list[fx.Node]) -> bool:
-        for node in nodes:
-            first: Any = next(iter(node.all_input_nodes), None)
-            maker = self.module(first) if first in nodes else None
-            is_new = isinstance(maker, nn.Conv2d) or is_norm(maker)
-            if is_opaque(node, self.module(node)) or "out" in node.kwargs:
-                return True
-            if is_in_place(node, self.module(node)) and not is_new:
-                return True
+def _extend(chain: Chain, taken: set[Node]) -> bool:
+    last = chain.nodes[-1]
+    longer = [each for user in last.users if user not in taken and (each := _joined(chain, user))]
+    if not longer:
         return False
+    step = longer[0]
+    if len(last.users) > 1:
+        # A tensor that several adds read is a trunk, which nobody expects to be fused away.
+        is_missed = any(each.residual is chain.residual for each in longer)
+        chain.obstacle = "its output is also used elsewhere, as by a hook" if is_missed else None
+    elif step.obstacle is not None:
+        chain.obstacle = step.obstacle
+    elif _may_be_disturbed(step):
+        chain.obstacle = "what it reads may change in place before the next step"
+    else:
+        vars(chain).update(vars(step))
+        return True
+    return False
 
 
-def name_of(node: fx.Node) -> str:
-    """That of the function or the method that it calls, if it does."""
-    is_call = node.op in ("call_function", "call_method")
-    return str(getattr(node.target, "__name__", node.target)) if is_call else ""
+def _joined(chain: Chain, node: Node) -> Chain | None:
+    """The chain with one more step, if the node is one."""
+    last, name = chain.nodes[-1], name_of(node)
+    longer = Chain([*chain.nodes, node], True, list(chain.norm), chain.residual)
+    if name in _RELUS:
+        longer.relu = True
+    elif chain.residual is not None:
+        return None
+    elif name == "batch_norm" and argument(node, 0, "input") is last:
+        order = _NORM_STATE if inspect.isfunction(node.target) else _BUILTIN_NORM_STATE
+        state = [argument(node, 1 + order.index(key), key) for key in _NORM_STATE]
+        longer.norm.append(("norm", *state, argument(node, 7, "eps", 1e-5)))
+        if argument(node, 5, "training"):
+            lacks = state[0] is None
+            longer.obstacle = (
+                f"its norm {'has no running statistics' if lacks else 'is in training mode'}"
+            )
+    elif (other := _other_operand(node, last)) is None:
+        return None
+    elif _has_shape(example_of(other), [1, example_of(last).shape[1], 1, 1]):
+        longer.norm.append((_ARITHMETIC[name], other))
+    elif name in _ADDS and _is_alike(
+        example_of(other), example_of(chain.nodes[0]), example_of(last)
+    ):
+        longer.residual = other
+    else:
+        return None
+    return longer
 
 
-def is_in_place(node: fx.Node, module: nn.Module | None) -> bool:
-    """Whether it changes its first tensor."""
-    name = name_of(node)
-    is_flagged = getattr(module, "inplace", False) or node.kwargs.get("inplace", False)
-    return bool(is_flagged) or name.endswith("_") or name in (*IN_PLACE, "setitem")
+def _other_operand(node: Node, last: Node) -> Any:
+    """Of arithmetic on two tensors that leaves that operand as it is."""
+    name, operands = name_of(node), node.all_input_nodes
+    if name not in _ARITHMETIC or node.kwargs or not len(node.args) == len(operands) == 2:
+        return None
+    other, own = operands[operands[0] is last], example_of(last)
+    value = example_of(other)
+    is_real = isinstance(value, Tensor) and value.is_floating_point() and value.device == own.device
+    can_precede = name in ("add", "mul") and example_of(node) is not value
+    keeps_precision = is_real and value.itemsize <= max(own.itemsize, 4)
+    return other if keeps_precision and (operands[0] is last or can_precede) else None
 
 
-def _calls(node: fx.Node, targets: tuple[Any, ...]) -> bool:
-    return node.op in ("call_function", "call_method") and node.target in targets
+def _has_shape(tensor: Tensor, shape: Any) -> bool:
+    own = [*[1] * (4 - tensor.dim()), *tensor.shape]
+    return len(own) == 4 and all(guard_or_false(a == b) for a, b in zip(own, shape, strict=True))
 
 
-def is_opaque(node: fx.Node, module: nn.Module | None) -> bool:
-    """Whether it runs code that is neither torch's nor in the graph."""
-    if module is not None:
-        return not is_known(module)
-    if node.op != "call_function":
-        return False
-    home = (getattr(node.target, "__module__", None) or "torch").split(".")[0]
-    return home not in ("torch", "_operator", "builtins", "math")
+def _is_alike(residual: Tensor, conv: Tensor, last: Tensor) -> bool:
+    """If not, the sum broadcasts or promotes."""
+    is_unpromoted = residual.dtype == conv.dtype == last.dtype
+    return is_unpromoted and residual.dim() == 4 and _has_shape(residual, conv.shape)
+
+
+def _may_be_disturbed(chain: Chain) -> bool:
+    """The fused call takes the place of the last step, so all in between then runs before it."""
+    read, node = set[int](), chain.nodes[0]
+    while node is not chain.nodes[-1]:
+        tensors = node.all_input_nodes if node in chain.nodes else written_by(node)
+        if tensors is None:
+            return True
+        storages = {storage_of(t) for t in map(example_of, tensors) if isinstance(t, Tensor)}
+        if node in chain.nodes:
+            read |= storages
+        elif read & storages:
+            return True
+        node = node.next
+    return False

@@ -1,44 +1,31 @@
-"""Changes what a module does by changing its class, which keeps everything that it holds."""
+"""Opens pickles of format 1, which name this module. They had a mixin on each changed module."""
 
-from functools import cache, wraps
 from typing import Any
 
-import torch
-from torch import fx, nn
+from torch import nn
 
-
-def stock_class(module: nn.Module) -> Any:
-    return getattr(type(module), "_stock", type(module))
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, (torch.jit.ScriptModule, fx.GraphModule))
-
-
-def mix_in(mixin: type, module: nn.Module) -> None:
-    module.__class__ = _mixed(mixin, stock_class(module))
-
-
-@cache
-def _mixed(mixin: Any, stock: Any) -> type:
-    # Pickle could not find the new class by its name, so it is told how to make it again.
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (mixin, stock), self.__getstate__()
-
-    members = {"__reduce_ex__": reduce, "__doc__": stock.__doc__, "_stock": stock}
-    if hasattr(mixin, "forward"):
-        # Trainers read the signature to choose what to pass.
-        members["forward"] = wraps(stock.forward)(lambda *a, **kw: mixin.forward(*a, **kw))
-    return type(stock.__name__, (mixin, stock), members)
-
-
-def _blank(mixin: Any, stock: Any) -> Any:
-    """Pickles name this function and the mixins, so they must stay where they are."""
-    return object.__new__(_mixed(mixin, stock))
+from ..freezing import freeze_norms
+from .fused import become_fused
 
 
 class Pinned:
-    """A batch norm that stays in eval mode."""
+    """The mixin of a frozen norm. That of the others was `Fused`."""
 
-    def train(self, mode: bool = True) -> Any:
-        return super().train(False)  # type: ignore[misc]
+
+class _Blank(nn.Module):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        mixin, stock = vars(self).pop("kinds")
+        recipe = state.pop("_fused_recipe", None)
+        state.pop("fusion_report", None)
+        self.__class__ = stock
+        self.__setstate__(state)
+        if mixin is Pinned:
+            freeze_norms(self)
+        else:
+            become_fused(self, self, getattr(recipe, "engine", "auto"))
+
+
+def _blank(mixin: type, stock: type) -> nn.Module:
+    blank = object.__new__(_Blank)
+    vars(blank)["kinds"] = mixin, stock
+    return blank

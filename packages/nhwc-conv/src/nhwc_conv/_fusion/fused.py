@@ -1,87 +1,74 @@
-"""The `forward` of a module in which something was fused."""
+"""A fused model: a second object, of a subclass, on the very `__dict__` of the original."""
 
-import warnings
-from dataclasses import dataclass, field
-from typing import Any
+import copy
+import inspect
+from functools import wraps
+from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import fx, nn
 
-from gradops_utils._torch_internals import map_tensors
+from gradops_utils.conversion import twin_of
 
-from .._layer import as_nchw, as_nhwc
-from .audit import Untraceable
-from .conditions import Conditions
-from .layout import layout_conditions
-from .program import Program
-from .report import FusionWarning
-
-MODES = False, True
-_TRACED = "_fused_programs", "_fused_layouts"
-
-
-@dataclass
-class Recipe:
-    """What a pickle keeps of a module's programs. They are traced again when it is loaded."""
-
-    engine: str
-    inline: dict[bool, set[str]] = field(default_factory=dict)
-    """By training mode: the submodules to trace into."""
-
-    converts_layout: bool = False
+from .capture import Capture, enter, with_own_code
+from .report import FusionReport
 
 
 class Fused:
-    """Falls back on the module's own `forward` wherever a program's conditions do not hold."""
+    _stock: ClassVar[Any]
+    _capture: ClassVar[Capture]
 
-    _fused_recipe: Recipe | None = None
-    _fused_programs: dict[bool, Program] | None = None
-    _fused_layouts: dict[bool, Conditions] | None = None
+    @property
+    def fusion_report(self: Any) -> FusionReport:
+        return self._capture.journal.report(self)
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        layout = (self._fused_layouts or {}).get(self.training)
-        if (
-            layout is None
-            or kwargs
-            or not any(map(_is_planar, args))
-            or not layout.hold(self, args)
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        """The original's class knows how to copy its state, and pickle can find that class."""
+        return _blank, (), {"model": twin_of(self, self._stock), "engine": self._capture.engine}
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        function, args, state = self.__reduce_ex__(None)
+        memo[id(self)] = result = function(*args)
+        result.__setstate__(copy.deepcopy(state, memo))
+        return result
+
+
+def make_fused(model: nn.Module, engine: str) -> Any:
+    return become_fused(twin_of(model, nn.Module), model, engine)
+
+
+def become_fused(fused: Any, model: Any, engine: str) -> Any:
+    stock = getattr(type(model), "_stock", type(model))
+    members = {"__doc__": stock.__doc__, "_stock": stock, "_capture": Capture(fused, engine)}
+    for name in dir(stock):
+        if name.partition("_")[0] == "forward" and inspect.isfunction(
+            inspect.getattr_static(stock, name)
         ):
-            return self._fused_forward(args, kwargs)
-        args = tuple(as_nchw(as_nhwc(arg).contiguous()) if _is_planar(arg) else arg for arg in args)
-        return map_tensors(_planar, self._fused_forward(args, kwargs))
-
-    def _fused_forward(self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        program = (self._fused_programs or {}).get(self.training)
-        if program is not None and not kwargs and program.conditions.hold(self, args):
-            return program(self, args)
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: Any = super().__getstate__()
-        return {name: value for name, value in state.items() if name not in _TRACED}
-
-    def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
-        try:
-            compile_programs(self)
-        except Untraceable as error:
-            message = f"A {type(self).__name__} can no longer be traced, and runs slower: {error}"
-            warnings.warn(message, FusionWarning, stacklevel=2)
+            members[name] = _captured(stock, name)
+    if isinstance(model, fx.GraphModule):  # It writes a new graph's code to its class.
+        members["recompile"] = lambda self: twin_of(self, stock).recompile()
+    object.__setattr__(fused, "__dict__", vars(model))
+    object.__setattr__(fused, "__class__", type(stock.__name__, (Fused, stock), members))
+    return fused
 
 
-def compile_programs(module: nn.Module) -> None:
-    recipe: Any = module._fused_recipe
-    modes = {} if recipe is None else recipe.inline
-    programs = {
-        mode: Program(module, inline, mode, recipe.engine) for mode, inline in modes.items()
-    }
-    vars(module)["_fused_programs"] = programs
-    if recipe is not None and recipe.converts_layout:
-        vars(module)["_fused_layouts"] = {mode: layout_conditions(module, mode) for mode in MODES}
+def _captured(stock: Any, name: str) -> Any:
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return enter(self, getattr(stock, name), args, kwargs)
+
+    return wraps(getattr(stock, name))(with_own_code(method))  # Trainers read the signature.
 
 
-def _is_planar(arg: Any) -> bool:
-    return isinstance(arg, Tensor) and arg.dim() == 4 and arg.stride(1) != 1
+class _Blank(nn.Module):
+    """Stands for a fused model until its state has been read, which may refer to it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        become_fused(self, state["model"], state["engine"])
 
 
-def _planar(tensor: Tensor) -> Tensor:
-    return tensor.contiguous() if tensor.dim() == 4 else tensor
+def _blank() -> nn.Module:
+    """Pickles name this function."""
+    return object.__new__(_Blank)
+
+
+class Recipe:
+    """In a pickle of format 1, it has the engine."""

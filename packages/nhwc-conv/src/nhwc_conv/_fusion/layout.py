@@ -1,71 +1,100 @@
-"""Whether a whole model would do the same if its input were made channels_last."""
+"""Keeps our channels_last results so for as long as nothing could tell, and then restores them.
 
-from torch import fx, nn
+Elsewhere a format shows: `view` needs its strides, dropout draws in memory order, and torch's norms
+add less accurately in channels_last.
+"""
 
-from gradops_utils._torch_internals import has_hooks
-from gradops_utils.conv.onednn import overruns_onednn
+import inspect
+from collections.abc import Callable, Container
+from functools import cache
+from typing import Any
 
-from .audit import Untraceable
-from .chains import is_in_place, is_opaque, name_of
-from .classes import is_compiled
-from .conditions import Conditions
-from .members import is_known
-from .tracing import trace
+from torch import Tensor
+from torch.fx import Graph, Node
 
-_READ_STRIDES = "view", "view_as", "as_strided", "stride", "is_contiguous", "view_as_complex"
-_ALLOCATE = "add", "sub", "mul", "truediv", "cat", "clone", "relu", "interpolate"
+from gradops_utils._torch_internals.dynamo import example_of, example_strides
 
+from . import layers
+from .nodes import argument, name_of, returned_input
 
-def layout_conditions(model: nn.Module, training: bool) -> Conditions:
-    """Under which it would. If there are none, `Untraceable` says why."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    del modules[""]
-    for path, module in modules.items():
-        if has_hooks(module) or is_compiled(module):
-            raise Untraceable(f"{path} {'is compiled' if is_compiled(module) else 'has hooks'}")
-    inline = {
-        p for p, module in modules.items() if type(module) is nn.Identity or not is_known(module)
-    }
-    try:
-        traced = trace(model, inline, training)
-    except Untraceable as error:
-        raise Untraceable(f"not all of the model could be traced ({error})") from error
-
-    for node in traced.graph.nodes:
-        callee = modules[node.target] if node.op == "call_module" else None
-        where = traced.callers(node)[-1] if traced.callers(node) else "the model"
-        if is_opaque(node, None) or name_of(node) in _READ_STRIDES:
-            raise Untraceable(f"{where} calls {name_of(node)}")
-        # Whether `reshape` and its kin copy depends on the layout, and the input would be a copy.
-        changes = is_in_place(node, callee) and not _is_own(node.all_input_nodes[0], modules)
-        if changes or "out" in node.kwargs:
-            raise Untraceable(f"{where} changes in place what may be a view, or the input")
-        if _may_overrun_onednn(node, modules.get(where) if callee is None else callee):
-            layer = where if callee is None else node.target
-            raise Untraceable(
-                f"in channels_last on the CPU, torch can get a weight gradient of {layer} wrong"
-            )
-        if callee is not None:
-            traced.conditions.forbid_hooks(node.target, callee)
-    return traced.conditions
+_ANY_FORMAT = set(
+    """add sub mul div truediv iadd isub imul itruediv neg clamp to float type_as cat concat pad
+    relu relu6 hardtanh leaky_relu elu selu silu gelu mish hardswish hardsigmoid sigmoid tanh mean
+    max_pool2d avg_pool2d adaptive_avg_pool2d interpolate size dim""".split()  # noqa: SIM905
+)
 
 
-def _may_overrun_onednn(node: fx.Node, owner: nn.Module | None) -> bool:
-    """A fused layer counts too, since it falls back on torch."""
-    if isinstance(owner, (nn.Conv2d, nn.ConvTranspose2d)):
-        channels = owner.out_channels if owner.transposed else owner.in_channels
-        return overruns_onednn(channels // owner.groups, owner.kernel_size, owner.stride)
-    if name_of(node) not in ("conv2d", "conv_transpose2d", "convolution"):
-        return False
-    # A trace knows no shapes, so the stride must decide.
-    stride = node.args[3] if len(node.args) > 3 else node.kwargs.get("stride", 1)
-    return stride not in (1, (1, 1), [1, 1])
+def settle_formats(graph: Graph, ours: Container[Node]) -> tuple[set[Node], list[Node]]:
+    """Returns the nodes that stay channels_last against the model, and those that must not."""
+
+    @cache
+    def can_stay(node: Node) -> bool:
+        """A user that works in place shares the tensor, so its own users count too."""
+        return all(
+            (user in ours or _takes_any_format(user))
+            and (returned_input(user) is not node or can_stay(user))
+            for user in node.users
+        )
+
+    changed, restored = set[Node](), list[Node]()
+    for node in graph.nodes:
+        sources = [source] if (source := returned_input(node)) else node.all_input_nodes
+        if (node in ours or changed.intersection(sources)) and is_planar(node):
+            (changed.add if can_stay(node) else restored.append)(node)
+    return changed, restored
 
 
-def _is_own(node: fx.Node, modules: dict[str, nn.Module]) -> bool:
-    """Whether its tensor is one that the model allocated, in any layout."""
-    callee = modules[str(node.target)] if node.op == "call_module" else None
-    family = type(callee).forward.__module__.split(".")[-1] if callee is not None else ""
-    if is_in_place(node, callee) or family == "dropout":
-        return _is_own(node.all_input_nodes[0], modules)
-    return name_of(node) in _ALLOCATE if callee is None else family != "flatten"
+def restore_formats(graph: Graph, changed: set[Node], restored: list[Node]) -> None:
+    """Both ways across the border: a Function's backward may count on a contiguous gradient."""
+    for node in [*changed, *restored]:
+        for source in node.all_input_nodes:
+            value = example_of(source)
+            is_outside = source not in changed and is_planar(source) and value.dim() == 4
+            if is_outside and value.requires_grad and source is not returned_input(node):
+                with graph.inserting_before(node):
+                    node.replace_input_with(source, _call(layers.with_contiguous_gradient, source))
+    for node in restored:
+        with graph.inserting_after(node):
+            copy = _call(layers.contiguous, node)
+        node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+
+
+def avoid_writing_to_view(node: Node) -> None:
+    """Our result is a view, and autograd copies one that an activation changes in place."""
+    user = next(iter(node.users), node)
+    if len(node.users) == 1 and inspect.isfunction(user.target) and name_of(user) in _ANY_FORMAT:
+        call = inspect.signature(user.target).bind(*user.args, **user.kwargs)
+        if call.arguments.get("inplace"):
+            call.arguments["inplace"] = False
+            user.args, user.kwargs = call.args, call.kwargs
+
+
+def is_planar(node: Node) -> bool:
+    """Whether the model has it in the contiguous format."""
+    value = example_of(node)
+    return isinstance(value, Tensor) and _is_in_order(value, range(value.dim()))
+
+
+def _is_in_order(tensor: Tensor, dims: Any) -> bool:
+    strides = [example_strides(tensor)[dim] for dim in dims]
+    return strides == sorted(strides, reverse=True)
+
+
+def _takes_any_format(node: Node) -> bool:
+    name, value = name_of(node).rstrip("_"), example_of(node)
+    if name in ("dropout", "dropout2d"):
+        return returned_input(node) is not None and not argument(node, 2, "training", True)
+    if name == "batch_norm":
+        trains = [getattr(example_of(t), "requires_grad", False) for t in node.all_input_nodes[1:]]
+        is_known = not (argument(node, 5, "training") or any(trains))
+    else:
+        is_known = name in _ANY_FORMAT and not {"memory_format", "out"} & set(node.kwargs)
+    if not is_known or not isinstance(value, Tensor):
+        return is_known and name in ("size", "dim")
+    return is_planar(node) or (value.dim() == 4 and _is_in_order(value, (0, 2, 3, 1)))
+
+
+def _call(function: Callable[[Tensor], Tensor], source: Node) -> Node:
+    node = source.graph.call_function(function, (source,))
+    node.meta = dict(source.meta)
+    return node

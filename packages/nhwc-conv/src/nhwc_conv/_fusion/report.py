@@ -1,15 +1,34 @@
 """What `fuse` did, and did not do."""
 
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import nn
+
+NOTHING_TO_FUSE = "no frozen norm, add or ReLU follows it"
+NOT_CAPTURED = "it did not run in a captured graph"
+
+_LAYERS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
 class FusionWarning(UserWarning):
-    """Part of a model could not be traced or fused. It still runs, on torch's own ops."""
+    """Nothing in a model was fused. It still computes what it did."""
 
 
 @dataclass
 class FusionReport:
-    """Each key is a module's name in the model, which for the model itself is ""."""
+    """Of the model's latest call. A convolution goes by the name of the module with its weight."""
 
     fused: dict[str, str] = field(default_factory=dict)
     """For a convolution, its chain, such as "conv -> norm -> add -> relu"."""
@@ -18,19 +37,70 @@ class FusionReport:
     """For a convolution, why it has no chain, or why that ends early."""
 
     untraced: dict[str, str] = field(default_factory=dict)
-    """For a module with convolutions in it, why it keeps its `forward`. Its parts may be fused."""
+    """For a place in the code, why Dynamo ended a graph there, or could not make one."""
 
     needs_channels_last: str | None = None
-    """If a contiguous input is transposed around every fused call, and not just once: why."""
+    """If results were transposed back because the model has them contiguous: whose."""
 
     def __str__(self) -> str:
         lines = [f"Fused {len(self.fused)} convolutions."]
-        lines += [
-            f"Not traced: {name or 'the model'}: {why}" for name, why in self.untraced.items()
-        ]
+        lines += [f"Not traced: {place}: {why}" for place, why in self.untraced.items()]
         lines += [
             f"Not fully fused: {name or 'the model'}: {why}" for name, why in self.unfused.items()
         ]
-        if self.fused and self.needs_channels_last:
-            lines.append(f"Only channels_last input runs at full speed: {self.needs_channels_last}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *filter(None, [self.needs_channels_last])])
+
+
+class Outcome(NamedTuple):
+    chain: str
+    obstacle: str | None
+    is_transposed_back: bool = False
+
+
+class Journal:
+    """Graphs note here what they ran. One may serve many blocks, so weights give the names."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self._model = weakref.ref(model) if model is not None else lambda: None
+        self._owners: dict[int, list[str]] = {}
+        self.start(None)
+
+    def start(self, veto: str | None) -> None:
+        """A new call, which if there is a veto runs the model's own code."""
+        self.veto, self.untraced = veto, dict[str, str]()
+        self._outcomes: dict[str, Outcome] = {}
+
+    def note(
+        self, places: Sequence[tuple[Outcome, list[int]]], inputs: Any, graph_break: Any
+    ) -> None:
+        self.untraced.update([graph_break] if graph_break else [])
+        if any(ks and id(inputs[ks[0]]) not in self._owners for _, ks in places):
+            self._find_owners()
+        for number, (outcome, indices) in enumerate(places):
+            owners = (self._owners.get(id(inputs[k])) for k in indices)
+            for name in next(filter(None, owners), [f"a computed weight ({number})"]):
+                # Of a layer that is called several times, it keeps the longest chain.
+                if len(outcome.chain) >= len(self._outcomes.get(name, outcome).chain):
+                    self._outcomes[name] = outcome
+
+    def _find_owners(self) -> None:
+        owners, model = defaultdict[int, list[str]](list), self._model()
+        for name, module in () if model is None else model.named_modules():
+            for tensor in chain(module.parameters(False), module.buffers(False)):
+                owners[id(tensor)].append(f".{name}".partition(".parametrizations.")[0][1:])
+        self._owners = dict(owners)
+
+    def report(self, model: nn.Module) -> FusionReport:
+        report, absent = (
+            FusionReport(untraced=dict(self.untraced)),
+            Outcome("conv", self.veto or NOT_CAPTURED),
+        )
+        layers = {name: absent for name, each in model.named_modules() if isinstance(each, _LAYERS)}
+        for name, (steps, obstacle, _) in (layers | self._outcomes).items():
+            if steps != "conv":
+                report.fused[name] = steps
+            if obstacle or steps == "conv":
+                report.unfused[name] = obstacle or NOTHING_TO_FUSE
+        if names := [name for name, each in self._outcomes.items() if each.is_transposed_back]:
+            report.needs_channels_last = f"Transposed back to contiguous: {', '.join(names)}"
+        return report

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from .. import _torch_internals as internals
+from .._torch_internals.autograd_graph import backward_roots, running_backward_pass
 from ..arguments import accumulator_dtype
 from .calls import BatchSizes, Call, Edge, PerSample, parts_of, refuse
 from .ghost import losses_of, unclipped_models
@@ -58,7 +58,7 @@ class Collector:
 
     def is_recording(self) -> bool:
         """A checkpoint must repeat itself, even when ghost clipping has turned the hooks off."""
-        if internals.running_backward_pass() is None:
+        if running_backward_pass() is None:
             self._was_enabled = self.hooks.hooks_enabled
         return self._was_enabled and torch.is_grad_enabled()
 
@@ -73,7 +73,7 @@ class Collector:
 
     def record(self, call: Call, node: Node) -> None:
         """`node` made the call's outputs."""
-        call.previous_pass, call.enclosing_pass = self._pass.id, internals.running_backward_pass()
+        call.previous_pass, call.enclosing_pass = self._pass.id, running_backward_pass()
         call.number = self._calls = self._calls + 1
         _notes(node)[self] = call
         node.register_prehook(partial(self._on_gradient, call))
@@ -154,13 +154,13 @@ class Collector:
 
     def _check(self, *_: Any) -> None:
         """Once in each pass, from the first of our nodes, before it has freed anything of use."""
-        running = internals.running_backward_pass()
+        running = running_backward_pass()
         if not self.hooks.hooks_enabled:
             unclipped_models().discard(self.hooks._module)
             return
         if running is None or running in self._pass.checked:
             return
-        roots = internals.backward_roots()
+        roots = backward_roots()
         graph = Graph(roots, lambda node: _notes(node).get(self))
         names = {p: name for name, p in self.hooks._module.named_parameters() if p.requires_grad}
         calls = graph.check_uses(names)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import GraphExecGroup
 
-from .._torch_internals import can_run_again, result_types, run_node
+from .._torch_internals.autograd_graph import can_run_again, result_types, run_node
 from .calls import Call, Edge, Rows
 from .graph import Graph
 

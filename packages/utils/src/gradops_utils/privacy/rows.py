@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from .._torch_internals import result_types
+from .._torch_internals.autograd_graph import result_types
 from .calls import BatchSizes, Call, Edge, Rows, refuse
 from .graph import Graph
 from .probe import Claim, Probe

@@ -1,0 +1,140 @@
+"""The Dynamo backend, which puts our layers in the place of a graph's chains."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from gradops_utils._torch_internals import dynamo
+from gradops_utils.conv import guarded
+
+from . import layers, layout
+from .chains import CONVGRAD, Chain, find_chains
+from .nodes import argument, name_of
+from .report import Journal, Outcome
+
+_LAYERS = {
+    "conv2d": layers.conv2d,
+    "conv_transpose2d": layers.conv_transpose2d,
+    CONVGRAD: layers.converted_conv2d,
+}
+
+# After one of these, the example of a tensor no longer has the shape that it had before.
+_RESHAPE_IN_PLACE = "t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_", "set_"
+
+
+@dataclass(eq=False)
+class Backend:
+    engine: str
+    journal: Journal
+    then: dynamo.Backend | None = None
+    """A compiler for the rewritten graph. Without one, it runs op by op."""
+
+    def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        graph_inputs = {node: k for k, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+        is_plain = all(dynamo.is_plain_tensor(t) for t in inputs if isinstance(t, Tensor))
+        found = self._rewrite(module, None if is_plain else "its graph has a tensor subclass")
+        places = [(each, [graph_inputs[node] for node in nodes]) for each, nodes in found]
+        graph_break = dynamo.graph_break_of(module)
+        compiled = module.forward if self.then is None else self.then(module, inputs)
+
+        def run(*args: Any) -> Any:
+            self.journal.note(places, args, graph_break)
+            return compiled(*args)
+
+        return run
+
+    def _rewrite(self, module: GraphModule, veto: str | None) -> list[tuple[Outcome, list[Node]]]:
+        """What became of each convolution, and the graph's inputs that its weight comes from."""
+        graph, found = module.graph, self._rewrite_checkpoints(module, veto)
+        for node in reversed(graph.nodes):
+            if not node.users and name_of(node) in ("size", "getitem", "dim"):
+                graph.erase_node(node)
+        if any(name_of(node) in _RESHAPE_IN_PLACE for node in graph.nodes):
+            veto = "its graph reshapes a tensor in place"
+        chains = find_chains(graph)
+        weights = [_sources(argument(chain.nodes[0], 1, "weight")) for chain in chains]
+        outcomes = [Outcome("conv", veto)] * len(chains) if veto else self._replace(graph, chains)
+        graph.lint()
+        module.recompile()
+        return found + list(zip(outcomes, weights, strict=True))
+
+    def _rewrite_checkpoints(self, module: GraphModule, veto: str | None) -> list[Any]:
+        """Each is a graph of its own. Without a compiler, it becomes a real checkpoint again."""
+        found = []
+        for node in module.graph.find_nodes(op="call_function", target=dynamo.CHECKPOINT):
+            body, *arguments = node.args
+            inner = getattr(module, body.target)
+            outer = dict(zip(inner.graph.find_nodes(op="placeholder"), arguments, strict=True))
+            context = inner.meta.get("_checkpoint_context_fn")
+            own_veto = "a checkpoint's policy looks at its ops" if context else veto
+            for outcome, nodes in self._rewrite(inner, own_veto):
+                found.append((outcome, [each for k in nodes for each in _sources(outer[k])]))
+            if self.then is None:
+                node.target = checkpoint
+                node.kwargs = node.kwargs | ({"context_fn": context} if context else {})
+        return found
+
+    def _replace(self, graph: Graph, chains: list[Chain]) -> list[Outcome]:
+        for chain in chains:
+            if len(chain.nodes) > 1:
+                self._fuse(chain)
+        ours = {chain.nodes[-1]: chain for chain in chains if chain.is_batched_2d}
+        changed, restored = layout.settle_formats(graph, ours)
+        for chain in (each for each in chains if len(each.nodes) == 1):
+            (conv,), output = chain.nodes, dynamo.example_of(chain.nodes[0])
+            is_apart = conv in restored and changed.isdisjoint(conv.all_input_nodes)
+            if is_apart and self.engine == "auto" and not _repays_transposes(conv):
+                restored.remove(conv)
+                del ours[conv]
+            if conv in ours:
+                self._fuse(chain)
+            elif name_of(conv) != CONVGRAD and output.is_cpu and output.is_floating_point():
+                conv.target = (
+                    guarded.conv_transpose if "transpose" in name_of(conv) else guarded.conv
+                )
+        layout.restore_formats(graph, changed, restored)
+        return [Outcome(str(c), c.obstacle, c.nodes[-1] in restored) for c in chains]
+
+    def _fuse(self, chain: Chain) -> None:
+        """The last node becomes the fused call, so that whatever refers to it still does."""
+        conv, last = chain.nodes[0], chain.nodes[-1]
+        options = {**conv.kwargs, "engine": self.engine}
+        if name_of(conv) != "conv_transpose2d":
+            options |= {"norm": chain.norm, "residual": chain.residual, "relu": chain.relu}
+            options["dtype"] = dynamo.example_of(last).dtype
+        last.op, last.target = "call_function", _LAYERS[name_of(conv)]
+        last.args, last.kwargs = conv.args, options
+        for node in reversed(chain.nodes[:-1]):
+            node.graph.erase_node(node)
+        layout.avoid_writing_to_view(last)
+
+
+def _repays_transposes(conv: Node) -> bool:
+    """Between contiguous tensors, only a dense window on the CPU gains more than they cost."""
+    weight = dynamo.example_of(argument(conv, 1, "weight"))
+    return (
+        name_of(conv) == "conv2d"
+        and weight.is_cpu
+        and weight.shape[1] >= 16
+        and weight.shape[2] > 1
+    )
+
+
+def _sources(weight: Node) -> list[Node]:
+    """The graph's inputs behind it that could be filters, nearest first."""
+    nodes = [weight]
+    for node in itertools.islice(nodes, 64):
+        nodes += node.all_input_nodes
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    return [node for node in inputs if getattr(dynamo.example_of(node), "ndim", 0) >= 3]
+
+
+def inductor(module: GraphModule, inputs: list[Any], **options: Any) -> Callable[..., Any]:
+    """`torch.compile(model, backend="nhwc_conv")`."""
+    return Backend("auto", Journal(None), partial(dynamo.inductor, **options))(module, inputs)

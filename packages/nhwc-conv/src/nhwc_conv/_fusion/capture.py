@@ -1,0 +1,123 @@
+"""Runs a model's method under Dynamo and our backend, or else as it is."""
+
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradops_utils._torch_internals import dynamo, has_hooks
+from gradops_utils._torch_internals.autograd_graph import running_backward_pass
+
+from .backend import Backend
+from .report import FusionWarning, Journal
+
+# A function that has been traced anew in so many of a model's calls is not going to settle.
+_MOST_RETRACES = 32
+_IGNORED = "__init__", "__setstate__"  # Dynamo itself patches these.
+_numbers = itertools.count()
+
+
+class Capture:
+    """All that a fused model has besides the original's state."""
+
+    def __init__(self, model: nn.Module, engine: str) -> None:
+        self.engine, self.journal = engine, Journal(model)
+        self._entries: list[tuple[Any, Callable[..., Any]]] = []
+        self._calls, self._traces = 0, defaultdict[CodeType, set[int]](set)
+        self._has_reported, self._checkpoint_veto = False, self.journal.veto
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(self, model: nn.Module, method: Any, args: Any, kwargs: Any, callback: Any) -> Any:
+        """`callback` is that of a compilation around it, whose graph has broken."""
+        modules = list(model.modules())
+        self.journal.start(veto := self._veto(modules))
+        if veto is not None:
+            return method(model, *args, **kwargs)
+        self._calls += 1
+        then = dynamo.backend_of(callback) or None
+        result = self._entry(modules, then)(method, model, args, kwargs)
+        if not self._has_reported and not isinstance(then, Backend):
+            self._has_reported = True
+            if not (report := self.journal.report(model)).fused:
+                warnings.warn(str(report), FusionWarning, stacklevel=2)
+        return result
+
+    def _veto(self, modules: list[nn.Module]) -> str | None:
+        """A checkpoint must save the same tensors twice, though a hook or a mode may be gone."""
+        veto = dynamo.why_ops_must_stay()
+        if not dynamo.is_checkpointing():
+            return veto
+        if running_backward_pass() is None:
+            hooks = "it had hooks within a checkpoint" if any(map(has_hooks, modules[1:])) else None
+            self._checkpoint_veto = veto or hooks
+        return veto or self._checkpoint_veto
+
+    def _entry(self, modules: list[nn.Module], then: Any) -> Callable[..., Any]:
+        """Dynamo has no guard on a class's methods, so each version of them gets its own graphs."""
+        kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+        members = (item for kind in kinds for item in vars(kind).items())
+        methods = {
+            id(each): each for name, each in members if callable(each) and name not in _IGNORED
+        }
+        for key, entry in self._entries:
+            if key == (methods, then):
+                return entry
+        backend = then if isinstance(then, Backend) else Backend(self.engine, self.journal, then)
+        entry = dynamo.capture(with_own_code(_call), backend, self._may_trace, self._note_failure)
+        self._entries = [((methods, then), entry), *self._entries[:7]]
+        return entry
+
+    def _may_trace(self, code: CodeType) -> bool:
+        calls = self._traces[_call.__code__ if code.co_filename == __file__ else code]
+        if len(calls) < _MOST_RETRACES:
+            calls.add(self._calls)
+        if self._calls not in calls:
+            self.journal.untraced[_place(code)] = f"it had to be traced again {len(calls)} times"
+        return self._calls in calls
+
+    def _note_failure(self, code: CodeType, error: Exception) -> None:
+        if getattr(error, "inner_exception", None) is not None:  # The backend's own fault.
+            raise error
+        self.journal.untraced[_place(code)] = str(error).strip().partition("\n")[0]
+
+
+def _call(method: Any, model: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Dynamo traces torch's own modules only from a frame that is not torch's."""
+    return method(model, *args, **kwargs)
+
+
+def _place(code: CodeType) -> str:
+    where = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+    return "the model" if code.co_filename == __file__ else where
+
+
+def with_own_code(function: Any) -> Any:
+    """Dynamo files its graphs, and the sizes that it has seen, by code object and name."""
+    code = function.__code__.replace(co_name=f"{function.__name__}_{next(_numbers)}")
+    return FunctionType(code, function.__globals__, closure=function.__closure__)
+
+
+@dynamo.only_inlined
+def enter(model: Any, method: Any, args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        _join_compilation(type(model))
+        return method(model, *args, **kwargs)
+    return type(model)._capture.run(model, method, args, kwargs, dynamo.current_callback())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _join_compilation(kind: Any) -> bool:
+    """An outer `torch.compile` ignores an inner one's backend, so ours goes before its own."""
+
+    def wrap(then: dynamo.Backend) -> dynamo.Backend:
+        is_ours = isinstance(dynamo.backend_of(then), Backend)
+        return then if is_ours else Backend(kind._capture.engine, kind._capture.journal, then)
+
+    if not torch.compiler.is_exporting():
+        dynamo.wrap_current_backend(wrap)
+    return True

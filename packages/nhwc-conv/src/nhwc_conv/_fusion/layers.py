@@ -1,0 +1,67 @@
+"""What a rewritten graph calls. Each takes torch's own arguments, and (N, C, H, W) tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradops_utils.arguments import accumulator_dtype
+from gradops_utils.conv.geometry import Sides, make_geometry
+from gradops_utils.conv.padding import pad
+
+from .. import functional
+from .._folding import fold_steps
+from .._layer import as_nchw, as_nhwc
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *geometry: Any,
+    norm: Sequence[tuple[Any, ...]],
+    residual: Tensor | None,
+    relu: bool,
+    dtype: torch.dtype,
+    **options: Any,
+) -> Tensor:
+    """`dtype` is the result's, which a float32 norm promotes under autocast."""
+    scale, shift = fold_steps(norm, bias, accumulator_dtype(input))
+    operands: Any = as_nhwc(input), as_nhwc(weight), shift, *geometry
+    options["residual"] = None if residual is None else as_nhwc(residual)
+    y = functional.conv2d(*operands, scale=scale, activation="relu" if relu else None, **options)
+    return _result(y).to(dtype)
+
+
+def converted_conv2d(
+    input: Tensor, weight: Tensor, bias: Any, *setup: Any, **options: Any
+) -> Tensor:
+    """For the arguments of convgrad's op."""
+    stride, padding, dilation, groups, mode, *_ = setup
+    padding = Sides(padding)
+    if mode != "zeros":
+        geometry = make_geometry(weight.shape, stride, padding, dilation, groups, mode)
+        input, padding = pad(input, geometry), 0
+    return conv2d(input, weight, bias, stride, padding, dilation, groups, **options)
+
+
+def conv_transpose2d(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
+    return _result(functional.conv_transpose2d(as_nhwc(input), as_nhwc(weight), *args, **options))
+
+
+def _result(y: Tensor) -> Tensor:
+    """A view that was made without gradients could not be changed in place with them."""
+    return (
+        as_nchw(y).detach() if not torch.is_grad_enabled() and not y.requires_grad else as_nchw(y)
+    )
+
+
+def contiguous(tensor: Tensor) -> Tensor:
+    """With the exact strides, which decide the format of what follows even where a size is 1."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def with_contiguous_gradient(tensor: Tensor) -> Tensor:
+    """A view's backward pass copies a gradient that is in another order."""
+    return tensor.view(-1).view(tensor.shape) if tensor.is_contiguous() else tensor

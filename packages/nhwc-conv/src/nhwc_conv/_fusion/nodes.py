@@ -1,0 +1,52 @@
+"""What the nodes of Dynamo's graphs call, and which tensors they may change."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from gradops_utils._torch_internals.dynamo import example_of
+
+_HARMLESS = "_log_api_usage_once", "_check", "_assert", "_assert_scalar", "_assert_async"
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size
+
+
+def name_of(node: Node) -> str:
+    """That of a method, or of a function of torch's or Python's. An op's has its namespace."""
+    if node.op != "call_function":
+        return str(node.target) if node.op == "call_method" else ""
+    home = getattr(node.target, "__module__", None) or "torch"
+    if home.startswith("torch._ops") or home.split(".")[0] not in (
+        "torch",
+        "_operator",
+        "builtins",
+    ):
+        return str(node.target)
+    return node.target.__name__  # type: ignore[union-attr]
+
+
+def argument(node: Node, index: int, name: str, default: Any = None) -> Any:
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def returned_input(node: Node) -> Node | None:
+    """The input that it gives back, as an op does that works in place."""
+    own = example_of(node)
+    inputs = node.all_input_nodes if isinstance(own, Tensor) else []
+    return next((source for source in inputs if example_of(source) is own), None)
+
+
+def written_by(node: Node) -> list[Node] | None:
+    """The tensors that it may change. None if it may change anything, or a mode like autocast."""
+    name, value = name_of(node), example_of(node)
+    if node.op in ("placeholder", "get_attr") or name in _HARMLESS:
+        return []
+    is_foreign = not name.isidentifier() and not name.startswith("convgrad.")
+    if is_foreign or not isinstance(value, (Tensor, tuple, list, *_SYMBOLS)):
+        return None
+    if name.endswith("_norm") or name.startswith(("embedding", "_foreach")) or "out" in node.kwargs:
+        # These update statistics, renormalise a weight, or write to an argument.
+        is_frozen = name == "batch_norm" and not argument(node, 5, "training")
+        return [] if is_frozen else node.all_input_nodes[name.endswith("_norm") :]
+    return [source] if (source := returned_input(node)) else []

@@ -1,0 +1,458 @@
+"""A fused model computes what the original does, whatever is done to it later."""
+
+import copy
+import gc
+import inspect
+import pickle
+import threading
+import weakref
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.swa_utils import update_bn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from nhwc_conv import FrozenBatchNorm2d, freeze_norms, fuse
+from nhwc_conv._fusion import backend, capture
+from support.blocks import (
+    WHOLE,
+    Block,
+    assert_equivalent,
+    conv,
+    convolutions_on_torch,
+    images,
+    ops_of,
+    prepared,
+    residual,
+    step,
+    unit,
+)
+
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::nhwc_conv.FusionWarning")]
+
+
+def network():
+    return prepared(nn.Sequential(Block(residual), unit(nn.ReLU())))
+
+
+def pair(model=None):
+    """A fused model that has run, and a stock copy."""
+    model = network() if model is None else prepared(model)
+    fused, stock = fuse(model), copy.deepcopy(model)
+    assert_equivalent(fused, stock)
+    return fused, stock
+
+
+def train(model, x):
+    optimiser = torch.optim.SGD(model.train().parameters(), 0.1)
+    for _ in range(3):
+        optimiser.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimiser.step()
+
+
+def test_train_means_train():
+    (fused, stock), x = pair(), images()
+    for model in fused, stock:
+        train(model, x)
+    torch.testing.assert_close(fused.state_dict(), stock.state_dict())
+    assert fused[0].norm.num_batches_tracked == 3
+    assert fused.fusion_report.unfused["0.conv"] == "its norm is in training mode"
+
+
+def test_update_bn_gives_the_statistics_that_stock_does():
+    (fused, stock), batches = pair(), [images(), images()]
+    for model in fused, stock:
+        update_bn(batches, model)
+    torch.testing.assert_close(fused.state_dict(), stock.state_dict())
+    assert_equivalent(fused, stock)
+
+
+def test_it_shares_all_its_state_with_the_original():
+    model = network()
+    fused = fuse(model)
+    assert (type(model), repr(fused), list(fused.state_dict())) == (
+        nn.Sequential,
+        repr(model),
+        list(model.state_dict()),
+    )
+    assert convolutions_on_torch(model) == 2
+    fused.float().train().append(nn.Tanh())
+    assert (model.training, len(model), {t.dtype for t in model.buffers()}) == (
+        True,
+        3,
+        {torch.float32, torch.int64},
+    )
+    assert_equivalent(fused.double().eval(), model)
+
+
+def hook(layer, args, y):
+    return 2 * y
+
+
+def merge_an_adapter(m):
+    m[0].conv.weight.data = m[0].conv.weight.data * 2
+
+
+def drop_statistics(m):
+    m[0].norm.running_mean = m[0].norm.running_var = None
+
+
+CHANGES = {
+    "a hook on a convolution": lambda m: m[0].conv.register_forward_hook(hook),
+    "a hook on a container": lambda m: m[1].register_forward_pre_hook(lambda _, args: args[0] + 1),
+    "a backward hook": lambda m: m[1][0].register_full_backward_hook(
+        lambda _, grads, __: (2 * grads[0],)
+    ),
+    "a longer container": lambda m: m[1].insert(1, nn.Tanh()),
+    "another dilation": lambda m: vars(m[0].conv).update(dilation=(2, 2), padding=(2, 2)),
+    "seamless tiling": lambda m: setattr(
+        m[0].conv, "_conv_forward", lambda x, w, b: F.conv2d(F.pad(x, [1] * 4, "circular"), w, b)
+    ),
+    "a frozen weight": lambda m: m[0].conv.requires_grad_(False),
+    "a merged adapter": merge_an_adapter,
+    "no statistics": drop_statistics,
+    "synchronised norms": nn.SyncBatchNorm.convert_sync_batchnorm,
+    "channels_last weights": lambda m: m.to(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_later_changes_take_effect(name):
+    fused, stock = pair()
+    for model in fused, stock:
+        CHANGES[name](model)
+    assert_equivalent(fused, stock)
+    assert fused.fusion_report.fused
+
+
+class Doubling(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return 2 * result if function is torch.conv2d else result
+
+
+PATCHES = {
+    "ReLU.forward": lambda: mock.patch.object(nn.ReLU, "forward", lambda self, x: x.tanh()),
+    "Conv2d._conv_forward": lambda: mock.patch.object(
+        nn.Conv2d, "_conv_forward", lambda self, x, w, b: torch.conv2d(x, -w, b, padding=1)
+    ),
+    "F.conv2d": lambda: mock.patch.object(F, "conv2d", lambda *args: 2 * torch.conv2d(*args)),
+    "F.batch_norm": lambda: mock.patch.object(F, "batch_norm", lambda x, *args: x + 1),
+    "a function mode": Doubling,
+    "a global hook": lambda: nn.modules.module.register_module_forward_hook(hook),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_patches_take_effect_for_as_long_as_they_last(name):
+    fused, stock = pair()
+    with PATCHES[name]():
+        assert_equivalent(fused, stock)
+    assert_equivalent(fused, stock)
+    assert convolutions_on_torch(fused) == 0
+
+
+@torch.no_grad()
+def teacher(m, x):
+    return m.teacher(x)
+
+
+@torch.autocast("cpu", enabled=False)
+def float32_head(m, x):
+    return m.head(x.float())
+
+
+def test_decorators_hold():
+    model = Block(
+        lambda m, x: float32_head(m, residual(m, x) * teacher(m, x)), teacher=unit(), head=unit()
+    )
+    fused = fuse(prepared(model).float())
+    with torch.autocast("cpu", torch.bfloat16):
+        y = fused(images().float())
+    y.sum().backward()
+    assert (y.dtype, fused.teacher[0].weight.grad) == (torch.float32, None)
+    assert len(fused.fusion_report.fused) == 3
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * ctx.saved_tensors[0] ** 2 * grad
+
+
+def test_double_backward_through_a_function_and_numpys_generator():
+    fused, stock = pair(Block(lambda m, x: Cube.apply(residual(m, x))))
+
+    def penalty(model, x):
+        np.random.seed(0)
+        (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), model.conv.weight)
+
+    x = images().requires_grad_()
+    for model in fused, stock:
+        model.function = lambda m, x: Cube.apply(residual(m, x)) * np.random.rand()
+    torch.testing.assert_close(penalty(fused, x), penalty(stock, x))
+
+
+def test_a_weight_that_is_offloaded_between_the_passes():
+    (fused, stock), x = pair(), images().requires_grad_()
+    loss, buffer = fused(x).sum(), fused[0].conv.weight.data
+    fused[0].conv.weight.data = buffer.clone()
+    buffer.zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(stock(x).sum(), x))
+
+
+def test_a_torchvision_feature_extractor_keeps_its_mode():
+    extraction = pytest.importorskip("torchvision.models.feature_extraction")
+    model = prepared(
+        nn.Sequential(
+            unit(nn.ReLU()), Block(lambda m, x: residual(m, x) * (2 if m.training else 3))
+        )
+    )
+    extractor = extraction.create_feature_extractor(model, ["1"]).eval()
+    stock, fused, x = copy.deepcopy(extractor).eval(), fuse(extractor), images()
+    assert not any(module.training for module in fused.modules())
+    for training in False, True, False:
+        torch.testing.assert_close(fused.train(training)(x), stock.train(training)(x))
+        torch.testing.assert_close(extractor(x), stock(x))
+    assert len(fused.fusion_report.fused) == 2
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_inside_saves_its_memory_and_draws_the_same_masks(is_reentrant):
+    def function(m, x):
+        return checkpoint(lambda x: F.dropout(residual(m, x)).sin(), x, use_reentrant=is_reentrant)
+
+    model, x = prepared(Block(function)), images()
+    fused, grads, saved = fuse(copy.deepcopy(model)), [], []
+    for each in fused, model:
+        torch.manual_seed(1)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            y = each(x.clone().requires_grad_())
+        y.sum().backward()
+        grads.append([p.grad for p in each.parameters()])
+    torch.testing.assert_close(*grads)
+    assert fused.fusion_report.fused == {"conv": WHOLE}
+    assert sum(t.shape == x.shape for t in saved) == 2
+
+
+@pytest.mark.parametrize("watch", ["nothing", "a hook", "a FLOP counter"])
+def test_a_checkpoint_around_it_that_is_watched_on_the_way_forward(watch):
+    (fused, stock), x, seen = pair(), images().requires_grad_(), []
+    watchers = {
+        "nothing": nullcontext,
+        "a hook": lambda: fused[0].conv.register_forward_hook(lambda *args: seen.append(args[2])),
+        "a FLOP counter": lambda: FlopCounterMode(display=False),
+    }
+    with watchers[watch]():
+        loss = checkpoint(fused, x * 1, use_reentrant=False).sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(stock(x).sum(), x))
+    assert bool(fused.fusion_report.fused) == (watch == "nothing")
+
+
+def test_another_thread_can_run_a_plain_model_meanwhile():
+    plain, x, errors, done = network(), images(), [], threading.Event()
+    expected = plain(x)
+
+    def work():
+        try:
+            while not done.wait(0.001):
+                assert torch.equal(plain(x), expected)
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        copy.deepcopy(pair()[0])(x)
+    finally:
+        done.set()
+        thread.join()
+    assert not errors
+
+
+def test_an_interrupted_capture_leaves_nothing_behind():
+    model, call = network(), nn.Module.__call__
+    fused = fuse(model)
+    with (
+        mock.patch.object(backend, "find_chains", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        fused(images())
+    assert nn.Module.__call__ is call
+    assert convolutions_on_torch(model) == 2
+    assert convolutions_on_torch(fused) == 0
+
+
+def test_a_fault_of_the_pass_is_not_hidden():
+    with (
+        mock.patch.object(backend, "find_chains", side_effect=KeyError("slip")),
+        pytest.raises(RuntimeError, match="slip"),
+    ):
+        fuse(network())(images())
+
+
+def test_the_twentieth_model_fuses_like_the_first():
+    for width in range(1, 21):
+        layers = (
+            Block(lambda m, x: residual(m, x * 2 if x.sum() > 0 else x)),
+            nn.Conv2d(4, width, 1),
+        )
+        fused = fuse(prepared(nn.Sequential(*layers)))
+        fused(images(width).abs())
+        assert fused.fusion_report.fused == {"0.conv": WHOLE}
+
+
+def test_changing_sizes_settle_on_one_graph():
+    model = network()
+    fused = fuse(model)
+    with mock.patch.object(backend, "find_chains", wraps=backend.find_chains) as traced:
+        for side in range(5, 17):
+            x = images(side)
+            torch.testing.assert_close(step(fused, x), step(model, x))
+            assert len(fused.fusion_report.fused) == 2
+    assert traced.call_count == 2
+
+
+def test_a_model_that_never_settles_stops_being_traced(monkeypatch):
+    monkeypatch.setattr(capture, "_MOST_RETRACES", 3)
+    model, x = prepared(Block(lambda m, x: residual(m, x) * len(m.tag), tag="")), images()
+    fused = fuse(model)
+    for _ in range(5):
+        model.tag += "x"
+        torch.testing.assert_close(fused(x), model(x))
+    assert "traced again 3 times" in fused.fusion_report.untraced["the model"]
+
+
+def test_it_is_freed():
+    fused = pair()[0]
+    alive = weakref.ref(fused[0].conv.weight)
+    del fused
+    gc.collect()
+    assert alive() is None
+
+
+class WithFeatures(Block):
+    def forward_features(self, x):
+        return residual(self, x)
+
+    def forward(self, x, mask=None):
+        return self.forward_features(x) if mask is None else self.forward_features(x) * mask
+
+
+def test_its_signature_other_arguments_and_other_forward_methods():
+    model, x = prepared(WithFeatures(None)), images()
+    fused = fuse(model)
+    assert inspect.signature(fused.forward) == inspect.signature(model.forward)
+    for args, kwargs in [((x, x), {}), ((x,), {"mask": x}), ((), {"x": x})]:
+        torch.testing.assert_close(fused(*args, **kwargs), model(*args, **kwargs))
+        assert fused.fusion_report.fused == {"conv": WHOLE}
+    assert convolutions_on_torch(fused.forward_features) == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_transforms_and_tracers_get_torchs_own_ops():
+    (fused, stock), x = pair(), images()
+    torch.testing.assert_close(torch.vmap(fused)(x[None]), stock(x)[None])
+    torch.testing.assert_close(torch.func.jvp(fused, (x,), (x,)), torch.func.jvp(stock, (x,), (x,)))
+    for traced in (
+        torch.jit.trace(fused, x),
+        torch.fx.symbolic_trace(fused),
+        torch.export.export(fused, (x,)).module(),
+    ):
+        torch.testing.assert_close(traced(x), stock(x))
+
+
+@pytest.mark.parametrize(
+    "remake",
+    [copy.deepcopy, copy.copy, lambda m: pickle.loads(pickle.dumps(m)), fuse, lambda m: m[:]],
+)
+def test_it_can_be_copied(remake):
+    fused, stock = pair(freeze_norms(network()))
+    again = remake(fused).train()
+    assert_equivalent(again, stock)
+    assert again.fusion_report.fused == {"0.conv": WHOLE, "1.0": "conv -> norm -> relu"}
+
+
+def with_a_break(m, x):
+    y = residual(m, x)
+    torch._dynamo.graph_break()
+    return m.last(y)
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_it_stays_fused_under_torch_compile(is_whole, is_nested):
+    graphs = []
+
+    def compiler(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    model = network() if is_whole else prepared(Block(with_a_break, last=unit()))
+    fused, x = fuse(model), images()
+    outer = nn.Sequential(nn.Identity(), fused) if is_nested else fused
+    torch.compiler.reset()
+    compiled = torch.compile(outer, fullgraph=is_whole, backend=compiler)
+    torch.testing.assert_close(step(compiled, x), step(model, x))
+    assert len(fused.fusion_report.fused) == 2
+    assert graphs
+    assert convolutions_on_torch(compiled) == 0
+
+
+@pytest.mark.example
+def test_the_pass_is_a_backend_that_hands_the_rest_to_inductor():
+    model, x = prepared(unit(nn.ReLU(), nn.Tanh())), images()
+    compiled = torch.compile(model, backend="nhwc_conv")
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), model(x))
+        ops = ops_of(compiled, x)
+    assert (ops["nhwc_conv::_native_conv2d"], ops["aten::tanh"]) == (1, 0)
+
+
+class NormAndActivation(nn.BatchNorm2d):
+    def __init__(self):
+        super().__init__(4)
+        self.activation = nn.ReLU()
+
+    def forward(self, x):
+        return self.activation(super().forward(x))
+
+
+def test_frozen_norms_stay_frozen_and_their_affine_terms_train():
+    stock, x = prepared(nn.Sequential(Block(residual), conv(), NormAndActivation())), images()
+    model = copy.deepcopy(stock)
+    assert freeze_norms(model) is model
+    assert list(model.state_dict()) == list(stock.state_dict())
+    fused = fuse(model)
+    update_bn([x], fused)
+    assert nn.SyncBatchNorm.convert_sync_batchnorm(fused) is fused
+    train(fused, x)
+    assert fused.fusion_report.fused == {"0.conv": WHOLE, "1": "conv -> norm -> relu"}
+
+    with mock.patch.object(stock, "train", return_value=stock):
+        train(stock, x)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict())
+    assert FrozenBatchNorm2d.from_torch(model[0].norm).eps == 1e-5
+
+
+def test_pickles_of_format_1_open_with_their_norms_frozen():
+    for model, x, y in torch.load(Path(__file__).with_name("fused-1.pt"), weights_only=False):
+        again = pickle.loads(pickle.dumps(model.train()))
+        torch.testing.assert_close([model(x), again(x)], [y, y])
+        assert ops_of(model, x)["aten::batch_norm"] == 0
+        assert model.fusion_report.fused["0.0"] == "conv -> norm -> relu"

@@ -1,0 +1,107 @@
+"""Looks at the graph of a running backward pass, and runs its nodes by hand."""
+
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node, get_gradient_edge
+
+
+def running_backward_pass() -> int | None:
+    """Its number. Later passes have greater ones."""
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+def backward_roots() -> list[tuple[Node, int]]:
+    """From a hook or a node: the tensors that the running backward pass started from, as edges.
+
+    The engine does not tell, so they are read off the frame that called it. On a GPU that frame is
+    on another thread.
+    """
+    entry = torch.autograd.graph._engine_run_backward.__code__
+    current = torch._C._current_autograd_node()
+    # Without this function's own frame, which would hold itself and keep its callers' tensors.
+    others = [top for k, top in sys._current_frames().items() if k != threading.get_ident()]
+    for top in [sys._getframe(1), *others]:
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code is entry:
+                given = frame.f_locals[entry.co_varnames[0]]
+                edges = [get_gradient_edge(t) if isinstance(t, torch.Tensor) else t for t in given]
+                if _leads_to([edge.node for edge in edges], current):
+                    return [(edge.node, edge.output_nr) for edge in edges]
+    raise RuntimeError(f"cannot find the start of this backward pass in torch {torch.__version__}")
+
+
+def _leads_to(roots: list[Node], target: Node) -> bool:
+    seen = set(roots)
+    for node in roots:
+        if node is target:
+            return True
+        sources = {source for source, _ in node.next_functions if source is not None} - seen
+        seen |= sources
+        roots += sources
+    return False
+
+
+def result_types(node: Node) -> Sequence[Any]:
+    """The `shape`, `dtype` and `device` of each tensor that the node's op gave."""
+    return node._input_metadata
+
+
+def can_run_again(node: Any) -> bool:
+    """Whether it is torch's, ours or compiled. A user's own backward may keep or spend state."""
+    return (
+        not issubclass(getattr(node, "_forward_cls", object), torch.autograd.Function)
+        or node.name() == "CompiledFunctionBackward"
+    )
+
+
+def run_node(
+    node: Any, grads: Mapping[int, torch.Tensor]
+) -> Iterator[tuple[tuple[Node, int], torch.Tensor]]:
+    """From the gradients of its op's results to those of the inputs. No hook runs."""
+    types, edges = result_types(node), node.next_functions
+    if isinstance(node, BackwardCFunction):
+        results = _apply_function(node, [grads.get(k) for k in range(len(types))])
+        # It has a result for each argument, but an edge only for each tensor.
+        results = list(itertools.compress(results, node.needs_input_grad))
+        edges = [edge for edge in edges if edge[0] is not None]
+    else:
+        results = node(*map(grads.get, range(len(types))))
+        results = results if isinstance(results, tuple) else (results,)
+    for edge, grad in zip(edges, results, strict=True):
+        if edge[0] is not None and grad is not None:
+            source = result_types(edge[0])[edge[1]]
+            yield edge, grad.sum_to_size(source.shape).to(source.device, source.dtype)
+
+
+def _apply_function(node: Any, grads: list[torch.Tensor | None]) -> Any:
+    if node.name() != "CompiledFunctionBackward":
+        return node.apply(*grads)
+    filled = [
+        torch.zeros(like.shape, dtype=like.dtype, device=like.device) if grad is None else grad
+        for grad, like in zip(grads, result_types(node), strict=True)
+    ]
+    return type(node).apply(_SpareContext(node), *filled)
+
+
+class _SpareContext:
+    """A compiled backward frees and overwrites what it saved, so it gets copies."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self.saved_tensors = tuple(
+            map(torch._prims_common.clone_preserve_strides, context.saved_tensors)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def maybe_clear_saved_tensors(self) -> None:
+        pass

@@ -1,0 +1,64 @@
+"""Torch's own convolutions, of any rank, but in float64 on the CPU where oneDNN could be wrong."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import autocast, autocast_dtype
+from .geometry import Geometry, Ints, Padding, Shape, make_geometry, transposed_size
+from .onednn import overruns_onednn, upsets_onednn
+
+
+def conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    function = (torch.conv1d, torch.conv2d, torch.conv3d)[weight.dim() - 3]
+    options = stride, padding, dilation, groups
+    size, geometry = input.shape[2 - weight.dim() :], make_geometry(weight.shape, *options)
+    return _run(function, input, weight, bias, options, size, geometry)
+
+
+def conv_transpose(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Tensor:
+    functions = torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d
+    options = stride, padding, output_padding, groups, dilation
+    geometry = make_geometry(weight.shape, stride, padding, dilation, groups)
+    sample = 1, *input.shape[1 - weight.dim() :]
+    size, geometry = transposed_size(sample, weight.shape, geometry, output_padding)
+    return _run(functions[weight.dim() - 3], input, weight, bias, options, size, geometry)
+
+
+def _run(
+    function: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: tuple[Any, ...],
+    size: Shape,
+    geometry: Geometry,
+) -> Tensor:
+    """`size` is that of the ordinary convolution's input."""
+    kernel_size = weight.shape[2:]
+    overruns = overruns_onednn(weight.shape[1], kernel_size, geometry.stride)
+    if not (overruns or upsets_onednn(size, kernel_size, geometry)):
+        return function(input, weight, bias, *options)
+    wide = [
+        None if tensor is None else autocast(tensor).double() for tensor in (input, weight, bias)
+    ]
+    return function(*wide, *options).to(autocast_dtype(input))
