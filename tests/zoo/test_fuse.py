@@ -86,7 +86,7 @@ def test_a_detector_settles_as_its_input_changes_size():
     model, traced = built("torchvision/mask_rcnn").eval(), []
     model.transform.min_size, model.transform.max_size = (192,), 400
     fused = fuse(model)
-    for _ in range(16):
+    for _ in range(30):
         scenes = [torch.rand(3, *torch.randint(100, 300, (2,))).double() for _ in range(2)]
         with (
             torch.no_grad(),
@@ -95,4 +95,4 @@ def test_a_detector_settles_as_its_input_changes_size():
             torch.testing.assert_close(fused(scenes), model(scenes))
         traced.append(spy.call_count)
         assert sum("norm" in chain for chain in fused.fusion_report.fused.values()) == 20
-    assert not any(traced[-5:]), traced
+    assert not any(traced[-12:]), traced

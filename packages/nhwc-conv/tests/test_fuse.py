@@ -114,6 +114,8 @@ FUSIBLE = {
 
 @pytest.mark.parametrize("name", FUSIBLE)
 def test_chains(name):
+    if name == "reflection" and torch.__version__ < "2.13":
+        pytest.skip("this torch's fake reflection forgets channels_last, so the strides differ")
     make, chains = FUSIBLE[name]
     model = prepared(make())
     fused = fuse(model)
@@ -211,6 +213,7 @@ class NeedsContiguousGradient(torch.autograd.Function):
         lambda m, x: F.group_norm(F.adaptive_avg_pool2d(residual(m, x), 1), 2).view(2, -1),
         lambda m, x: residual(m, NeedsContiguousGradient.apply(x)),
         lambda m, x: m.conv(x).relu() * NeedsContiguousGradient.apply(x),
+        lambda m, x: F.dropout(x.mT + m.norm(m.conv(x))),
         through_a_view,
     ],
 )
@@ -274,7 +277,7 @@ def test_a_converted_model_loses_nothing(mode):
     convgrad = pytest.importorskip("convgrad")
     model = prepared(
         nn.Sequential(
-            Block(residual, conv=conv(padding_mode=mode)), nn.GroupNorm(2, 4), conv(groups=4)
+            Block(residual, conv=conv(padding_mode=mode)), nn.InstanceNorm2d(4), conv(groups=4)
         )
     )
     fused = fuse(convgrad.convert(model))
@@ -294,7 +297,23 @@ def test_under_autocast(norm, device):
         actual, expected = fused(x), model(x)
     assert actual.dtype == expected.dtype
     assert torch.dist(actual.float(), model(x)) < torch.finfo(torch.bfloat16).eps * model(x).norm()
-    assert all("norm" in chain for chain in fused.fusion_report.fused.values())
+    assert fused.fusion_report.fused["0.0"] == "conv -> norm -> relu"
+
+
+def test_a_result_that_autocast_promotes_keeps_its_range_and_digits():
+    def function(m, x):
+        return m.last((m.conv(x) * m.gain).relu()) * m.gain * 1e5
+
+    model = Block(function, last=conv(), gain=torch.full((4, 1, 1), 2.0))
+    fused = fuse(model)
+    model.conv.weight.data.mul_(8).round_()
+    model.last.weight.data.mul_(8).round_()
+    model.conv.bias = model.last.bias = None
+    x = torch.randint(-2, 3, (2, 4, 6, 6)).float()
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(fused(x), model(x))
+    assert fused.fusion_report.fused == {"conv": "conv -> norm -> relu"}
+    assert "wider dtype" in fused.fusion_report.unfused["last"]
 
 
 def test_blocks_that_share_a_graph_are_reported_by_their_own_names():

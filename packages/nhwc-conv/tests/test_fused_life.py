@@ -1,9 +1,11 @@
 """A fused model computes what the original does, whatever is done to it later."""
 
 import copy
+import functools
 import gc
 import inspect
 import pickle
+import random
 import threading
 import weakref
 from contextlib import nullcontext
@@ -208,6 +210,92 @@ def test_double_backward_through_a_function_and_numpys_generator():
     torch.testing.assert_close(penalty(fused, x), penalty(stock, x))
 
 
+@functools.lru_cache
+def projection(size):
+    return torch.randn(size, dtype=torch.float64)
+
+
+def shuffled(m, x):
+    order = list(range(4))
+    random.shuffle(order)
+    return residual(m, x)[:, order]
+
+
+def forgiving(m, x):
+    try:
+        return torch.linalg.cholesky(-residual(m, x))
+    except RuntimeError:
+        return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        shuffled,
+        lambda m, x: residual(m, x) * m.generator.random(),
+        lambda m, x: residual(m, x) * projection(6),
+        forgiving,
+    ],
+)
+def test_python_does_at_each_call_what_it_did(function):
+    model, x = prepared(Block(function, generator=random.Random(0))), images()
+
+    def calls(model):
+        random.seed(0)
+        return [model(x) for _ in range(3)]
+
+    torch.testing.assert_close(calls(fuse(copy.deepcopy(model))), calls(model))
+
+
+class Keeping(Block):
+    def __init__(self):
+        super().__init__(None)
+        self.conv.register_forward_hook(self.keep)
+
+    def keep(self, layer, args, y):
+        self.kept = y.detach()
+
+    def forward(self, x):
+        return residual(self, x) + self.kept
+
+
+@pytest.mark.parametrize("remake", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copys_hooks_are_bound_to_the_copy(remake):
+    fused, stock = pair(Keeping())
+    assert_equivalent(remake(fused), stock)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_write_to_the_original_is_seen_at_once(is_compiled):
+    model = prepared(Keeping())
+    stock, fused = copy.deepcopy(model), fuse(model)
+
+    def call(m, x):
+        return m(x) * m.kept
+
+    run = torch.compile(call, backend="eager", fullgraph=True) if is_compiled else call
+    for x in images(), images(), images():
+        torch.testing.assert_close(run(fused, x), call(stock, x))
+        torch.testing.assert_close([fused.kept, model.kept], [stock.kept] * 2)
+    assert not fused.fusion_report.untraced
+
+
+def test_a_forward_on_the_instance_and_the_name_of_its_class():
+    model = network()
+    model.forward = functools.partial(lambda m, x: 2 * nn.Sequential.forward(m, x), model)
+    fused = fuse(model)
+    assert_equivalent(fused, model)
+    assert (len(fused.fusion_report.fused), str(type(fused))) == (2, str(type(model)))
+
+
+def test_a_checkpoint_inside_with_a_norm_that_trains():
+    model = Block(lambda m, x: checkpoint(residual, m, x, use_reentrant=False))
+    (fused, stock), x = pair(model), images()
+    for each in fused, stock:
+        train(each, x)
+    torch.testing.assert_close(fused.state_dict(), stock.state_dict())
+
+
 def test_a_weight_that_is_offloaded_between_the_passes():
     (fused, stock), x = pair(), images().requires_grad_()
     loss, buffer = fused(x).sum(), fused[0].conv.weight.data
@@ -369,6 +457,9 @@ def test_transforms_and_tracers_get_torchs_own_ops():
     (fused, stock), x = pair(), images()
     torch.testing.assert_close(torch.vmap(fused)(x[None]), stock(x)[None])
     torch.testing.assert_close(torch.func.jvp(fused, (x,), (x,)), torch.func.jvp(stock, (x,), (x,)))
+    frozen = freeze_norms(prepared(unit(nn.ReLU())))
+    for traced in torch.jit.script(fuse(frozen)), torch.fx.symbolic_trace(frozen):
+        torch.testing.assert_close(traced(x), frozen(x))
     for traced in (
         torch.jit.trace(fused, x),
         torch.fx.symbolic_trace(fused),

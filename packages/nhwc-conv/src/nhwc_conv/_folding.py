@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .freezing import FrozenNorm
+
 _STATE = "weight", "bias", "running_mean", "running_var"
 
 
@@ -55,7 +57,8 @@ def fold_module(norm: Any, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tens
 
 def follows_mode(norm: nn.Module) -> bool:
     """Whether it is one of torch's batch norms, which are fixed in eval mode."""
-    return type(getattr(norm, "_original", norm)).forward in (
+    return type(norm).forward in (
+        FrozenNorm.forward,
         nn.BatchNorm2d.forward,
         nn.SyncBatchNorm.forward,
     )

@@ -2,7 +2,8 @@
 
 from typing import Any, TypeVar
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from gradops_utils.conversion import twin_of
@@ -10,6 +11,8 @@ from gradops_utils.conversion import twin_of
 __all__ = ["freeze_norms"]
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_TORCHS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 def freeze_norms(model: Model) -> Model:
@@ -27,27 +30,40 @@ def freeze_norms(model: Model) -> Model:
         raise ValueError("model has lazy norms: call it once before freezing them")
     for norm in norms:
         norm.training, kind = False, type(norm)
-        norm.__class__ = FrozenNorm
-        norm._adopt(kind)
+        norm.__class__ = FrozenNorm if kind in _TORCHS else FrozenCustomNorm
+        if kind not in _TORCHS:
+            norm._adopt(kind)
     return model
 
 
 class FrozenNorm(_NormBase):
-    """What a batch norm becomes. Tools reset or replace any that they recognise, so it is none.
+    """It is no `_BatchNorm`, since `update_bn` resets those and SyncBatchNorm replaces them."""
 
-    Its own class may do more, as timm's do, so an object of that class on the same `__dict__` runs.
-    """
-
-    def _adopt(self, kind: type) -> None:
-        vars(self)["_original"] = twin_of(self, kind)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._original.forward(*args, **kwargs)  # type: ignore[union-attr]
+    def forward(self, input: Tensor) -> Tensor:
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        return F.batch_norm(input, *state, False, 0.0, self.eps)
 
     def train(self, mode: bool = True) -> "FrozenNorm":
         super().train(mode)
         self.training = False
         return self
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        """For the former `forward`, which a wrapper may have kept."""
+
+
+class FrozenCustomNorm(FrozenNorm):
+    """For a subclass, such as timm's. Its code runs on a twin, which has its own class."""
+
+    def _adopt(self, kind: type) -> None:
+        vars(self)["_original"] = twin_of(self, kind)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self._original).forward(self._original, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        original = self.__dict__.get("_original")
+        return super().__getattr__(name) if original is None else getattr(original, name)
 
     def _get_name(self) -> str:
         return f"Frozen{type(self._original).__name__}"

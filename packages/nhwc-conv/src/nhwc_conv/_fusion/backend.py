@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.utils.checkpoint import checkpoint
 
 from gradops_utils._torch_internals import dynamo
 from gradops_utils.conv import guarded
@@ -32,8 +31,8 @@ _RESHAPE_IN_PLACE = "t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as
 class Backend:
     engine: str
     journal: Journal
-    then: dynamo.Backend | None = None
-    """A compiler for the rewritten graph. Without one, it runs op by op."""
+    compiler: dynamo.Backend | None = None
+    """For the rewritten graph. Without one, it runs op by op."""
 
     def __call__(self, module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         graph_inputs = {node: k for k, node in enumerate(module.graph.find_nodes(op="placeholder"))}
@@ -41,7 +40,7 @@ class Backend:
         found = self._rewrite(module, None if is_plain else "its graph has a tensor subclass")
         places = [(each, [graph_inputs[node] for node in nodes]) for each, nodes in found]
         graph_break = dynamo.graph_break_of(module)
-        compiled = module.forward if self.then is None else self.then(module, inputs)
+        compiled = module.forward if self.compiler is None else self.compiler(module, inputs)
 
         def run(*args: Any) -> Any:
             self.journal.note(places, args, graph_break)
@@ -57,7 +56,7 @@ class Backend:
                 graph.erase_node(node)
         if any(name_of(node) in _RESHAPE_IN_PLACE for node in graph.nodes):
             veto = "its graph reshapes a tensor in place"
-        chains = find_chains(graph)
+        chains = find_chains(graph, is_cut=dynamo.graph_break_of(module) is not None)
         weights = [_sources(argument(chain.nodes[0], 1, "weight")) for chain in chains]
         outcomes = [Outcome("conv", veto)] * len(chains) if veto else self._replace(graph, chains)
         graph.lint()
@@ -75,8 +74,9 @@ class Backend:
             own_veto = "a checkpoint's policy looks at its ops" if context else veto
             for outcome, nodes in self._rewrite(inner, own_veto):
                 found.append((outcome, [each for k in nodes for each in _sources(outer[k])]))
-            if self.then is None:
-                node.target = checkpoint
+            if self.compiler is None:
+                is_state = [dynamo.is_module_state(each) for each in arguments]
+                node.target, node.args = layers.checkpointed, (body, is_state, *arguments)
                 node.kwargs = node.kwargs | ({"context_fn": context} if context else {})
         return found
 
@@ -85,11 +85,11 @@ class Backend:
             if len(chain.nodes) > 1:
                 self._fuse(chain)
         ours = {chain.nodes[-1]: chain for chain in chains if chain.is_batched_2d}
-        changed, restored = layout.settle_formats(graph, ours)
+        relaid, restored = layout.settle_formats(graph, ours)
         for chain in (each for each in chains if len(each.nodes) == 1):
             (conv,), output = chain.nodes, dynamo.example_of(chain.nodes[0])
-            is_apart = conv in restored and changed.isdisjoint(conv.all_input_nodes)
-            if is_apart and self.engine == "auto" and not _repays_transposes(conv):
+            is_between_contiguous = conv in restored and relaid.isdisjoint(conv.all_input_nodes)
+            if is_between_contiguous and self.engine == "auto" and not _repays_transposes(conv):
                 restored.remove(conv)
                 del ours[conv]
             if conv in ours:
@@ -98,7 +98,7 @@ class Backend:
                 conv.target = (
                     guarded.conv_transpose if "transpose" in name_of(conv) else guarded.conv
                 )
-        layout.restore_formats(graph, changed, restored)
+        layout.restore_formats(graph, relaid, restored)
         return [Outcome(str(c), c.obstacle, c.nodes[-1] in restored) for c in chains]
 
     def _fuse(self, chain: Chain) -> None:
@@ -107,7 +107,6 @@ class Backend:
         options = {**conv.kwargs, "engine": self.engine}
         if name_of(conv) != "conv_transpose2d":
             options |= {"norm": chain.norm, "residual": chain.residual, "relu": chain.relu}
-            options["dtype"] = dynamo.example_of(last).dtype
         last.op, last.target = "call_function", _LAYERS[name_of(conv)]
         last.args, last.kwargs = conv.args, options
         for node in reversed(chain.nodes[:-1]):

@@ -18,7 +18,7 @@ from .report import FusionWarning, Journal
 
 # A function that has been traced anew in so many of a model's calls is not going to settle.
 _MOST_RETRACES = 32
-_IGNORED = "__init__", "__setstate__"  # Dynamo itself patches these.
+_PATCHED_BY_DYNAMO = "__init__", "__setstate__"
 _numbers = itertools.count()
 
 
@@ -39,9 +39,9 @@ class Capture:
         if veto is not None:
             return method(model, *args, **kwargs)
         self._calls += 1
-        then = dynamo.backend_of(callback) or None
-        result = self._entry(modules, then)(method, model, args, kwargs)
-        if not self._has_reported and not isinstance(then, Backend):
+        compiler = dynamo.backend_of(callback) or None
+        result = self._entry(modules, compiler)(method, model, args, kwargs)
+        if not self._has_reported and not isinstance(compiler, Backend):
             self._has_reported = True
             if not (report := self.journal.report(model)).fused:
                 warnings.warn(str(report), FusionWarning, stacklevel=2)
@@ -57,19 +57,25 @@ class Capture:
             self._checkpoint_veto = veto or hooks
         return veto or self._checkpoint_veto
 
-    def _entry(self, modules: list[nn.Module], then: Any) -> Callable[..., Any]:
+    def _entry(self, modules: list[nn.Module], compiler: Any) -> Callable[..., Any]:
         """Dynamo has no guard on a class's methods, so each version of them gets its own graphs."""
         kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
         members = (item for kind in kinds for item in vars(kind).items())
         methods = {
-            id(each): each for name, each in members if callable(each) and name not in _IGNORED
+            id(each): each
+            for name, each in members
+            if callable(each) and name not in _PATCHED_BY_DYNAMO
         }
         for key, entry in self._entries:
-            if key == (methods, then):
+            if key == (methods, compiler):
                 return entry
-        backend = then if isinstance(then, Backend) else Backend(self.engine, self.journal, then)
+        backend = (
+            compiler
+            if isinstance(compiler, Backend)
+            else Backend(self.engine, self.journal, compiler)
+        )
         entry = dynamo.capture(with_own_code(_call), backend, self._may_trace, self._note_failure)
-        self._entries = [((methods, then), entry), *self._entries[:7]]
+        self._entries = [((methods, compiler), entry), *self._entries[:7]]
         return entry
 
     def _may_trace(self, code: CodeType) -> bool:
@@ -114,9 +120,11 @@ def enter(model: Any, method: Any, args: Any, kwargs: Any) -> Any:
 def _join_compilation(kind: Any) -> bool:
     """An outer `torch.compile` ignores an inner one's backend, so ours goes before its own."""
 
-    def wrap(then: dynamo.Backend) -> dynamo.Backend:
-        is_ours = isinstance(dynamo.backend_of(then), Backend)
-        return then if is_ours else Backend(kind._capture.engine, kind._capture.journal, then)
+    def wrap(compiler: dynamo.Backend) -> dynamo.Backend:
+        is_ours = isinstance(dynamo.backend_of(compiler), Backend)
+        return (
+            compiler if is_ours else Backend(kind._capture.engine, kind._capture.journal, compiler)
+        )
 
     if not torch.compiler.is_exporting():
         dynamo.wrap_current_backend(wrap)

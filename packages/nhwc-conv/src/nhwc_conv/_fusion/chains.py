@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from gradops_utils._torch_internals.dynamo import example_of, storage_of
 from gradops_utils.arguments import KERNEL_DTYPES
 
-from .nodes import argument, name_of, written_by
+from .nodes import argument, has_usual_format, name_of, written_by
 
 CONVGRAD = "convgrad.convolution.default"
 CONVOLUTIONS = {CONVGRAD, *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
@@ -46,8 +46,11 @@ class Chain:
         return " -> ".join(step for step, is_present in steps.items() if is_present)
 
 
-def find_chains(graph: Graph) -> list[Chain]:
-    """One for each convolution. An add joins only the first chain that reaches it."""
+def find_chains(graph: Graph, is_cut: bool) -> list[Chain]:
+    """One for each convolution. An add joins only the first chain that reaches it.
+
+    A graph `is_cut` if it ends at a graph break.
+    """
     chains, taken = list[Chain](), set[Node]()
     for node in graph.nodes:
         if name_of(node) in CONVOLUTIONS:
@@ -62,7 +65,25 @@ def find_chains(graph: Graph) -> list[Chain]:
                 chain.obstacle = "it is transposed"
             while chain.obstacle is None and not chain.relu and _extend(chain, taken):
                 taken.add(chain.nodes[-1])
+            if _loses_precision(chain):
+                taken.difference_update(chain.nodes)
+                chains[-1] = Chain(
+                    [node], True, obstacle="its norm gives a wider dtype, which is used"
+                )
+            elif (
+                is_cut and len(chain.nodes) == 1 and all(user.op == "output" for user in node.users)
+            ):
+                chain.obstacle = "a graph break follows it"
     return chains
+
+
+def _loses_precision(chain: Chain) -> bool:
+    """Under autocast a float32 norm promotes. Only another convolution would round that again."""
+    dtype, last = example_of(chain.nodes[0]).dtype, chain.nodes[-1]
+    rounds = (
+        name_of(u) in (*CONVOLUTIONS, "to") and example_of(u).dtype == dtype for u in last.users
+    )
+    return example_of(last).dtype != dtype and not all(rounds)
 
 
 def _extend(chain: Chain, taken: set[Node]) -> bool:
@@ -72,7 +93,7 @@ def _extend(chain: Chain, taken: set[Node]) -> bool:
         return False
     step = longer[0]
     if len(last.users) > 1:
-        # A tensor that several adds read is a trunk, which nobody expects to be fused away.
+        # An add that shares it is a shortcut, and not a missed step.
         is_missed = any(each.residual is chain.residual for each in longer)
         chain.obstacle = "its output is also used elsewhere, as by a hook" if is_missed else None
     elif step.obstacle is not None:
@@ -116,16 +137,17 @@ def _joined(chain: Chain, node: Node) -> Chain | None:
 
 
 def _other_operand(node: Node, last: Node) -> Any:
-    """Of arithmetic on two tensors that leaves that operand as it is."""
+    """If the node adds, subtracts, multiplies or divides `last` by another tensor: that tensor."""
     name, operands = name_of(node), node.all_input_nodes
     if name not in _ARITHMETIC or node.kwargs or not len(node.args) == len(operands) == 2:
         return None
-    other, own = operands[operands[0] is last], example_of(last)
-    value = example_of(other)
+    is_first = operands[0] is last
+    other = operands[1] if is_first else operands[0]
+    value, own = example_of(other), example_of(last)
     is_real = isinstance(value, Tensor) and value.is_floating_point() and value.device == own.device
-    can_precede = name in ("add", "mul") and example_of(node) is not value
-    keeps_precision = is_real and value.itemsize <= max(own.itemsize, 4)
-    return other if keeps_precision and (operands[0] is last or can_precede) else None
+    fits = is_real and value.itemsize <= max(own.itemsize, 4) and has_usual_format(node)
+    commutes = name in ("add", "mul") and example_of(node) is not value
+    return other if fits and (is_first or commutes) else None
 
 
 def _has_shape(tensor: Tensor, shape: Any) -> bool:

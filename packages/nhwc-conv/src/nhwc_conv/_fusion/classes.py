@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from gradops_utils.conversion import twin_of
+
 from ..freezing import freeze_norms
 from .fused import become_fused
 
@@ -22,7 +24,7 @@ class _Blank(nn.Module):
         if mixin is Pinned:
             freeze_norms(self)
         else:
-            become_fused(self, self, getattr(recipe, "engine", "auto"))
+            become_fused(self, twin_of(self, stock), getattr(recipe, "engine", "auto"))
 
 
 def _blank(mixin: type, stock: type) -> nn.Module:

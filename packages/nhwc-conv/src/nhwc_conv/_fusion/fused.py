@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 from functools import wraps
 from typing import Any, ClassVar
 
@@ -14,16 +15,28 @@ from .report import FusionReport
 
 
 class Fused:
-    _stock: ClassVar[Any]
+    _stock: ClassVar[type]
+    _original: ClassVar[Any]
     _capture: ClassVar[Capture]
+
+    def __init_subclass__(cls) -> None:
+        """The model's own would enter the subclass in its registries."""
 
     @property
     def fusion_report(self: Any) -> FusionReport:
         return self._capture.journal.report(self)
 
+    def _unfused(self: Any) -> nn.Module:
+        """Hooks may be bound to the original. A slice or a replica has other state, though."""
+        original = type(self)._original()
+        is_twin = original is not None and vars(original) is vars(self)
+        return original if is_twin else twin_of(self, self._stock)
+
+    __prepare_scriptable__ = _unfused
+
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         """The original's class knows how to copy its state, and pickle can find that class."""
-        return _blank, (), {"model": twin_of(self, self._stock), "engine": self._capture.engine}
+        return _blank, (), {"model": self._unfused(), "engine": self._capture.engine}
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         function, args, state = self.__reduce_ex__(None)
@@ -33,19 +46,25 @@ class Fused:
 
 
 def make_fused(model: nn.Module, engine: str) -> Any:
-    return become_fused(twin_of(model, nn.Module), model, engine)
+    original = model._unfused() if isinstance(model, Fused) else model
+    return become_fused(_blank(), original, engine)
 
 
 def become_fused(fused: Any, model: Any, engine: str) -> Any:
-    stock = getattr(type(model), "_stock", type(model))
-    members = {"__doc__": stock.__doc__, "_stock": stock, "_capture": Capture(fused, engine)}
+    stock = type(model)
+    # Transformers looks a model's class up by its full name.
+    members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"_stock": stock, "_capture": Capture(fused, engine)}
+    members["_original"] = weakref.ref(model)  # Dynamo's caches keep the class alive.
     for name in dir(stock):
-        if name.partition("_")[0] == "forward" and inspect.isfunction(
+        if name.split("_")[0] == "forward" and inspect.isfunction(
             inspect.getattr_static(stock, name)
         ):
             members[name] = _captured(stock, name)
+    if "forward" in vars(model):  # It hides the class's, as accelerate's does.
+        members["__call__"] = _captured(stock, "__call__")
     if isinstance(model, fx.GraphModule):  # It writes a new graph's code to its class.
-        members["recompile"] = lambda self: twin_of(self, stock).recompile()
+        members["recompile"] = lambda self: self._unfused().recompile()
     object.__setattr__(fused, "__dict__", vars(model))
     object.__setattr__(fused, "__class__", type(stock.__name__, (Fused, stock), members))
     return fused

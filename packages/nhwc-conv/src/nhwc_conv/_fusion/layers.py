@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.geometry import Sides, make_geometry
@@ -23,15 +24,13 @@ def conv2d(
     norm: Sequence[tuple[Any, ...]],
     residual: Tensor | None,
     relu: bool,
-    dtype: torch.dtype,
     **options: Any,
 ) -> Tensor:
-    """`dtype` is the result's, which a float32 norm promotes under autocast."""
     scale, shift = fold_steps(norm, bias, accumulator_dtype(input))
     operands: Any = as_nhwc(input), as_nhwc(weight), shift, *geometry
     options["residual"] = None if residual is None else as_nhwc(residual)
     y = functional.conv2d(*operands, scale=scale, activation="relu" if relu else None, **options)
-    return _result(y).to(dtype)
+    return _result(y)
 
 
 def converted_conv2d(
@@ -55,6 +54,17 @@ def _result(y: Tensor) -> Tensor:
     return (
         as_nchw(y).detach() if not torch.is_grad_enabled() and not y.requires_grad else as_nchw(y)
     )
+
+
+def checkpointed(body: Any, is_state: Sequence[bool], *inputs: Any, **options: Any) -> Any:
+    """Dynamo makes a body's Parameters and buffers its arguments, which a checkpoint would save."""
+    state = {k: inputs[k] for k in range(len(inputs)) if is_state[k]}
+
+    def run(*others: Any) -> Any:
+        rest = iter(others)
+        return body(*(state[k] if k in state else next(rest) for k in range(len(is_state))))
+
+    return checkpoint(run, *(each for k, each in enumerate(inputs) if k not in state), **options)
 
 
 def contiguous(tensor: Tensor) -> Tensor:

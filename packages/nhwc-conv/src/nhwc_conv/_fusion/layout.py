@@ -7,15 +7,14 @@ add less accurately in channels_last.
 import inspect
 from collections.abc import Callable, Container
 from functools import cache
-from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from gradops_utils._torch_internals.dynamo import example_of, example_strides
+from gradops_utils._torch_internals.dynamo import example_of
 
 from . import layers
-from .nodes import argument, name_of, returned_input
+from .nodes import argument, has_usual_format, is_planar, name_of, returned_input
 
 _ANY_FORMAT = set(
     """add sub mul div truediv iadd isub imul itruediv neg clamp to float type_as cat concat pad
@@ -25,7 +24,7 @@ _ANY_FORMAT = set(
 
 
 def settle_formats(graph: Graph, ours: Container[Node]) -> tuple[set[Node], list[Node]]:
-    """Returns the nodes that stay channels_last against the model, and those that must not."""
+    """Of the nodes that we make channels_last: those that can stay so, and those to copy back."""
 
     @cache
     def can_stay(node: Node) -> bool:
@@ -36,20 +35,20 @@ def settle_formats(graph: Graph, ours: Container[Node]) -> tuple[set[Node], list
             for user in node.users
         )
 
-    changed, restored = set[Node](), list[Node]()
+    relaid, restored = set[Node](), list[Node]()
     for node in graph.nodes:
         sources = [source] if (source := returned_input(node)) else node.all_input_nodes
-        if (node in ours or changed.intersection(sources)) and is_planar(node):
-            (changed.add if can_stay(node) else restored.append)(node)
-    return changed, restored
+        if (node in ours or relaid.intersection(sources)) and is_planar(node):
+            (relaid.add if can_stay(node) else restored.append)(node)
+    return relaid, restored
 
 
-def restore_formats(graph: Graph, changed: set[Node], restored: list[Node]) -> None:
+def restore_formats(graph: Graph, relaid: set[Node], restored: list[Node]) -> None:
     """Both ways across the border: a Function's backward may count on a contiguous gradient."""
-    for node in [*changed, *restored]:
+    for node in [*relaid, *restored]:
         for source in node.all_input_nodes:
             value = example_of(source)
-            is_outside = source not in changed and is_planar(source) and value.dim() == 4
+            is_outside = source not in relaid and is_planar(source) and value.dim() == 4
             if is_outside and value.requires_grad and source is not returned_input(node):
                 with graph.inserting_before(node):
                     node.replace_input_with(source, _call(layers.with_contiguous_gradient, source))
@@ -69,17 +68,6 @@ def avoid_writing_to_view(node: Node) -> None:
             user.args, user.kwargs = call.args, call.kwargs
 
 
-def is_planar(node: Node) -> bool:
-    """Whether the model has it in the contiguous format."""
-    value = example_of(node)
-    return isinstance(value, Tensor) and _is_in_order(value, range(value.dim()))
-
-
-def _is_in_order(tensor: Tensor, dims: Any) -> bool:
-    strides = [example_strides(tensor)[dim] for dim in dims]
-    return strides == sorted(strides, reverse=True)
-
-
 def _takes_any_format(node: Node) -> bool:
     name, value = name_of(node).rstrip("_"), example_of(node)
     if name in ("dropout", "dropout2d"):
@@ -91,7 +79,7 @@ def _takes_any_format(node: Node) -> bool:
         is_known = name in _ANY_FORMAT and not {"memory_format", "out"} & set(node.kwargs)
     if not is_known or not isinstance(value, Tensor):
         return is_known and name in ("size", "dim")
-    return is_planar(node) or (value.dim() == 4 and _is_in_order(value, (0, 2, 3, 1)))
+    return has_usual_format(node)
 
 
 def _call(function: Callable[[Tensor], Tensor], source: Node) -> Node:

@@ -1,4 +1,4 @@
-"""What the nodes of Dynamo's graphs call, and which tensors they may change."""
+"""What the nodes of Dynamo's graphs call, their formats, and which tensors they may change."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from gradops_utils._torch_internals.dynamo import example_of
+from gradops_utils._torch_internals.dynamo import example_of, example_strides
 
 _HARMLESS = "_log_api_usage_once", "_check", "_assert", "_assert_scalar", "_assert_async"
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size
@@ -48,5 +48,23 @@ def written_by(node: Node) -> list[Node] | None:
     if name.endswith("_norm") or name.startswith(("embedding", "_foreach")) or "out" in node.kwargs:
         # These update statistics, renormalise a weight, or write to an argument.
         is_frozen = name == "batch_norm" and not argument(node, 5, "training")
-        return [] if is_frozen else node.all_input_nodes[name.endswith("_norm") :]
+        spared = 1 if name.endswith("_norm") else 0  # A norm only reads its input.
+        return [] if is_frozen else node.all_input_nodes[spared:]
     return [source] if (source := returned_input(node)) else []
+
+
+def is_planar(node: Node) -> bool:
+    """Whether the model has it in the contiguous format."""
+    value = example_of(node)
+    return isinstance(value, Tensor) and _is_in_order(value, range(value.dim()))
+
+
+def has_usual_format(node: Node) -> bool:
+    """Whether it is contiguous or channels_last."""
+    value = example_of(node)
+    return is_planar(node) or (value.dim() == 4 and _is_in_order(value, (0, 2, 3, 1)))
+
+
+def _is_in_order(tensor: Tensor, dims: Any) -> bool:
+    strides = [example_strides(tensor)[dim] for dim in dims]
+    return strides == sorted(strides, reverse=True)

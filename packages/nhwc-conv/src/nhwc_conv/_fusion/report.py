@@ -40,7 +40,7 @@ class FusionReport:
     """For a place in the code, why Dynamo ended a graph there, or could not make one."""
 
     needs_channels_last: str | None = None
-    """If results were transposed back because the model has them contiguous: whose."""
+    """The convolutions whose results were transposed back, which a channels_last model spares."""
 
     def __str__(self) -> str:
         lines = [f"Fused {len(self.fused)} convolutions."]

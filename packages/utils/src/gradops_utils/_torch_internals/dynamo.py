@@ -2,17 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, fx
-from torch._dynamo import config, convert_frame, eval_frame, exc
+from torch import Tensor, fx, nn
+from torch._dynamo import config, convert_frame, eval_frame, exc, output_graph
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch._dynamo.variables.misc import AutogradFunctionVariable, RandomVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils._device import DeviceContext
@@ -35,6 +37,7 @@ _EXACT = {
     "skip_guards_on_constant_func_defaults": False,
     "trace_numpy": False,  # It would draw from torch's generator.
     "optimize_ddp": False,  # Eager graphs overlap with communication as they are.
+    "rewrite_assert_with_torch_assert": False,
     "suppress_errors": False,
     # These count all models' graphs of a code object together, so the caller has its own.
     "recompile_limit": 2**30,
@@ -42,35 +45,90 @@ _EXACT = {
 }
 
 
-_call_torch = TorchInGraphFunctionVariable.call_function
+def _has_tangled_size(function: Any, args: Any) -> bool:
+    """Those of a detector's resized image take minutes to carry through a backbone."""
+    if not (
+        args and "conv" in getattr(function.value, "__name__", "") and hasattr(args[0], "proxy")
+    ):
+        return False
+    shape = getattr(example_of(args[0].proxy.node), "shape", ())
+    sizes = [size.node.expr for size in shape if isinstance(size, torch.SymInt)]
+    return any(len(size.free_symbols) > 1 and size.count_ops() > 10 for size in sizes)
 
 
-def _break_at_function(*_: Any) -> NoReturn:
-    raise exc.Unsupported("an autograd.Function, whose double backward a graph would get wrong")
+def _may_raise(function: Any, args: Any) -> bool:
+    return getattr(function.value, "__name__", "").startswith(
+        ("linalg_", "cholesky", "inverse", "svd")
+    )
 
 
-def _break_at_tangled_size(function: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
-    """Sizes like those of a detector's resized image take minutes to carry through a backbone.
+def _is_users_cache(function: Any, args: Any) -> bool:
+    wrapper = function.wrapper_obj
+    return hasattr(wrapper, "cache_info") and not wrapper.__module__.startswith("torch.")
 
-    After a graph break they are plain symbols again.
-    """
-    if args and "conv" in getattr(function.value, "__name__", "") and hasattr(args[0], "proxy"):
-        sizes = getattr(example_of(args[0].proxy.node), "shape", ())
-        for size in (each.node.expr for each in sizes if isinstance(each, torch.SymInt)):
-            if len(size.free_symbols) > 1 and size.count_ops() > 10:
-                raise exc.Unsupported("a convolution's size is a long formula of several others")
-    return _call_torch(function, tracer, args, kwargs)
+
+# Where a graph must end: Dynamo's class, its method, a condition, and the reason.
+_BREAKS: list[tuple[Any, str, Callable[[Any, Any], bool] | None, str]] = [
+    (
+        AutogradFunctionVariable,
+        "call_apply",
+        None,
+        "a graph would lose a Function's double backward",
+    ),
+    (RandomVariable, "call_method", None, "a graph would repeat a draw of Python's"),
+    (WrapperUserFunctionVariable, "call_function", _is_users_cache, "a graph would bypass a cache"),
+    (
+        TorchInGraphFunctionVariable,
+        "call_function",
+        _may_raise,
+        "a graph could not catch its error",
+    ),
+    (TorchInGraphFunctionVariable, "call_function", _has_tangled_size, "a size is a long formula"),
+]
+
+
+def _breaking(method: Any, applies: Any, reason: str) -> Callable[..., Any]:
+    def call(variable: Any, tracer: Any, *rest: Any, **named: Any) -> Any:
+        if applies is None or applies(variable, rest[0] if rest else named["args"]):
+            raise exc.Unsupported(reason)
+        return method(variable, tracer, *rest, **named)
+
+    return call
+
+
+def _on_first_twin(method: Any) -> Callable[..., Any]:
+    def call(effects: Any, item: Any, *rest: Any, **named: Any) -> Any:
+        if isinstance(module := vars(item).get("value"), nn.Module):
+            for written in effects.store_attr_mutations:
+                if getattr(vars(written).get("value"), "__dict__", None) is vars(module):
+                    return method(effects, written, *rest, **named)
+        return method(effects, item, *rest, **named)
+
+    return call
+
+
+# Dynamo defers writes to attributes, object by object. Modules on one `__dict__` must see each
+# other's, as when a hook that is bound to the original leaves a value for a fused model's forward.
+_SharedEffects: Any = type(
+    "SharedEffects",
+    (SideEffects,),
+    {
+        name: _on_first_twin(method)
+        for name, method in vars(SideEffects).items()
+        if name
+        in ("store_attr", "load_attr", "has_pending_mutation_of_attr", "get_attr_mutation_kind")
+    },
+)
 
 
 @contextmanager
 def _our_way() -> Iterator[None]:
     """Under Dynamo's lock, so that no other compilation sees these changes."""
-    with (
-        convert_frame.compile_lock,
-        config.patch(_EXACT),
-        mock.patch.object(AutogradFunctionVariable, "call_apply", _break_at_function),
-        mock.patch.object(TorchInGraphFunctionVariable, "call_function", _break_at_tangled_size),
-    ):
+    with convert_frame.compile_lock, config.patch(_EXACT), ExitStack() as patches:
+        patches.enter_context(mock.patch.object(output_graph, "SideEffects", _SharedEffects))
+        for kind, name, applies, reason in _BREAKS:
+            method = _breaking(getattr(kind, name), applies, reason)
+            patches.enter_context(mock.patch.object(kind, name, method))
         yield
 
 
@@ -117,6 +175,7 @@ def wrap_current_backend(wrap: Callable[[Backend], Backend]) -> None:
     """While Dynamo traces: for the graph that it is making."""
     output: Any = InstructionTranslator.current_tx().output
     output.compiler_fn = wrap(output.compiler_fn)
+    output.side_effects.__class__ = _SharedEffects
 
 
 def inductor(graph: fx.GraphModule, inputs: list[Any], **options: Any) -> Callable[..., Any]:
@@ -149,6 +208,15 @@ def example_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
+def is_module_state(node: Any) -> bool:
+    """Whether it is a Parameter or a buffer. Dynamo names an input after the way to it."""
+    return (
+        isinstance(node, fx.Node)
+        and node.op == "placeholder"
+        and any(f"_{kind}_" in node.name for kind in ("parameters", "buffers"))
+    )
+
+
 def example_strides(tensor: Tensor) -> list[int]:
     """Those of the call that was traced, which adds no guard."""
     return [n.node.hint or 0 if isinstance(n, torch.SymInt) else n for n in tensor.stride()]
@@ -159,7 +227,7 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def is_plain_tensor(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
+    return type(tensor) in (Tensor, nn.Parameter, torch._subclasses.FakeTensor)
 
 
 def graph_break_of(graph: fx.GraphModule) -> tuple[str, str] | None:
