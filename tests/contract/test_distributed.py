@@ -14,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support.recorder import Recorder
+
 RANKS, BATCH, STEPS = 2, 6, 3
 
 
@@ -38,7 +40,7 @@ WRAPPERS = data_parallel, sharded, sharded_by_layer
 
 
 def train(model, package, wrap=lambda network: network, share=slice(None)):
-    """The gradients of each step, and the package's ops that one more step calls."""
+    """The gradients of each step, and the package's ops that further steps call."""
     torch.manual_seed(0)
     network = wrap(model.build().double())
     optimizer, gradients = torch.optim.SGD(network.parameters(), lr=0.1), []
@@ -52,9 +54,13 @@ def train(model, package, wrap=lambda network: network, share=slice(None)):
         grads = [parameter.grad for parameter in network.parameters()]
         gradients.append([getattr(grad, "full_tensor", grad.clone)() for grad in grads])
         optimizer.step()
-    with torch.profiler.profile() as profile:  # A dispatch mode would turn `fuse` off.
+    # A dispatch mode turns `fuse` off, and without one some ops bypass the dispatcher.
+    with Recorder(package) as recorder:
         step()
-    return gradients, [e.name for e in profile.events() if e.name.startswith(f"{package}::")]
+    with torch.profiler.profile() as profile:
+        step()
+    names = [op.name() for op, *_ in recorder.calls] + [event.name for event in profile.events()]
+    return gradients, [name for name in names if name.startswith(f"{package}::")]
 
 
 def models_in(file):

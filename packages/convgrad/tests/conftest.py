@@ -1,12 +1,12 @@
 import pytest
 
-import convgrad
-
 
 @pytest.fixture
 def registered():
     """With Opacus's own samplers back afterwards."""
     from opacus import GradSampleModule
+
+    import convgrad  # Not before the plugin has chosen an instruction set.
 
     before = dict(GradSampleModule.GRAD_SAMPLERS)
     convgrad.opacus.register()
