@@ -8,7 +8,7 @@ import pickle
 import random
 import threading
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from nhwc_conv import FrozenBatchNorm2d, freeze_norms, fuse
-from nhwc_conv._fusion import backend, capture
+from nhwc_conv._fusion import backend, capture, layers
 from support.blocks import (
     WHOLE,
     Block,
@@ -247,6 +247,135 @@ def test_python_does_at_each_call_what_it_did(function):
     torch.testing.assert_close(calls(fuse(copy.deepcopy(model))), calls(model))
 
 
+@pytest.mark.parametrize("asks", ["is_compiling", "is_dynamo_compiling", "is_exporting"])
+def test_the_model_is_not_told_that_it_is_compiled_unless_it_is(asks):
+    model = Block(lambda m, x: residual(m, x) + (5 if getattr(torch.compiler, asks)() else 1))
+    (fused, stock), x = pair(model), images()
+    assert fused.fusion_report.fused == {"conv": WHOLE}
+    compiled = [torch.compile(each, backend="eager")(x) for each in (fused, stock)]
+    torch.testing.assert_close(*compiled)
+
+
+def test_other_threads_are_not_told_so_either():
+    answers = []
+
+    def find(*args, find_chains=backend.find_chains, **named):
+        answers.append(torch.compiler.is_compiling())
+        return find_chains(*args, **named)
+
+    with mock.patch.object(backend, "find_chains", find):
+        fuse(network())(images())
+    assert answers == [False]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_transformer_encoder_gives_the_same_padding():
+    def function(m, x):
+        tokens = residual(m, x).flatten(2).transpose(1, 2)
+        return m.encoder(tokens, src_key_padding_mask=(torch.arange(36) > 20).expand(len(x), 36))
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    model, x = prepared(Block(function, encoder=encoder)), images()
+    with torch.no_grad():
+        torch.testing.assert_close(fuse(model)(x), model(x))
+
+
+class Counting(Block):
+    def __init__(self, has_break):
+        super().__init__(None)
+        self.calls, self.seen, self.has_break = 0, [], has_break
+
+    def forward(self, x, index):
+        if self.has_break:
+            torch._dynamo.graph_break()
+        self.calls += 1
+        y = F.dropout(residual(self, x))
+        self.seen.append(y.detach().sum())
+        y = y.index_select(1, index)
+        self.calls += 100
+        return y
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_an_error_leaves_what_it_would_in_the_original(has_break, training):
+    stock, x = prepared(Counting(has_break)).train(training), images()
+    fused, states = fuse(copy.deepcopy(stock)), []
+    for model in fused, stock:
+        torch.manual_seed(0)
+        model(x, torch.tensor([0]))
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (DATA bounds|range)"):
+            model(x, torch.tensor([9]))
+        states.append([model.calls, model.seen, model.state_dict(), torch.rand(1)])
+    torch.testing.assert_close(*states)
+    assert states[0][0] == 102
+    assert bool(fused.fusion_report.fused) != training
+
+
+def selected(m, x):
+    return residual(m, x).index_select(1, m.index)
+
+
+def with_except(m, x):
+    try:
+        with torch.no_grad():
+            return selected(m, x)
+    except (IndexError, RuntimeError):
+        return x
+
+
+def with_finally(m, x):
+    try:
+        return selected(m, x)
+    finally:
+        m.lock.release()
+
+
+def with_a_context(m, x):
+    with suppress(IndexError, RuntimeError):
+        x = selected(m, x)
+    return x
+
+
+@torch.no_grad()
+@torch.autocast("cpu")
+def with_modes(m, x):
+    return selected(m, x)
+
+
+@torch.inference_mode()
+def with_inference_mode(m, x):
+    return selected(m, x)
+
+
+@pytest.mark.parametrize(
+    "function", [with_except, with_finally, with_a_context, with_modes, with_inference_mode]
+)
+def test_an_error_is_handled_as_in_the_original(function):
+    stock, x, outcomes = prepared(Block(function, index=torch.tensor([9]))), images(), []
+    fused = fuse(copy.deepcopy(stock))
+    for model in fused, stock:
+        model.lock, has_returned = threading.Lock(), False
+        model.lock.acquire()
+        with suppress(IndexError, RuntimeError):
+            has_returned = model(x) is x
+        assert torch.is_grad_enabled()
+        assert not torch.is_inference_mode_enabled()
+        assert not torch.is_autocast_enabled("cpu")
+        outcomes.append([has_returned, model.lock.locked()])
+    assert outcomes[0] == outcomes[1]
+    assert fused.fusion_report.fused == {"conv": WHOLE}
+
+
+def test_the_rerun_after_an_error_hides_no_fault_of_a_kernel():
+    fused = fuse(prepared(Counting(has_break=False)))
+    with (
+        mock.patch.object(layers, "fold_steps", side_effect=KeyError("slip")),
+        pytest.raises(KeyError, match="slip"),
+    ):
+        fused(images(), torch.tensor([0]))
+
+
 class Keeping(Block):
     def __init__(self):
         super().__init__(None)
@@ -396,11 +525,11 @@ def test_a_fault_of_the_pass_is_not_hidden():
 
 def test_the_twentieth_model_fuses_like_the_first():
     for width in range(1, 21):
-        layers = (
+        parts = (
             Block(lambda m, x: residual(m, x * 2 if x.sum() > 0 else x)),
             nn.Conv2d(4, width, 1),
         )
-        fused = fuse(prepared(nn.Sequential(*layers)))
+        fused = fuse(prepared(nn.Sequential(*parts)))
         fused(images(width).abs())
         assert fused.fusion_report.fused == {"0.conv": WHOLE}
 

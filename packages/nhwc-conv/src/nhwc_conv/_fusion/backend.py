@@ -16,6 +16,7 @@ from . import layers, layout
 from .chains import CONVGRAD, Chain, find_chains
 from .nodes import argument, is_planar, name_of
 from .report import Journal, Outcome
+from .rollback import changed_inputs, with_modes_restored, with_rollback
 
 _LAYERS = {
     "conv2d": layers.conv2d,
@@ -40,16 +41,21 @@ class Backend:
     def __call__(self, module: GraphModule, inputs: list[object]) -> Callable[..., object]:
         graph_inputs = {node: k for k, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         is_plain = all(dynamo.is_plain_tensor(t) for t in inputs if isinstance(t, Tensor))
+        needs_rollback = self.compiler is None and dynamo.defers_writes()
+        changed = changed_inputs(module.graph) if needs_rollback else []
         found = self._rewrite(module, None if is_plain else "its graph has a tensor subclass")
         places = [(each, [graph_inputs[node] for node in nodes]) for each, nodes in found]
         graph_break = dynamo.graph_break_of(module)
-        compiled = module.forward if self.compiler is None else self.compiler(module, inputs)
+        if self.compiler is None:
+            compiled = with_modes_restored(module.forward)
+        else:
+            compiled = self.compiler(module, inputs)
 
         def run(*args: object) -> object:
             self.journal.note(places, args, graph_break)
             return compiled(*args)
 
-        return run
+        return with_rollback(run, changed) if needs_rollback else run
 
     def _rewrite(self, module: GraphModule, veto: str | None) -> list[tuple[Outcome, list[Node]]]:
         """What became of each convolution, and the graph's inputs that its weight comes from."""
@@ -63,7 +69,7 @@ class Backend:
         weights = [_sources(argument(chain.nodes[0], 1, "weight")) for chain in chains]
         outcomes = [Outcome("conv", veto)] * len(chains) if veto else self._replace(graph, chains)
         graph.lint()
-        module.recompile()
+        dynamo.recompile(module)
         return found + list(zip(outcomes, weights, strict=True))
 
     def _rewrite_checkpoints(

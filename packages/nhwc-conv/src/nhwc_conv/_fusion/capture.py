@@ -1,6 +1,7 @@
 """Runs a model's method under Dynamo and our backend, or else as it is."""
 
 import itertools
+import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from gradops_utils._torch_internals.autograd_graph import running_backward_pass
 
 from .backend import Backend
 from .report import FusionWarning, Journal
+from .rollback import RolledBack
 
 # A function that was retraced in this many of a model's calls would go on, so it runs untraced.
 _MOST_RETRACES = 32
@@ -40,7 +42,13 @@ class Capture:
             return method(model, *args, **kwargs)
         self._calls += 1
         compiler = dynamo.backend_of(callback) or None
-        result = self._entry(modules, compiler)(method, model, args, kwargs)
+        try:
+            result = self._entry(modules, compiler)(method, model, args, kwargs)
+        except RolledBack as failure:
+            error: Any = failure.__cause__
+            traceback.clear_frames(error.__traceback__)  # They hold the graph's activations.
+            method(model, *args, **kwargs)
+            raise error from None  # The model's own code did not fail, so the fault may be ours.
         if not self._has_reported and not isinstance(compiler, Backend):
             self._has_reported = True
             if not (report := self.journal.report(model)).fused:
@@ -74,7 +82,8 @@ class Capture:
         backend = compiler
         if not isinstance(backend, Backend):
             backend = Backend(self.engine, self.journal, compiler)
-        entry = dynamo.capture(with_own_code(_call), backend, self._may_trace, self._note_failure)
+        hooks = self._may_trace, self._note_failure
+        entry = dynamo.capture(with_own_code(_call), backend, *hooks, is_eager=compiler is None)
         self._entries = [((methods, compiler), entry), *self._entries[:7]]
         return entry
 

@@ -63,7 +63,7 @@ def checkpointed(
 
     def run(*others: object) -> object:
         rest = iter(others)
-        return body(*(state[k] if k in state else next(rest) for k in range(len(is_state))))
+        return body.forward(*(state[k] if k in state else next(rest) for k in range(len(is_state))))
 
     return checkpoint(run, *(each for k, each in enumerate(inputs) if k not in state), **options)
 

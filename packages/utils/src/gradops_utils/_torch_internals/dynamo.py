@@ -1,27 +1,24 @@
 """Dynamo as a way to rewrite a model's graphs. Importing this imports Dynamo, which is slow."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import traceback
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo import config, convert_frame, eval_frame, exc, output_graph
+from torch._dynamo import eval_frame, exc
 from torch._dynamo.guards import install_guard
-from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.variables.functions import WrapperUserFunctionVariable
-from torch._dynamo.variables.misc import AutogradFunctionVariable, RandomVariable
-from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._device import DeviceContext
 
 from . import has_global_hooks
+from .exact_tracing import SharedEffects, exact_tracing
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -32,121 +29,18 @@ CHECKPOINT = tag_activation_checkpoint
 current_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 """Dynamo's callback for the enclosing compilation. As a builtin, it is not traced itself."""
 
-# Dynamo's defaults give up exactness for speed, or for fewer graph breaks.
-_EXACT = {
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "use_recursive_dict_tags_for_guards": False,
-    "skip_guards_on_constant_func_defaults": False,
-    "trace_numpy": False,  # Traced numpy would draw from torch's generator.
-    "optimize_ddp": False,  # Eager graphs overlap with communication as they are.
-    "rewrite_assert_with_torch_assert": False,
-    "suppress_errors": False,
-    # These limits count all models' graphs of a code object together, so `may_trace` sets its own.
-    "recompile_limit": 2**30,
-    "accumulated_recompile_limit": 2**30,
-}
-
-
-def _has_long_size_formula(function: TorchInGraphFunctionVariable, args: Any) -> bool:
-    """Whether a convolution's input size is a long formula, which takes minutes to trace."""
-    if not (
-        args and "conv" in getattr(function.value, "__name__", "") and hasattr(args[0], "proxy")
-    ):
-        return False
-    shape = getattr(example_of(args[0].proxy.node), "shape", ())
-    sizes = [size.node.expr for size in shape if isinstance(size, torch.SymInt)]
-    return any(len(size.free_symbols) > 1 and size.count_ops() > 10 for size in sizes)
-
-
-def _may_raise(function: TorchInGraphFunctionVariable, args: object) -> bool:
-    return getattr(function.value, "__name__", "").startswith(
-        ("linalg_", "cholesky", "inverse", "svd")
-    )
-
-
-def _is_users_cache(function: WrapperUserFunctionVariable, args: object) -> bool:
-    wrapper = function.wrapper_obj
-    return hasattr(wrapper, "cache_info") and not wrapper.__module__.startswith("torch.")
-
-
-# Where a graph must end: Dynamo's class, its method, a condition, and the reason.
-_BREAKS: list[tuple[Any, str, Callable[[Any, Any], bool] | None, str]] = [
-    (
-        AutogradFunctionVariable,
-        "call_apply",
-        None,
-        "a graph would lose a Function's double backward",
-    ),
-    (RandomVariable, "call_method", None, "a graph would repeat a draw of Python's"),
-    (WrapperUserFunctionVariable, "call_function", _is_users_cache, "a graph would bypass a cache"),
-    (
-        TorchInGraphFunctionVariable,
-        "call_function",
-        _may_raise,
-        "a graph could not catch its error",
-    ),
-    (
-        TorchInGraphFunctionVariable,
-        "call_function",
-        _has_long_size_formula,
-        "a size is a long formula",
-    ),
-]
-
-
-def _breaking(method: Any, applies: Any, reason: str) -> Callable[..., Any]:
-    def call(variable: Any, tracer: Any, *rest: Any, **named: Any) -> Any:
-        if applies is None or applies(variable, rest[0] if rest else named["args"]):
-            raise exc.Unsupported(reason)
-        return method(variable, tracer, *rest, **named)
-
-    return call
-
-
-def _redirect_to_shared_dict(method: Any) -> Callable[..., Any]:
-    def call(effects: Any, item: Any, *rest: Any, **named: Any) -> Any:
-        if isinstance(module := vars(item).get("value"), nn.Module):
-            for written in effects.store_attr_mutations:
-                if getattr(vars(written).get("value"), "__dict__", None) is vars(module):
-                    return method(effects, written, *rest, **named)
-        return method(effects, item, *rest, **named)
-
-    return call
-
-
-# Dynamo defers writes to attributes, object by object. Modules on one `__dict__` must see each
-# other's, as when a hook that is bound to the original leaves a value for a fused model's forward.
-_SharedEffects: Any = type(
-    "SharedEffects",
-    (SideEffects,),
-    {
-        name: _redirect_to_shared_dict(method)
-        for name, method in vars(SideEffects).items()
-        if name
-        in ("store_attr", "load_attr", "has_pending_mutation_of_attr", "get_attr_mutation_kind")
-    },
-)
-
-
-@contextmanager
-def _exact_tracing() -> Iterator[None]:
-    """Patches Dynamo for exactness, under its lock so that no other compilation sees it."""
-    with convert_frame.compile_lock, config.patch(_EXACT), ExitStack() as patches:
-        patches.enter_context(mock.patch.object(output_graph, "SideEffects", _SharedEffects))
-        for kind, name, applies, reason in _BREAKS:
-            method = _breaking(getattr(kind, name), applies, reason)
-            patches.enter_context(mock.patch.object(kind, name, method))
-        yield
-
 
 def capture(
     function: Function,
     backend: Backend,
     may_trace: Callable[[CodeType], bool],
     on_failure: Callable[[CodeType, Exception], None],
+    is_eager: bool,
 ) -> Function:
-    """Like `torch.compile`, but a frame that is not traced just runs, and may be tried again."""
+    """Like `torch.compile`, but a frame that is not traced just runs, and may be tried again.
+
+    If it `is_eager`, only a graph of the whole function `defers_writes`.
+    """
     isolates = "isolate_recompiles" in inspect.signature(torch.compile).parameters
     context: Any = torch._dynamo.optimize(
         backend, **{"isolate_recompiles": True} if isolates else {}
@@ -156,7 +50,8 @@ def capture(
     def callback(frame: Any, *state: Any) -> Any:
         if trace is not None and may_trace(frame.f_code):
             try:
-                with _exact_tracing():
+                is_whole = frame.f_code is function.__code__
+                with exact_tracing(is_eager=is_eager, may_defer_writes=is_whole):
                     return trace(frame, *state)
             except exc.TorchDynamoException as error:
                 on_failure(frame.f_code, error)
@@ -183,7 +78,27 @@ def wrap_current_backend(wrap: Callable[[Backend], Backend]) -> None:
     """Wraps the backend of the graph that Dynamo is tracing now."""
     output: Any = InstructionTranslator.current_tx().output
     output.compiler_fn = wrap(output.compiler_fn)
-    output.side_effects.__class__ = _SharedEffects
+    output.side_effects.__class__ = SharedEffects
+
+
+def defers_writes() -> bool:
+    """Whether the graph that `capture` is compiling leaves writes to objects until it has run."""
+    return getattr(InstructionTranslator.current_tx().output.side_effects, "defers_writes", False)
+
+
+def recompile(graph: fx.GraphModule) -> None:
+    """Generates the graph's code now. A lazy graph would drop the traceback of its first error."""
+    graph.recompile()
+    _LazyGraphModule.force_recompile(graph)
+
+
+def leave_contexts(error: BaseException) -> None:
+    """Leaves the autocast and inference modes that a graph had entered when it raised `error`."""
+    frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    graphs = [names for names in frames if isinstance(names.get("self"), fx.GraphModule)]
+    for value in reversed([value for names in graphs for value in names.values()]):
+        if isinstance(value, torch.autocast | torch._C._InferenceMode):
+            value.__exit__(None, None, None)
 
 
 def inductor(graph: fx.GraphModule, inputs: list[object], **options: Any) -> Callable[..., object]:
