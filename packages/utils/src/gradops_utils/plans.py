@@ -21,6 +21,7 @@ from ._torch_internals import (
     is_onednn_enabled,
     is_plain_eager,
 )
+from .errors import as_torchs
 
 __all__ = ["Kernels", "Plan", "Tensors", "cached", "casts", "clear", "on_first_use"]
 
@@ -92,10 +93,16 @@ def cached(planner: Planner, applies: Callable[[Tensors], bool] = is_plain_eager
     plans: dict[object, Plan] = {}
     _caches.append(plans)
 
+    def make(tensors: Tensors, *options: Any) -> Plan:
+        try:
+            return planner(tensors, *options)
+        except (ValueError, TypeError) as error:
+            raise as_torchs(error) from None
+
     @wraps(planner)
     def look_up(tensors: Tensors, *options: Any) -> Plan:
         if not applies(tensors):
-            return planner(tensors, *options)
+            return make(tensors, *options)
         try:
             spelling: bytes | str = marshal.dumps(options, 2)
         except ValueError:  # marshal is several times faster, but takes only builtin types.
@@ -113,7 +120,7 @@ def cached(planner: Planner, applies: Callable[[Tensors], bool] = is_plain_eager
             key += (None,) if each is None else (each.shape, each.stride(), each.dtype, each.device)
         plan = plans.get(key)
         if plan is None:
-            plan = planner(tensors, *options)
+            plan = make(tensors, *options)
             plan.is_direct = True
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
