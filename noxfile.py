@@ -26,6 +26,12 @@ nox.options.sessions = ["lint", "types", "tests"]
 
 Task = Callable[..., None]
 
+MODEL_LIBRARIES = "timm==1.0.32", "transformers==5.27.1"
+TOOL_LIBRARIES = (
+    *("onnx==1.24.0", "onnxruntime==1.32.0", "onnxscript==0.7.2", "opacus==1.6.0"),
+    *("torchao==0.18.0", "torchrl==0.15.0", "lightning==2.6.6", "pytorch-forecasting==1.8.0"),
+)
+
 
 def task(name: str | None = None, **each: Iterable[str]) -> Callable[[Task], Task]:
     """A session, for each value of its argument. What the machine lacks skips it, but fails CI."""
@@ -144,8 +150,16 @@ def together(session: nox.Session) -> None:
 def zoo(session: nox.Session) -> None:
     """`fuse` on models from timm, torchvision and transformers."""
     with matrix.checkout_installed(session, ["nhwc-conv"]) as env:
-        env.pip("install", "timm==1.0.32", "transformers==5.27.1")
+        env.pip("install", "--no-compile", *MODEL_LIBRARIES)
         env.pytest("tests/zoo", *session.posargs)
+
+
+@task("tools")
+def other_tools(session: nox.Session) -> None:
+    """Converted and fused models in exporters, quantizers, tracers and other libraries."""
+    with matrix.checkout_installed(session, OP_PACKAGES) as env:
+        env.pip("install", "--no-compile", *MODEL_LIBRARIES, *TOOL_LIBRARIES)
+        env.pytest("tests/tools", *session.posargs)
 
 
 @task("wheels", package=OP_PACKAGES)

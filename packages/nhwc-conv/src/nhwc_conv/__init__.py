@@ -1,5 +1,7 @@
 """NHWC convolution for any channel count, with scale, bias, residual and ReLU fused both ways."""
 
+from gradops_utils.conversion import revert
+
 from . import reference
 from ._ops import build_info
 from .freezing import freeze_norms
@@ -38,6 +40,7 @@ __all__ = [
     "interpolate",
     "max_pool2d",
     "reference",
+    "revert",
     "to_nchw",
     "to_nhwc",
 ]

@@ -17,6 +17,7 @@ from gradops_utils.plans import cached, casts
 
 from ._kernels import Setup
 from ._shapes import channels_second, check_channels, check_shape, check_weight, y_shape
+from ._tracing import ON_TORCH, needs_torchs_ops
 
 Steps = tuple[Ints, Padding, Ints, int]
 """A function's stride, padding, dilation and groups, not yet checked."""
@@ -28,6 +29,8 @@ def conv2d(
 ) -> Plan:
     x, weight, bias, scale, residual = tensors
     check_activation(activation)
+    if needs_torchs_ops(*tensors):
+        return ON_TORCH
     dtype = _check_operands(x, weight, ("K", "R", "S", "C / groups"), engine)
     geometry = make_geometry(channels_second(weight.shape), *steps)
     shape = y_shape(x.shape, weight.shape, geometry)
@@ -46,6 +49,8 @@ def conv_transpose2d(
     tensors: Tensors, steps: Steps, output_padding: Ints, engine: str, pad_channels: bool
 ) -> Plan:
     x, weight, bias = tensors
+    if needs_torchs_ops(*tensors):
+        return ON_TORCH
     dtype = _check_operands(x, weight, ("Cin", "R", "S", "Cout / groups"), engine)
     sizes = channels_second(x.shape), channels_second(weight.shape)
     geometry = make_geometry(sizes[1], *steps, transposed=True)

@@ -21,6 +21,11 @@ def as_nhwc(tensor: Tensor) -> Tensor:
     return tensor.permute(0, 2, 3, 1)
 
 
+def for_torch(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    # Given channels_last views with a dimension of size 1, torch can misread their strides.
+    return as_nchw(x).contiguous(), as_nchw(weight).contiguous()
+
+
 def y_shape(x: Shape, weight: Shape, geometry: Geometry) -> tuple[int, int, int, int]:
     """The output's shape. Raises if the arguments do not make a convolution."""
     check_weight(weight, geometry.groups)

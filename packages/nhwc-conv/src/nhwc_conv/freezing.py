@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from gradops_utils.conversion import twin_of
+from gradops_utils.conversion import check_model, on_revert, twin_of
 
 __all__ = ["freeze_norms"]
 
@@ -21,8 +21,7 @@ def freeze_norms(model: Model) -> Model:
     They stay frozen through `train()`, `update_bn` and `convert_sync_batchnorm`. Their state_dict
     keys stay too, and their weight and bias still train if they require gradients.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+    check_model(model)
     norms: Any = [
         m for m in model.modules() if isinstance(m, _BatchNorm) and m.running_var is not None
     ]
@@ -31,9 +30,18 @@ def freeze_norms(model: Model) -> Model:
     for norm in norms:
         norm.training, kind = False, type(norm)
         norm.__class__ = FrozenNorm if kind in _TORCHS else FrozenCustomNorm
+        vars(norm)["_stock"] = kind
         if kind not in _TORCHS:
             norm._adopt(kind)
     return model
+
+
+@on_revert
+def _thaw(module: nn.Module) -> None:
+    """The norm stays in eval mode, until the next `train()`."""
+    if isinstance(module, FrozenNorm):
+        vars(module).pop("_original", None)
+        module.__class__ = vars(module).pop("_stock")
 
 
 class FrozenNorm(_NormBase):

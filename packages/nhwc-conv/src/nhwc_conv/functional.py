@@ -9,8 +9,8 @@ from gradops_utils.conv.engines import Engine
 from gradops_utils.conv.geometry import Ints, Padding, make_geometry
 from gradops_utils.conv.padding import pad
 
-from . import _ops, _plan
-from ._shapes import as_nchw, as_nhwc, channels_second, y_shape
+from . import _ops, _plan, _tracing
+from ._shapes import as_nchw, as_nhwc, y_shape
 
 __all__ = ["conv2d", "conv_transpose2d"]
 
@@ -44,7 +44,10 @@ def conv2d(
         pad_channels: whether to pad each group's channels for tensor cores, on CUDA.
     """
     tensors, steps = (x, weight, bias, scale, residual), (stride, padding, dilation, groups)
-    return _ops.conv2d.run(_plan.conv2d(tensors, steps, activation, engine, pad_channels), *tensors)
+    plan = _plan.conv2d(tensors, steps, activation, engine, pad_channels)
+    if plan is _tracing.ON_TORCH:
+        return _tracing.conv2d(tensors, steps, activation)
+    return _ops.conv2d.run(plan, *tensors)
 
 
 def conv_transpose2d(
@@ -63,6 +66,9 @@ def conv_transpose2d(
     """Takes x (N, H, W, Cin) and a weight (Cin, R, S, Cout / groups). The rest is as in conv2d."""
     steps = stride, padding, dilation, groups
     plan = _plan.conv_transpose2d((x, weight, bias), steps, output_padding, engine, pad_channels)
+    if plan is _tracing.ON_TORCH:
+        options = stride, padding, output_padding, groups, dilation
+        return _tracing.conv_transpose2d(x, weight, bias, *options)
     return _ops.conv_transpose2d.run(plan, x, weight, bias)
 
 
@@ -72,8 +78,13 @@ def layer_conv2d(
     """`conv2d` with a module's geometry. Padding other than zeros is done first, on a copy."""
     steps = layer.stride, padding, layer.dilation, layer.groups
     if layer.padding_mode != "zeros":
-        check_tensor(x, "x", ("N", "H", "W", "C"))
-        geometry = make_geometry(channels_second(weight.shape), *steps, layer.padding_mode)
-        y_shape(x.shape, weight.shape, geometry)  # This checks that the padding fits.
-        x, steps = as_nhwc(pad(as_nchw(x), geometry)), (layer.stride, 0, *steps[2:])
+        sizes = layer.out_channels, layer.in_channels // layer.groups, *layer.kernel_size
+        geometry = make_geometry(sizes, *steps, layer.padding_mode)
+        if _tracing.needs_torchs_ops(x):
+            padded = _tracing.pad(as_nchw(x), geometry)
+        else:
+            check_tensor(x, "x", ("N", "H", "W", "C"))
+            y_shape(x.shape, weight.shape, geometry)  # This checks that the padding fits.
+            padded = pad(as_nchw(x), geometry)
+        x, steps = as_nhwc(padded), (layer.stride, 0, *steps[2:])
     return conv2d(x, weight, bias, *steps, **options)

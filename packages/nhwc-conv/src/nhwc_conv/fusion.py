@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from gradops_utils.conv.engines import Engine, check_engine
+from gradops_utils.conversion import check_model
 
 from ._fusion.report import FusionReport, FusionWarning
 
@@ -26,8 +27,7 @@ def fuse(model: Model, *, engine: Engine = "auto") -> Model:
     """
     from ._fusion.fused import make_fused  # It imports Dynamo, which takes a second.
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+    check_model(model)
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(
             "model must run Python, but is TorchScript: fuse the module that it came from"

@@ -1,6 +1,6 @@
 """Converts between (N, C, H, W) and (N, H, W, C). Weights convert the same way."""
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from gradops_utils.arguments import check_dense
 
@@ -22,6 +22,8 @@ def to_nchw(x: Tensor) -> Tensor:
 
 
 def check_rank(x: Tensor, shape: str) -> None:
+    if isinstance(x, fx.Proxy):
+        return
     check_dense(x, "x")
     if x.dim() != 4:
         raise ValueError(f"x must have shape {shape}, but has shape {tuple(x.shape)}")

@@ -12,6 +12,7 @@ from gradops_utils.arguments import accumulator_dtype
 
 from ._folding import fold_module, follows_mode, frozen_eps
 from ._shapes import check_channels
+from ._tracing import needs_torchs_ops
 from .layout import check_rank
 
 __all__ = ["FrozenBatchNorm2d", "FrozenBatchNorm2d_NHWC"]
@@ -53,7 +54,8 @@ class FrozenBatchNorm2d(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         check_rank(x, "(N, H, W, C)")
-        check_channels(x.shape, self.num_features, self.weight.shape)
+        if not needs_torchs_ops(x):
+            check_channels(x.shape, self.num_features, self.weight.shape)
         scale, bias = self.scale_and_bias()
         return torch.addcmul(bias, x, scale).to(torch.promote_types(x.dtype, self.weight.dtype))
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from gradops_utils.conv import reference
 from gradops_utils.conv.geometry import Ints, Padding
 
-from ._shapes import as_nchw, as_nhwc
+from ._shapes import as_nhwc, for_torch
 
 __all__ = ["conv2d", "conv_transpose2d"]
 
@@ -23,7 +23,7 @@ def conv2d(
     residual: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    y = as_nhwc(reference.conv(*_for_torch(x, weight), None, stride, padding, dilation, groups))
+    y = as_nhwc(reference.conv(*for_torch(x, weight), None, stride, padding, dilation, groups))
     y = y if scale is None else scale * y
     y = y if bias is None else y + bias
     y = y if residual is None else y + residual
@@ -40,10 +40,5 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
-    operands = *_for_torch(x, weight), bias, stride, padding, output_padding, groups, dilation
+    operands = *for_torch(x, weight), bias, stride, padding, output_padding, groups, dilation
     return as_nhwc(reference.conv_transpose(*operands))
-
-
-def _for_torch(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    # Given channels_last views with a dimension of size 1, torch can misread their strides.
-    return as_nchw(x).contiguous(), as_nchw(weight).contiguous()

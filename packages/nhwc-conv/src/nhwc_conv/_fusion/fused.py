@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from torch import fx, nn
 
-from gradops_utils.conversion import twin_of
+from gradops_utils.conversion import on_revert, twin_of
 
 from .capture import Capture, enter, with_own_code
 from .report import FusionReport
@@ -68,6 +68,12 @@ def become_fused(fused: nn.Module, model: nn.Module, engine: str) -> nn.Module:
     object.__setattr__(fused, "__dict__", vars(model))
     object.__setattr__(fused, "__class__", type(stock.__name__, (Fused, stock), members))
     return fused
+
+
+@on_revert
+def _unfuse(module: nn.Module) -> None:
+    if isinstance(module, Fused):
+        object.__setattr__(module, "__class__", module._stock)
 
 
 def _captured(stock: type, name: str) -> Callable[..., object]:
