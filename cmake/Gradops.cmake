@@ -1,6 +1,6 @@
 # gradops_add_libraries(CPU <sources>... CUDA <sources>...)
 #
-# Turns csrc/ops.cpp and a package's kernels into what its loader looks for, in <package>/lib:
+# Turns csrc/*ops.cpp and a package's kernels into what its loader looks for, in <package>/lib:
 # one library for each CPU instruction set, one for CUDA, and build.json, which describes them.
 # Ops that only one device has are in csrc/cpu_ops.cpp or csrc/cuda_ops.cpp.
 
@@ -14,8 +14,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
 
 function(gradops_add_libraries)
   cmake_parse_arguments(PARSE_ARGV 0 sources "" "" "CPU;CUDA")
-  file(GLOB cpu_ops CONFIGURE_DEPENDS csrc/ops.cpp csrc/cpu_ops.cpp)
-  file(GLOB cuda_ops CONFIGURE_DEPENDS csrc/ops.cpp csrc/cuda_ops.cpp)
+  gradops_find_ops(cpu_ops ${PROJECT_SOURCE_DIR}/csrc cuda)
+  gradops_find_ops(cuda_ops ${PROJECT_SOURCE_DIR}/csrc cpu)
   set(destination ${PROJECT_NAME}/lib)
 
   # Each instruction set has its own library. In a single one, the linker could merge an AVX-512

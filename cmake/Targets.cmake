@@ -47,3 +47,10 @@ function(gradops_use_torch name)
   # Some builds of torch export copies of libstdc++'s newer functions, which are no part of its ABI.
   target_link_libraries(${name} PUBLIC $<$<CXX_COMPILER_ID:GNU>:stdc++> torch_cpu)
 endfunction()
+
+# Lists the bindings in a package's csrc, but for those that only the other device has.
+function(gradops_find_ops variable csrc other_device)
+  file(GLOB sources CONFIGURE_DEPENDS ${csrc}/*ops.cpp)
+  list(REMOVE_ITEM sources ${csrc}/${other_device}_ops.cpp)
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()

@@ -15,6 +15,7 @@ from gradops_utils.conv.engines import check_engine
 from gradops_utils.conv.geometry import Ints, Padding, make_geometry, transposed_size
 from gradops_utils.plans import cached, casts
 
+from ._activations import Epilogue, check_activation
 from ._kernels import Setup
 from ._shapes import channels_second, check_channels, check_shape, check_weight, y_shape
 from ._tracing import ON_TORCH, needs_torchs_ops
@@ -25,10 +26,10 @@ Steps = tuple[Ints, Padding, Ints, int]
 
 @cached
 def conv2d(
-    tensors: Tensors, steps: Steps, activation: str | None, engine: str, pad_channels: bool
+    tensors: Tensors, steps: Steps, epilogue: Epilogue, engine: str, pad_channels: bool
 ) -> Plan:
     x, weight, bias, scale, residual = tensors
-    check_activation(activation)
+    check_activation(*epilogue)
     if needs_torchs_ops(*tensors):
         return ON_TORCH
     dtype = _check_operands(x, weight, ("K", "R", "S", "C / groups"), engine)
@@ -41,7 +42,7 @@ def conv2d(
         check_shape(residual, "residual", shape)
         check_alike(residual, "residual", x, "x")
     setup, wide = Setup.of(geometry, engine, pad_channels), accumulator_dtype(x)
-    return Plan(activation == "relu", setup, casts=casts(tensors, dtype, dtype, wide, wide, dtype))
+    return Plan(epilogue[0] == "relu", setup, casts=casts(tensors, dtype, dtype, wide, wide, dtype))
 
 
 @cached
@@ -61,11 +62,6 @@ def conv_transpose2d(
     _check_per_channel(bias, "bias", shape[3], x)
     setup = Setup.of(geometry, engine, pad_channels)
     return Plan(shape, setup, casts=casts(tensors, dtype, dtype, accumulator_dtype(x)))
-
-
-def check_activation(activation: object) -> None:
-    if activation is not None and activation != "relu":
-        raise ValueError(f"activation must be None or 'relu', but is {activation!r}")
 
 
 def _check_operands(

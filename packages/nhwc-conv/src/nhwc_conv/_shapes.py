@@ -48,13 +48,15 @@ def check_weight(weight: Shape, groups: int) -> None:
         raise ValueError(f"weight must have at least one tap, but has shape {tuple(weight)}")
 
 
-def check_channels(x: Shape, channels: int, weight: Shape, groups: int = 1) -> None:
+def check_channels(
+    x: Shape, channels: int, weight: Shape, groups: int = 1, name: str = "weight"
+) -> None:
     if x[3] == channels:
         return
     # A weight in torch's order has the channels second too.
     is_nchw = x[1] == channels or (len(weight) == 4 and x[1] == weight[1] * groups)
     raise ValueError(
-        f"x must have shape (N, H, W, {channels}) for a weight of shape {tuple(weight)}"
+        f"x must have shape (N, H, W, {channels}) for a {name} of shape {tuple(weight)}"
         f"{f' and groups={groups}' if groups > 1 else ''}, but has shape {tuple(x)}"
         f"{_nchw_hint('x') if is_nchw else ''}"
     )

@@ -13,7 +13,8 @@ from gradops_utils import Plan, Tensors
 from gradops_utils._torch_internals import tracers
 from gradops_utils.conv.geometry import Geometry
 
-from ._shapes import as_nhwc, for_torch
+from ._activations import Epilogue, activate
+from ._shapes import as_nchw, as_nhwc, for_torch
 
 ON_TORCH = Plan()
 """What a planner returns for a call that must come here."""
@@ -25,19 +26,36 @@ def needs_torchs_ops(*tensors: object) -> bool:
     )
 
 
-def conv2d(tensors: Tensors, steps: Sequence[Any], activation: str | None) -> Tensor:
+def conv2d(tensors: Tensors, steps: Sequence[Any], epilogue: Epilogue) -> Tensor:
     x, weight, bias, scale, residual = tensors
     own = bias.to(x.dtype) if bias is not None and scale is None else None
     y = sums = as_nhwc(F.conv2d(*for_torch(x, weight), own, *steps))
     if scale is not None:
         y = y * scale if bias is None else y * scale + bias
-    y = y if residual is None else y + residual
-    return (y.relu() if activation else y).to(sums.dtype).contiguous()
+    return _finished(y, residual, epilogue).to(sums.dtype)
 
 
 def conv_transpose2d(x: Tensor, weight: Tensor, bias: Tensor | None, *steps: Any) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
     return as_nhwc(F.conv_transpose2d(*for_torch(x, weight), bias, *steps)).contiguous()
+
+
+def batch_norm(
+    tensors: Tensors, training: bool, momentum: Any, eps: float, epilogue: Epilogue
+) -> Tensor:
+    x, weight, bias, residual, mean, variance = tensors
+    y = F.batch_norm(as_nchw(x).contiguous(), mean, variance, weight, bias, training, momentum, eps)
+    return _finished(as_nhwc(y), residual, epilogue)
+
+
+def group_norm(tensors: Tensors, groups: int, eps: float, epilogue: Epilogue) -> Tensor:
+    x, weight, bias, residual, *_ = tensors
+    y = F.group_norm(as_nchw(x).contiguous(), groups, weight, bias, eps)
+    return _finished(as_nhwc(y), residual, epilogue)
+
+
+def _finished(y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> Tensor:
+    return activate(y if residual is None else y + residual, *epilogue).contiguous()
 
 
 def pad(input: Tensor, geometry: Geometry) -> Tensor:

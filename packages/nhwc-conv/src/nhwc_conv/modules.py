@@ -20,9 +20,9 @@ from gradops_utils.conv.geometry import Ints, Padding, PaddingMode
 from gradops_utils.privacy import has_stock_opacus_hooks
 
 from . import _checkpoints
-from ._plan import check_activation
+from ._activations import Activation, as_module, check_activation
 from ._shapes import as_nchw, as_nhwc, check_channels
-from .functional import Activation, conv_transpose2d, layer_conv2d
+from .functional import conv_transpose2d, layer_conv2d
 from .layout import check_rank
 from .resampling import max_pool2d
 
@@ -152,7 +152,7 @@ class _Convolution(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
-        usual = {"activation": None, "engine": "auto", "pad_channels": True}
+        usual = {"activation": None, "negative_slope": 0.01, "engine": "auto", "pad_channels": True}
         unusual = [f"{k}={vars(self)[k]!r}" for k, v in usual.items() if vars(self).get(k, v) != v]
         twin = self._TORCH(**_settings(self, self._SETTINGS))
         return ", ".join([twin.extra_repr(), *unusual])
@@ -162,6 +162,8 @@ class Conv2d(_Convolution):
     """`torch.nn.Conv2d` on `nhwc_conv.conv2d`."""
 
     _TORCH: ClassVar[Any] = nn.Conv2d
+
+    negative_slope: float = 0.01
 
     def __init__(
         self,
@@ -178,14 +180,15 @@ class Conv2d(_Convolution):
         dtype: torch.dtype | None = None,
         *,
         activation: Activation = None,
+        negative_slope: float = 0.01,
         engine: Engine = "auto",
         pad_channels: bool = True,
     ) -> None:
-        check_activation(activation)
+        check_activation(activation, negative_slope)
         shape = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
         twin = self._TORCH(*shape, bias, padding_mode, "meta", dtype)
         super().__init__(twin, device, engine, pad_channels)
-        self.activation = activation
+        self.activation, self.negative_slope = activation, negative_slope
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if (
@@ -198,17 +201,23 @@ class Conv2d(_Convolution):
                 "Opacus would replay this layer without its residual. Add that and apply the "
                 "activation outside the layer."
             )
-        fused = {"residual": residual, "activation": self.activation}
+        fused = {
+            "residual": residual,
+            "activation": self.activation,
+            "negative_slope": self.negative_slope,
+        }
         options = {"engine": self.engine, "pad_channels": self.pad_channels}
         return layer_conv2d(
             self, self.padding, x, self._literal_weight(), self.bias, **fused, **options
         )
 
     def to_torch(self) -> nn.Module:
-        """Converts to torch's layer, copying the parameters. A ReLU makes it a Sequential."""
+        """Converts to torch's layer, copying the parameters. An activation makes a Sequential."""
         conv = super().to_torch()
-        return (
-            conv if self.activation is None else nn.Sequential(conv, nn.ReLU()).train(self.training)
+        if self.activation is None:
+            return conv
+        return nn.Sequential(conv, as_module(self.activation, self.negative_slope)).train(
+            self.training
         )
 
 

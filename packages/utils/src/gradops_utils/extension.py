@@ -98,9 +98,11 @@ class Extension:
             library.impl(name, guarded, "BackendSelect", with_keyset=True)
         return op
 
-    def define_inner(self, schema: str, fallback: Callable[..., Any]) -> Callable[..., Any]:
+    def define_inner(
+        self, schema: str, fallback: Callable[..., Any], fake: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
         """Registers a compiled kernel for other ops to call. It takes the schema's arguments."""
-        members = {"schema": schema, "fake": fallback, "fallback": fallback}
+        members = {"schema": schema, "fake": fake or fallback, "fallback": fallback}
         return without_frame(self.define(type("Inner", (InnerOperator,), members)).overload)
 
     def define_query(self, schema: str) -> dict[str, Callable[..., Any]]:

@@ -124,9 +124,14 @@ def nested_forward_mode(tensors: Sequence[Tensor | None]) -> Iterator[list[Any]]
 
 def may_be_differentiated(grads: Sequence[Tensor | None]) -> bool:
     """Whether anything could be taking derivatives of the backward pass that got `grads`."""
+    return torch.compiler.is_compiling() or is_differentiated(grads)
+
+
+def is_differentiated(grads: Sequence[Tensor | None]) -> bool:
+    """Like `may_be_differentiated`, but a compiler that only traces the pass does not count."""
     return (
         torch.is_grad_enabled()
-        or is_transformed()
+        or _are_transforms_active()
         or any(
             is_legacy_batched(grad) or torch._unpack_dual(grad, 0)[1] is not None
             for grad in grads

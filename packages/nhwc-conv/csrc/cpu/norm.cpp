@@ -1,0 +1,223 @@
+// The three passes of a norm (norm.h) that apply its activation, or the activation's derivative.
+#include <gradops/cpu/activation.h>
+
+#include "pixel_tiles.h"
+
+namespace gradops::nhwc_conv {
+namespace {
+
+// Each worker's coefficients for the set that it is working on, as one row of channels for each.
+template <class Acc>
+class CoefficientTable {
+ public:
+  CoefficientTable(const Norm& norm, const Tiling& tiling)
+      : norm_(norm),
+        stride_(round_up(norm.grouping.width(), cpu::kLanes<cpu::Vec<Acc>>)),
+        scratch_(tiling.workers, 5 * stride_) {}
+
+  Coefficients<Acc*> fill(const Task& task, const double* sums = nullptr) const {
+    Acc* const row = scratch_[task.worker];
+    const Coefficients<Acc*> rows{row, row + stride_, row + 2 * stride_, row + 3 * stride_,
+                                  row + 4 * stride_};
+    for (int64_t group = 0, k = 0; group < norm_.grouping.groups; ++group) {
+      const GroupStatistics statistics = norm_.statistics<Acc>(task.set, group, sums);
+      for (const int64_t end = k + norm_.grouping.channels; k < end; ++k) {
+        const Coefficients<Acc> own = norm_.coefficients<Acc>(statistics, k);
+        rows.centre[k] = own.centre;
+        rows.scale[k] = own.scale;
+        rows.shift[k] = own.shift;
+        rows.slope[k] = own.slope;
+        rows.offset[k] = own.offset;
+      }
+    }
+    return rows;
+  }
+
+ private:
+  const Norm& norm_;
+  int64_t stride_;
+  cpu::Scratch<Acc> scratch_;
+};
+
+// One tile of the forward pass, up to the activation.
+template <class Acc>
+struct Forward {
+  using V = cpu::Vec<Acc>;
+
+  Coefficients<Acc*> table;
+  Rows<Acc> x, residual;
+
+  struct Values {
+    V centred, z;
+  };
+
+  // Calls f(pixel, values) for `Count` pixels of one vector of channels.
+  template <int Count, class F>
+  GRADOPS_INLINE void for_each(int64_t first, int64_t k, cpu::Prefix<V> lanes, F&& f) const {
+    const V centre = lanes.load(table.centre + k), scale = lanes.load(table.scale + k);
+    const V shift = lanes.load(table.shift + k);
+    cpu::unroll<Count>([&](auto j) GRADOPS_INLINE_LAMBDA {
+      const V centred = load_ahead(lanes, x, first + j, k) - centre, z = centred * scale + shift;
+      f(first + j, Values{centred, residual ? z + load_ahead(lanes, residual, first + j, k) : z});
+    });
+  }
+};
+
+// What the three passes share.
+template <class Acc>
+struct Pass {
+  using V = cpu::Vec<Acc>;
+
+  explicit Pass(const Norm& norm)
+      : channels(norm.grouping.width()),
+        tiling(norm.x, norm.grouping),
+        table(norm, tiling),
+        x(norm.x, tiling),
+        residual(norm.residual, tiling) {}
+
+  int64_t channels;
+  Tiling tiling;
+  CoefficientTable<Acc> table;
+  Features<Acc> x, residual;
+};
+
+template <class Acc, class Activate>
+void normalize_as(const NormalizeParams& p, const Activate activate) {
+  const Pass<Acc> pass(p.norm);
+  const Features<Acc> outputs(p.y, pass.tiling);
+  pass.tiling.for_each_task([&](const Task& task) {
+    const Coefficients<Acc*> table = pass.table.fill(task);
+    pass.tiling.for_each_tile(task, [&](const PixelTile& tile) {
+      const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
+      const Rows<Acc> y = outputs.open(tile);
+      const auto write = [=](auto count, int64_t first, auto k, auto lanes) GRADOPS_INLINE_LAMBDA {
+        forward.template for_each<count>(first, k, lanes,
+                                         [&](auto pixel, auto in) GRADOPS_INLINE_LAMBDA {
+                                           lanes.store(y.at(pixel, k), activate(in.z));
+                                         });
+      };
+      for_each_strip<cpu::Vec<Acc>>(tile.pixels, pass.channels, write);
+      outputs.commit(tile);
+    });
+  });
+}
+
+// Adds up the sums of each set's tasks, which are (tasks, 2, channels).
+template <class Acc>
+void merge_sums(const GradientSumsParams& p, const Tiling& tiling, const double* partial) {
+  const Grouping& grouping = p.norm.grouping;
+  const int64_t width = grouping.width(), workers = cpu::workers_for(4. * tiling.tasks() * width);
+  cpu::parallel_for(workers, grouping.sets * grouping.groups, [&](int64_t, int64_t index) {
+    const int64_t set = index / grouping.groups, group = index % grouping.groups;
+    const GroupStatistics statistics = p.norm.statistics<Acc>(set, group, nullptr);
+    for (int64_t k = group * grouping.channels; k < (group + 1) * grouping.channels; ++k) {
+      double gradient = 0, product = 0;
+      for (int64_t task = set * tiling.splits; task < (set + 1) * tiling.splits; ++task) {
+        gradient += partial[2 * task * width + k];
+        product += partial[(2 * task + 1) * width + k];
+      }
+      p.sums[set * width + k] = gradient;
+      p.sums[(grouping.sets + set) * width + k] =
+          normalised_product<Acc>(statistics, gradient, product);
+    }
+  });
+}
+
+template <class Acc, class Activate>
+void gradient_sums_as(const GradientSumsParams& p, const Activate activate) {
+  using V = cpu::Vec<Acc>;
+  const Pass<Acc> pass(p.norm);
+  const Tiling& tiling = pass.tiling;
+  const Features<Acc> gradients(p.grad_output, tiling), outputs(p.grad_residual, tiling);
+  const int64_t channels = pass.channels, padded = round_up(channels, cpu::kLanes<V>);
+  const cpu::Scratch<Acc> runs(tiling.workers, 2 * padded);
+  const cpu::Scratch<double> totals(tiling.workers, 2 * padded);
+  const cpu::Scratch<double> partial(1, tiling.tasks() * 2 * channels);
+
+  tiling.for_each_task([&](const Task& task) {
+    const Coefficients<Acc*> table = pass.table.fill(task);
+    Acc* const run = runs[task.worker];
+    double* const total = totals[task.worker];
+    std::fill_n(total, 2 * padded, 0.);
+    tiling.for_each_tile(task, [&](const PixelTile& tile) {
+      const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
+      const Rows<Acc> dy = gradients.read(tile), grad_residual = outputs.open(tile);
+      const auto add = [=](auto count, int64_t first, auto k, auto lanes) GRADOPS_INLINE_LAMBDA {
+        V gradient{}, product{};
+        forward.template for_each<count>(
+            first, k, lanes, [&](auto pixel, auto in) GRADOPS_INLINE_LAMBDA {
+              const V dz = activate.backward(load_ahead(lanes, dy, pixel, k), in.z);
+              gradient += dz;
+              product += dz * in.centred;
+              if (grad_residual) lanes.store(grad_residual.at(pixel, k), dz);
+            });
+        cpu::store(run + k, cpu::load<V>(run + k) + gradient);
+        cpu::store(run + padded + k, cpu::load<V>(run + padded + k) + product);
+      };
+      std::fill_n(run, 2 * padded, Acc{});
+      for_each_strip<V>(tile.pixels, channels, add);
+      for (int64_t k = 0; k < 2 * padded; ++k) total[k] += run[k];
+      outputs.commit(tile);
+    });
+    std::copy_n(total, channels, partial[0] + 2 * task.index * channels);
+    std::copy_n(total + padded, channels, partial[0] + (2 * task.index + 1) * channels);
+  });
+  merge_sums<Acc>(p, tiling, partial[0]);
+}
+
+template <class Acc, class Activate>
+void input_gradient_as(const InputGradientParams& p, const Activate activate) {
+  using V = cpu::Vec<Acc>;
+  const Pass<Acc> pass(p.norm);
+  const Features<Acc> gradients(p.grad_output, pass.tiling), outputs(p.grad_x, pass.tiling);
+  const bool has_own_statistics = p.sums;
+  pass.tiling.for_each_task([&](const Task& task) {
+    const Coefficients<Acc*> table = pass.table.fill(task, p.sums);
+    pass.tiling.for_each_tile(task, [&](const PixelTile& tile) {
+      const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
+      const Rows<Acc> dy = gradients.read(tile), dx = outputs.open(tile);
+      const auto write = [=](auto count, int64_t first, auto k, auto lanes) GRADOPS_INLINE_LAMBDA {
+        const V scale = lanes.load(table.scale + k), slope = lanes.load(table.slope + k);
+        const V offset = lanes.load(table.offset + k);
+        forward.template for_each<count>(
+            first, k, lanes, [&](auto pixel, auto in) GRADOPS_INLINE_LAMBDA {
+              const V direct = scale * activate.backward(load_ahead(lanes, dy, pixel, k), in.z);
+              // With fixed statistics, an infinite x must not reach its gradient.
+              lanes.store(dx.at(pixel, k),
+                          has_own_statistics ? direct + (slope * in.centred + offset) : direct);
+            });
+      };
+      for_each_strip<V>(tile.pixels, pass.channels, write);
+      outputs.commit(tile);
+    });
+  });
+}
+
+// Calls f(Acc{}, the activation).
+template <class F>
+void dispatch_norm(const Norm& norm, F&& f) {
+  dispatch_activation(norm.activation, [&](auto kind) {
+    if (norm.x.dtype == DType::kFloat64) {
+      f(double{}, Activate<kind, cpu::VectorMath<double>>{norm.negative_slope});
+    } else {
+      f(float{}, Activate<kind, cpu::VectorMath<float>>{float(norm.negative_slope)});
+    }
+  });
+}
+
+}  // namespace
+
+void normalize(const NormalizeParams& p, Stream) {
+  dispatch_norm(p.norm, [&]<class Acc>(Acc, auto activate) { normalize_as<Acc>(p, activate); });
+}
+
+void gradient_sums(const GradientSumsParams& p, Stream) {
+  dispatch_norm(p.norm, [&]<class Acc>(Acc, auto activate) { gradient_sums_as<Acc>(p, activate); });
+}
+
+void input_gradient(const InputGradientParams& p, Stream) {
+  dispatch_norm(p.norm,
+                [&]<class Acc>(Acc, auto activate) { input_gradient_as<Acc>(p, activate); });
+}
+
+}  // namespace gradops::nhwc_conv

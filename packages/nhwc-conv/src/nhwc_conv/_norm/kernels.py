@@ -1,0 +1,81 @@
+"""The four compiled kernels, and the backward pass that two of them make."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradops_utils import Gradients, Needs, Tensors
+from gradops_utils.arguments import accumulator_dtype
+
+from .._native import extension
+from . import fallback
+from .formulas import Setup, statistics_dtype
+
+_TENSORS = (
+    "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mean, Tensor? variance"
+)
+_OPTIONS = "float eps, str activation, float negative_slope"
+
+
+def _empty_sums(grad_output: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    mean, needs_residual = rest[3], rest[-1]
+    shape = 2, 1 if mean is None else mean.shape[0], x.shape[3]
+    return x.new_empty(shape, dtype=statistics_dtype(x)), x.new_empty(
+        x.shape if needs_residual else 0
+    )
+
+
+moments = extension.define_inner(
+    "_native_moments(Tensor x, int groups, bool per_sample) -> (Tensor, Tensor)", fallback.moments
+)
+normalize = extension.define_inner(
+    f"_native_normalize({_TENSORS}, {_OPTIONS}) -> Tensor", fallback.normalize
+)
+gradient_sums = extension.define_inner(
+    f"_native_gradient_sums(Tensor grad_output, {_TENSORS}, {_OPTIONS}, bool needs_residual) "
+    "-> (Tensor, Tensor)",
+    fallback.gradient_sums,
+    fake=_empty_sums,
+)
+input_gradient = extension.define_inner(
+    f"_native_input_gradient(Tensor grad_output, {_TENSORS}, Tensor? sums, {_OPTIONS}) -> Tensor",
+    fallback.input_gradient,
+    fake=lambda grad_output, x, *_: x.new_empty(x.shape),
+)
+
+
+def output(tensors: Tensors, setup: Setup) -> Tensor:
+    """`tensors` are x, the weight, the bias, the residual, the mean and the variance."""
+    return normalize(*tensors, setup.eps, setup.activation, setup.negative_slope)
+
+
+def gradients(
+    grad: Tensor,
+    tensors: Tensors,
+    needs: Needs,
+    setup: Setup,
+    reduce: Callable[[Tensor], Tensor] | None = None,
+) -> Gradients:
+    """Those of x, the weight, the bias and the residual. `reduce` joins other processes' sums."""
+    x, weight, bias, residual, mean, variance = tensors
+    activation, wide = setup.activation, accumulator_dtype(x)
+    writes_residual = needs[3] and activation != "none"
+    needs_sums = setup.depends_on_x and (needs[0] or reduce is not None)
+    grads: list[Tensor | None] = [None, None, None, grad if needs[3] else None]
+    sums = None
+
+    if needs_sums or needs[1] or needs[2] or writes_residual:
+        options = setup.eps, activation, setup.negative_slope, writes_residual
+        sums, dz = gradient_sums(grad, *tensors, *options)
+        for place, index in (1, 1), (2, 0):
+            grads[place] = sums[index].sum(0).to(wide) if needs[place] else None
+        grads[3] = dz if writes_residual else grads[3]
+        # Reading dz spares reading the residual, unless storing it has rounded it.
+        if writes_residual and (x.dtype == wide or activation in ("relu", "relu6")):
+            grad, activation, residual = dz, "none", None
+        sums = sums if reduce is None else reduce(sums)
+    if needs[0]:
+        operands = x, weight, bias, residual, mean, variance, sums if needs_sums else None
+        grads[0] = input_gradient(grad, *operands, setup.eps, activation, setup.negative_slope)
+    return grads
