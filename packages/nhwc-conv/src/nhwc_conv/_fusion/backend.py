@@ -1,7 +1,7 @@
 """The Dynamo backend, which puts our layers in the place of a graph's chains."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,8 @@ from gradops_utils.conv import guarded
 from . import layers, layout
 from .chains import CONVGRAD, Chain, find_chains
 from .nodes import argument, is_planar, name_of
+from .norm_chains import NormChain, find_norm_chains
+from .recompute import with_recipes
 from .report import Journal, Outcome
 from .rollback import changed_inputs, with_modes_restored, with_rollback
 
@@ -24,11 +26,16 @@ _LAYERS = {
     CONVGRAD: layers.converted_conv2d,
 }
 
+_NORMS = layers.batch_norm, layers.group_norm, layers.activation
+
 # Checks leave these behind unused, where they would count as users of a tensor.
 _ONLY_READ = "size", "dim", "stride", "getitem", "getattr"
 
 # After one of these, the example of a tensor no longer has the shape that it had before.
 _RESHAPE_IN_PLACE = "t_", "transpose_", "squeeze_", "unsqueeze_", "resize_", "as_strided_", "set_"
+
+Found = list[tuple[Outcome, list[Node]]]
+"""What became of each layer, and the graph's inputs that its weight comes from."""
 
 
 @dataclass(eq=False)
@@ -47,7 +54,10 @@ class Backend:
         places = [(each, [graph_inputs[node] for node in nodes]) for each, nodes in found]
         graph_break = dynamo.graph_break_of(module)
         if self.compiler is None:
-            compiled = with_modes_restored(module.forward)
+            has_norms = any(node.target in _NORMS for node in module.graph.nodes)
+            compiled = with_modes_restored(
+                with_recipes(module.forward) if has_norms else module.forward
+            )
         else:
             compiled = self.compiler(module, inputs)
 
@@ -57,8 +67,7 @@ class Backend:
 
         return with_rollback(run, changed) if needs_rollback else run
 
-    def _rewrite(self, module: GraphModule, veto: str | None) -> list[tuple[Outcome, list[Node]]]:
-        """What became of each convolution, and the graph's inputs that its weight comes from."""
+    def _rewrite(self, module: GraphModule, veto: str | None) -> Found:
         graph, found = module.graph, self._rewrite_checkpoints(module, veto)
         for node in reversed(graph.nodes):
             if not node.users and name_of(node) in _ONLY_READ:
@@ -67,14 +76,15 @@ class Backend:
             veto = "its graph reshapes a tensor in place"
         chains = find_chains(graph, is_cut=dynamo.graph_break_of(module) is not None)
         weights = [_sources(argument(chain.nodes[0], 1, "weight")) for chain in chains]
-        outcomes = [Outcome("conv", veto)] * len(chains) if veto else self._replace(graph, chains)
+        if veto:
+            found += [(Outcome("conv", veto), each) for each in weights]
+        else:
+            found += self._replace(graph, chains, weights)
         graph.lint()
         dynamo.recompile(module)
-        return found + list(zip(outcomes, weights, strict=True))
+        return found
 
-    def _rewrite_checkpoints(
-        self, module: GraphModule, veto: str | None
-    ) -> list[tuple[Outcome, list[Node]]]:
+    def _rewrite_checkpoints(self, module: GraphModule, veto: str | None) -> Found:
         """Rewrites each checkpoint's graph. With no compiler, it becomes a real checkpoint."""
         found = []
         for node in module.graph.find_nodes(op="call_function", target=dynamo.CHECKPOINT):
@@ -86,19 +96,24 @@ class Backend:
             context = inner.meta.get("_checkpoint_context_fn")
             own_veto = "a checkpoint's policy looks at its ops" if context else veto
             for outcome, nodes in self._rewrite(inner, own_veto):
-                found.append((outcome, [each for k in nodes for each in _sources(outer[k])]))
+                found.append((outcome, [each for k in nodes for each in _sources(outer[k], 1)]))
             if self.compiler is None:
                 is_state = [dynamo.is_module_state(each) for each in arguments]
                 node.target, node.args = layers.checkpointed, (body, is_state, *arguments)
                 node.kwargs = node.kwargs | ({"context_fn": context} if context else {})
         return found
 
-    def _replace(self, graph: Graph, chains: list[Chain]) -> list[Outcome]:
+    def _replace(self, graph: Graph, chains: list[Chain], weights: list[list[Node]]) -> Found:
         for chain in chains:
             if len(chain.nodes) > 1:
                 self._fuse(chain)
         ours = {chain.nodes[-1]: chain for chain in chains if chain.is_batched_2d}
-        relaid, restored = layout.settle_formats(graph, ours)
+        norms = find_norm_chains(graph, ours, self.engine)
+        after, alone = _attach(norms, ours)
+        for each in norms:
+            _fuse_norm(each)
+        ends = {each.nodes[-1] for each in norms}
+        relaid, restored = layout.settle_formats(graph, ours.keys(), ends)
         for chain in (each for each in chains if len(each.nodes) == 1):
             (conv,), output = chain.nodes, dynamo.example_of(chain.nodes[0])
             is_alone = conv in restored and relaid.isdisjoint(conv.all_input_nodes)
@@ -115,7 +130,15 @@ class Backend:
                 )
         layout.restore_formats(graph, relaid, restored)
         copied = set(filter(is_planar, restored))
-        return [Outcome(str(c), c.obstacle, c.nodes[-1] in copied) for c in chains]
+
+        def outcome(chain: Chain) -> Outcome:
+            if (norm := after.get(chain.nodes[-1])) is None:
+                return Outcome(str(chain), chain.obstacle, chain.nodes[-1] in copied)
+            return Outcome(f"{chain} -> {norm}", None, norm.nodes[-1] in copied)
+
+        return [*zip(map(outcome, chains), weights, strict=True)] + [
+            (Outcome(str(each), None, each.nodes[-1] in copied), _state_of(each)) for each in alone
+        ]
 
     def _fuse(self, chain: Chain) -> None:
         """Turns the chain's last node into the fused call, so that its users need no change."""
@@ -130,6 +153,28 @@ class Backend:
         layout.avoid_writing_to_view(last)
 
 
+def _attach(
+    norms: list[NormChain], convolutions: Container[Node]
+) -> tuple[dict[Node, NormChain], list[NormChain]]:
+    """The norms that are a convolution's only user, by its last node, and then the others."""
+    inputs = [(each.arguments[0], each) for each in norms]
+    after = {x: each for x, each in inputs if x in convolutions and len(x.users) == 1}
+    return after, [each for x, each in inputs if x not in after]
+
+
+def _fuse_norm(chain: NormChain) -> None:
+    last = chain.nodes[-1]
+    last.op, last.target, last.args = "call_function", getattr(layers, chain.kind), chain.arguments
+    last.kwargs = {"residual": chain.residual, "epilogue": chain.epilogue or (None, 0.0)}
+    for node in reversed(chain.nodes[:-1]):
+        node.graph.erase_node(node)
+    layout.avoid_writing_to_view(last)
+
+
+def _state_of(chain: NormChain) -> list[Node]:
+    return [each for each in chain.arguments[1:] if getattr(each, "op", None) == "placeholder"]
+
+
 def _repays_transposes(conv: Node) -> bool:
     """Whether our kernel repays transposing both ways. Only a dense window on the CPU does."""
     weight = dynamo.example_of(argument(conv, 1, "weight"))
@@ -141,13 +186,13 @@ def _repays_transposes(conv: Node) -> bool:
     )
 
 
-def _sources(weight: Node) -> list[Node]:
+def _sources(weight: Node, least_rank: int = 3) -> list[Node]:
     """The graph's inputs that the weight comes from and that could be filters, nearest first."""
     nodes = [weight]
     for node in itertools.islice(nodes, 64):
         nodes += node.all_input_nodes
     inputs = [node for node in nodes if node.op == "placeholder"]
-    return [node for node in inputs if getattr(dynamo.example_of(node), "ndim", 0) >= 3]
+    return [node for node in inputs if getattr(dynamo.example_of(node), "ndim", 0) >= least_rank]
 
 
 def inductor(module: GraphModule, inputs: list[object], **options: Any) -> Callable[..., object]:

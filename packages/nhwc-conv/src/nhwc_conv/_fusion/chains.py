@@ -18,9 +18,9 @@ from .nodes import argument, has_usual_format, name_of, written_by
 CONVGRAD = "convgrad.convolution.default"
 CONVOLUTIONS = {CONVGRAD, *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
 
-_ADDS, _RELUS = ("add", "add_", "iadd"), ("relu", "relu_")
+ADDS, _RELUS = ("add", "add_", "iadd"), ("relu", "relu_")
 _ARITHMETIC = {
-    **dict.fromkeys(_ADDS, "add"),
+    **dict.fromkeys(ADDS, "add"),
     **dict.fromkeys(("sub", "sub_", "isub"), "sub"),
     **dict.fromkeys(("mul", "mul_", "imul"), "mul"),
     **dict.fromkeys(("div", "div_", "truediv", "itruediv"), "div"),
@@ -101,7 +101,7 @@ def _extend(chain: Chain, taken: set[Node]) -> bool:
         chain.obstacle = step.obstacle
     elif _gradient_cancels(step):
         chain.obstacle = "its norm's mean dwarfs the deviation, which would blur a gradient"
-    elif _operands_may_change(step):
+    elif operands_may_change(step.nodes):
         chain.obstacle = "what it reads may change in place before the next step"
     else:
         vars(chain).update(vars(step))
@@ -141,26 +141,29 @@ def _joined(chain: Chain, node: Node) -> Chain | None:
     elif chain.residual is not None:
         return None
     elif name == "batch_norm" and argument(node, 0, "input") is last:
-        order = _NORM_STATE if inspect.isfunction(node.target) else _BUILTIN_NORM_STATE
-        state = [argument(node, 1 + order.index(key), key) for key in _NORM_STATE]
+        state = norm_state(node)
         longer.norm.append(("norm", *state, argument(node, 7, "eps", 1e-5)))
         if argument(node, 5, "training"):
             fault = "has no running statistics" if state[0] is None else "is in training mode"
             longer.obstacle = f"its norm {fault}"
-    elif (other := _other_operand(node, last)) is None:
+    elif (other := other_operand(node, last)) is None:
         return None
     elif _has_shape(example_of(other), [1, example_of(last).shape[1], 1, 1]):
         longer.norm.append((_ARITHMETIC[name], other))
-    elif name in _ADDS and _is_alike(
-        example_of(other), example_of(chain.nodes[0]), example_of(last)
-    ):
+    elif name in ADDS and is_alike(example_of(other), example_of(chain.nodes[0]), example_of(last)):
         longer.residual = other
     else:
         return None
     return longer
 
 
-def _other_operand(node: Node, last: Node) -> Node | None:
+def norm_state(node: Node) -> list[Any]:
+    """A batch norm's running mean, running variance, weight and bias."""
+    order = _NORM_STATE if inspect.isfunction(node.target) else _BUILTIN_NORM_STATE
+    return [argument(node, 1 + order.index(key), key) for key in _NORM_STATE]
+
+
+def other_operand(node: Node, last: Node) -> Node | None:
     """If the node adds, subtracts, multiplies or divides `last` by another tensor: that tensor."""
     name, operands = name_of(node), node.all_input_nodes
     if name not in _ARITHMETIC or node.kwargs or not len(node.args) == len(operands) == 2:
@@ -179,21 +182,21 @@ def _has_shape(tensor: Tensor, shape: Sequence[int]) -> bool:
     return len(own) == 4 and all(guard_or_false(a == b) for a, b in zip(own, shape, strict=True))
 
 
-def _is_alike(residual: Tensor, conv: Tensor, last: Tensor) -> bool:
+def is_alike(residual: Tensor, conv: Tensor, last: Tensor) -> bool:
     """Whether adding the residual neither broadcasts nor promotes."""
     is_unpromoted = residual.dtype == conv.dtype == last.dtype
     return is_unpromoted and residual.dim() == 4 and _has_shape(residual, conv.shape)
 
 
-def _operands_may_change(chain: Chain) -> bool:
+def operands_may_change(steps: list[Node]) -> bool:
     """Whether an operand may change in place before the last step, where the fused call runs."""
-    read, node = set[int](), chain.nodes[0]
-    while node is not chain.nodes[-1]:
-        tensors = node.all_input_nodes if node in chain.nodes else written_by(node)
+    read, node = set[int](), steps[0]
+    while node is not steps[-1]:
+        tensors = node.all_input_nodes if node in steps else written_by(node)
         if tensors is None:
             return True
         storages = {storage_of(t) for t in map(example_of, tensors) if isinstance(t, Tensor)}
-        if node in chain.nodes:
+        if node in steps:
             read |= storages
         elif read & storages:
             return True

@@ -8,13 +8,19 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
+from gradops_utils import Plan, Tensors
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.geometry import Sides, make_geometry
 from gradops_utils.conv.padding import pad
 
 from .. import functional
+from .._activations import Epilogue
 from .._folding import fold_steps
+from .._norm import kernels, running
+from .._norm import plan as norm_plan
+from .._norm.ops import norm as norm_op
 from .._shapes import as_nchw, as_nhwc
+from . import recompute
 
 
 def conv2d(
@@ -29,7 +35,7 @@ def conv2d(
 ) -> Tensor:
     scale, shift = fold_steps(norm, bias, accumulator_dtype(input))
     operands: Any = as_nhwc(input), as_nhwc(weight), shift, *geometry
-    options["residual"] = None if residual is None else as_nhwc(residual)
+    options["residual"] = _nhwc_or_none(residual)
     y = functional.conv2d(*operands, scale=scale, activation="relu" if relu else None, **options)
     return _result(y)
 
@@ -48,6 +54,43 @@ def converted_conv2d(
 
 def conv_transpose2d(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
     return _result(functional.conv_transpose2d(as_nhwc(input), as_nhwc(weight), *args, **options))
+
+
+def batch_norm(
+    input: Tensor, *arguments: Any, residual: Tensor | None, epilogue: Epilogue
+) -> Tensor:
+    mean, variance, weight, bias, training, momentum, eps = arguments
+    tensors = as_nhwc(input), weight, bias, _nhwc_or_none(residual), mean, variance
+    plan = norm_plan.batch_norm(tensors, training, eps, epilogue)
+    return _recomputable(plan, tensors, *running.batch_norm(plan, tensors, momentum))
+
+
+def group_norm(
+    input: Tensor, *arguments: Any, residual: Tensor | None, epilogue: Epilogue
+) -> Tensor:
+    groups, weight, bias, eps = arguments
+    tensors = as_nhwc(input), weight, bias, _nhwc_or_none(residual), None, None
+    plan = norm_plan.group_norm(tensors, groups, eps, epilogue)
+    return _recomputable(plan, tensors, *norm_op.run(plan, *tensors))
+
+
+def activation(input: Tensor, *, residual: None, epilogue: Epilogue) -> Tensor:
+    tensors = as_nhwc(input), None, None, None, None, None
+    plan = norm_plan.activation(tensors, epilogue)
+    return _recomputable(plan, tensors, norm_op.run(plan, *tensors)[0], None, None)
+
+
+def _recomputable(plan: Plan, tensors: Tensors, y: Tensor, *statistics: Tensor | None) -> Tensor:
+    (setup,), has_residual = plan.options, tensors[3] is not None
+    # The norm keeps a residual only for an activation. Keeping it in place of y would gain nothing.
+    if plan.is_direct and (setup.activation != "none" or not has_residual):
+        operands = *plan.cast(tensors)[:4], *statistics
+        recompute.offer(y, lambda *inputs: kernels.output(inputs, setup), operands)
+    return _result(y)
+
+
+def _nhwc_or_none(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else as_nhwc(tensor)
 
 
 def _result(y: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ add less accurately in channels_last.
 """
 
 import inspect
-from collections.abc import Callable, Container
+from collections.abc import Callable, Set
 from functools import cache
 
 from torch import Tensor
@@ -26,11 +26,14 @@ _ANY_FORMAT = set(
 Origins = dict[Node, Node | None]
 
 
-def settle_formats(graph: Graph, ours: Container[Node]) -> tuple[set[Node], Origins]:
+def settle_formats(
+    graph: Graph, convolutions: Set[Node], norms: Set[Node]
+) -> tuple[set[Node], Origins]:
     """Splits the nodes that we make channels_last into those that stay and those to copy back.
 
     Each node to copy back comes with its `_origin`.
     """
+    ours = convolutions | norms
 
     @cache
     def can_stay(node: Node) -> bool:
@@ -45,7 +48,7 @@ def settle_formats(graph: Graph, ours: Container[Node]) -> tuple[set[Node], Orig
     for node in graph.nodes:
         sources = [source] if (source := returned_input(node)) else node.all_input_nodes
         if (node in ours or relaid.keys() & sources) and isinstance(example_of(node), Tensor):
-            origin = _origin(node, sources, relaid | restored, node in ours)
+            origin = _origin(node, sources, relaid | restored, node in convolutions)
             if is_planar(node) or origin is not None:
                 (relaid if can_stay(node) else restored)[node] = origin
     return set(relaid), restored

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-NOTHING_TO_FUSE = "no frozen norm, add or ReLU follows it"
+NOTHING_TO_FUSE = "no norm, add or activation follows it"
 NOT_CAPTURED = "it did not run in a captured graph"
 
 _LAYERS = (

@@ -204,6 +204,12 @@ def is_observed() -> bool:
     return torch.compiler.is_compiling() or _dispatch_modes() > 0 or bool(_dynamo_callback())
 
 
+def saved_tensor_packer() -> Any:
+    """The innermost pack hook for saved tensors, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that `tensor` is a view of, or None."""
     return tensor._base

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._device import DeviceContext
 
-from . import has_global_hooks
+from . import has_global_hooks, saved_tensor_packer
 from .exact_tracing import SharedEffects, exact_tracing
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
@@ -121,8 +121,7 @@ def why_ops_must_stay() -> str | None:
 
 def is_checkpointing() -> bool:
     """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    return getattr(saved_tensor_packer(), "__module__", None) == "torch.utils.checkpoint"
 
 
 def example_of(node: object) -> Any:

@@ -1,0 +1,144 @@
+"""Finds norm -> add -> activation, for the norms that no convolution has taken in.
+
+An activation straight after a convolution is such a chain too, with no norm.
+"""
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from gradops_utils._torch_internals.dynamo import example_of, storage_of
+from gradops_utils.arguments import KERNEL_DTYPES
+
+from .._activations import Epilogue
+from .chains import ADDS, CONVOLUTIONS, is_alike, norm_state, operands_may_change, other_operand
+from .nodes import argument, has_usual_format, name_of, written_by
+
+
+@dataclass
+class NormChain:
+    nodes: list[Node]
+    kind: str
+    """The function of `layers` that runs it: batch_norm, group_norm or activation."""
+
+    arguments: tuple[Any, ...]
+    """The norm's, in the order of `torch.nn.functional`. The first is its input."""
+
+    residual: Node | None = None
+    epilogue: Epilogue | None = None
+
+    def __str__(self) -> str:
+        norm, add = self.kind != "activation" and "norm", self.residual is not None and "add"
+        return " -> ".join(filter(None, [norm, add, self.epilogue and self.epilogue[0]]))
+
+
+def find_norm_chains(graph: Graph, convolutions: Container[Node], engine: str) -> list[NormChain]:
+    """`convolutions` are our layers. An add joins only the first chain that reaches it."""
+    chains, taken = list[NormChain](), set[Node]()
+    for node in graph.nodes:
+        chain = None if node in taken else _started(node, convolutions)
+        while chain and chain.epilogue is None and (longer := _extended(chain, taken)):
+            chain = longer
+        if chain and _is_worthwhile(chain, engine) and _keeps_precision(chain):
+            taken.update(chain.nodes)
+            chains.append(chain)
+    return chains
+
+
+def _started(node: Node, convolutions: Container[Node]) -> NormChain | None:
+    name, x = name_of(node), argument(node, 0, "input")
+    value = example_of(x)
+    is_image = isinstance(value, Tensor) and value.dim() == 4 and value.dtype in KERNEL_DTYPES
+    if not (is_image and has_usual_format(node)):
+        return None
+    if name == "batch_norm":
+        options = (5, "training", False), (6, "momentum", 0.1), (7, "eps", 1e-5)
+        return NormChain(
+            [node], name, (x, *norm_state(node), *(argument(node, *k) for k in options))
+        )
+    if name == "group_norm":
+        options = (1, "num_groups", None), (2, "weight", None), (3, "bias", None), (4, "eps", 1e-5)  # type: ignore[assignment]
+        return NormChain([node], name, (x, *(argument(node, *k) for k in options)))
+    if x in convolutions and len(x.users) == 1 and (epilogue := _epilogue_of(node)):
+        return NormChain([node], "activation", (x,), epilogue=epilogue)
+    return None
+
+
+def _extended(chain: NormChain, taken: set[Node]) -> NormChain | None:
+    last = chain.nodes[-1]
+    if len(last.users) != 1 or (node := next(iter(last.users))) in taken:
+        return None
+    longer = replace(chain, nodes=[*chain.nodes, node], epilogue=_epilogue_of(node))
+    if longer.epilogue is None:
+        is_add = name_of(node) in ADDS and chain.residual is None
+        longer.residual = other_operand(node, last) if is_add else None
+        x, residual = example_of(chain.arguments[0]), example_of(longer.residual)
+        if residual is None or not is_alike(residual, x, example_of(last)):
+            return None
+    elif chain.residual is not None and _changes_later(chain.residual, node):
+        return None  # The activation's derivative would read it.
+    return None if operands_may_change(longer.nodes) or _is_update_seen(longer) else longer
+
+
+def _epilogue_of(node: Node) -> Epilogue | None:
+    name = name_of(node).rstrip("_")
+    if len(node.all_input_nodes) != 1 or "out" in node.kwargs:
+        return None
+    if name == "hardtanh":
+        limits = argument(node, 1, "min_val", -1), argument(node, 2, "max_val", 1)
+        return ("relu6", 0.0) if limits == (0, 6) else None
+    if name == "gelu":
+        return "gelu_tanh" if argument(node, 1, "approximate") == "tanh" else name, 0.0
+    if name == "leaky_relu":
+        return name, argument(node, 1, "negative_slope", 0.01)
+    return (name, 0.0) if name in ("relu", "relu6", "silu", "hardswish") else None
+
+
+def _is_worthwhile(chain: NormChain, engine: str) -> bool:
+    """Whether our op makes fewer passes than torch's, or keeps less for the backward pass."""
+    output = example_of(chain.nodes[-1])
+    if engine == "torch" or not (output.is_cpu or output.is_cuda):
+        return False
+    is_frozen = chain.kind == "batch_norm" and not chain.arguments[5]
+    if len(chain.nodes) > 1:
+        return True
+    if output.is_cuda and engine == "auto":
+        return False
+    return output.requires_grad or not (is_frozen or chain.kind == "activation")
+
+
+def _keeps_precision(chain: NormChain) -> bool:
+    """Autocast may widen a norm's result. Ours is not, so every user must round it again."""
+    dtype, last = example_of(chain.arguments[0]).dtype, chain.nodes[-1]
+    rounds = (name_of(u) in CONVOLUTIONS and example_of(u).dtype == dtype for u in last.users)
+    return example_of(last).dtype == dtype or all(rounds)
+
+
+def _is_update_seen(chain: NormChain) -> bool:
+    """Whether a node reads the running statistics before the fused call would update them."""
+    if chain.kind != "batch_norm" or not chain.arguments[5]:
+        return False
+    running = _storages(chain.arguments[1:3])
+    for node in _after(chain.nodes[0]):
+        if node is chain.nodes[-1]:
+            return False
+        if running & _storages(node.all_input_nodes):
+            return True
+    return False
+
+
+def _changes_later(tensor: Node, start: Node) -> bool:
+    storage = _storages([tensor])
+    return any(storage & _storages(written_by(node) or ()) for node in _after(start))
+
+
+def _after(node: Node) -> Iterator[Node]:
+    while (node := node.next).op != "output":
+        yield node
+
+
+def _storages(nodes: Any) -> set[int]:
+    return {storage_of(each) for each in map(example_of, nodes) if isinstance(each, Tensor)}
