@@ -256,7 +256,8 @@ def calls(session: nox.Session) -> None:
 def models(session: nox.Session, package: str) -> None:
     """Training steps of whole models, into build/benchmarks. See `-- --help`."""
     # torchvision needs a CUDA build of torch.
-    with matrix.checkout_installed(session, [package]) as env:
+    packages = [package, "nhwc-conv"] if package == "aggregation" else [package]
+    with matrix.checkout_installed(session, packages) as env:
         env.pip("install", "timm", "opacus==1.6.0", "scikit-learn", "matplotlib")
         env.run("python", f"packages/{package}/benchmarks/models.py", *session.posargs)
 

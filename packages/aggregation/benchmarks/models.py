@@ -1,4 +1,4 @@
-"""SAN10, from the blocks of examples/san.py."""
+"""SAN10, from the blocks of examples/san.py. nhwc-conv fuses its norms."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import peers
-from harness import Training, photographs, time_models, unchanged
+from harness import Training, photographs, time_models
 from torch import Tensor, nn
 
 import aggregation
@@ -56,14 +56,21 @@ def in_stock_torch(way: str, model: nn.Module) -> nn.Module:
     return model
 
 
+def fused(model: nn.Module) -> nn.Module:
+    import nhwc_conv  # The GPU's benchmark imports this file without it.
+
+    return nhwc_conv.fuse(model)
+
+
 TRAININGS = [
     Training(
         f"SAN10, {name}",
         build=partial(san10, kind),
         batches=partial(photographs, 8),
-        ours=unchanged,
+        ours=fused,
         peers={way: partial(in_stock_torch, way) for way in ("unfold", "shift")},
         target=2,
+        weighs_activations=True,
     )
     for name, kind in KINDS.items()
 ]

@@ -109,3 +109,41 @@ def with_residual(layer: Layer, trains_scale: bool = False) -> Case:
     suffix = ", trained scale, residual" if trains_scale else ", scale, residual"
     case = layer.case(suffix, ours, {"torch": scaled, "folded": folded}, layer.y, (layer.outputs,))
     return case if trains_scale else replace(case, frozen=[4])
+
+
+def norm(
+    x: tuple[int, int, int, int], activation: Any, groups: int = 0, has_residual: bool = False
+) -> Case:
+    """A batch norm in training, or with `groups` a group norm."""
+    activate = {"relu": F.relu, "relu6": F.relu6, "silu": F.silu}[activation]
+
+    def ours(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
+        if groups:
+            return nhwc_conv.group_norm(x, groups, weight, bias, activation=activation)
+        state = *running(x), weight, bias
+        return nhwc_conv.batch_norm(x, *state, True, residual=residual, activation=activation)
+
+    def torchs(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
+        if groups:
+            y = F.group_norm(to_nchw(x), groups, weight, bias)
+        else:
+            y = F.batch_norm(to_nchw(x), *running(x), weight, bias, True)
+        y = y if residual is None else y.add_(to_nchw(residual))
+        # In place, SiLU and ReLU6 would first copy their input for the backward pass.
+        return activate(y, inplace=activation == "relu").permute(0, 2, 3, 1)
+
+    def running(x: Tensor) -> tuple[Tensor, Tensor]:
+        return x.new_zeros(x.shape[3]), x.new_ones(x.shape[3])
+
+    kind = f"group norm of {groups}" if groups else "batch norm"
+    return Case(
+        name=", ".join([str(x), kind, *["residual"] * has_residual, activation]),
+        shapes=[x, x[3:], x[3:], *[x] * has_residual],
+        ours=ours,
+        peers={"channels_last": torchs, "contiguous": torchs},
+        planar_peers=["contiguous"],
+        flops=0,
+        backward_reads_inputs=True,
+        # A ReLU's input within rounding of zero may fall on either side, for one in ten million.
+        tolerance=64 if activation == "silu" else 8192,
+    )

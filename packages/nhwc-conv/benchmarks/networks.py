@@ -1,4 +1,4 @@
-"""A ResNet that needs only torch."""
+"""A ResNet, and the blocks of a diffusion UNet, that need only torch."""
 
 from torch import Tensor, nn
 
@@ -32,3 +32,29 @@ def resnet50(width: int = 64, most_blocks: int = 6) -> nn.Module:
             layers.append(Bottleneck(inputs, width << stage, stride))
             inputs = 4 * width << stage
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
+
+
+class UNetBlock(nn.Module):
+    """As in Stable Diffusion. The time step's embedding is added between the convolutions."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first, self.second = (
+            nn.Sequential(
+                nn.GroupNorm(32, channels), nn.SiLU(), nn.Conv2d(channels, channels, 3, 1, 1)
+            )
+            for _ in range(2)
+        )
+        self.time = nn.Linear(channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        embedding = self.time(x.new_ones(len(x), x.shape[1]))
+        result: Tensor = x + self.second(self.first(x) + embedding[..., None, None])
+        return result
+
+
+def unet_blocks(channels: int = 320, blocks: int = 2) -> nn.Module:
+    """The top level of such a UNet, between a stem and a classifier that cost next to nothing."""
+    stem, head = nn.Conv2d(3, channels, 3, 1, 1), nn.Linear(channels, 8)
+    body = (UNetBlock(channels) for _ in range(blocks))
+    return nn.Sequential(stem, *body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)

@@ -1,7 +1,7 @@
 """Layers of ResNet and Mask R-CNN, and others to show that nothing is tuned to those alone."""
 
 import torch
-from cases import Layer, head, with_relu, with_residual
+from cases import Layer, head, norm, with_relu, with_residual
 from harness import Group, main
 
 import nhwc_conv
@@ -33,12 +33,27 @@ OTHER = [
     head(Layer((2, 100, 168, 256), 12, 1, dtype=torch.bfloat16)),
 ]
 
+NORMS = [
+    norm((16, 112, 112, 96), "relu6"),
+    norm((16, 14, 14, 672), "silu"),
+    norm((16, 56, 56, 256), "relu", has_residual=True),
+    norm((2, 64, 64, 320), "silu", groups=32),
+]
+OTHER_NORMS = [
+    norm((32, 56, 56, 24), "relu"),
+    norm((64, 7, 7, 2048), "relu", has_residual=True),
+    norm((3, 75, 125, 100), "silu"),
+    norm((32, 8, 8, 1280), "silu", groups=32),
+]
+
 GROUPS = [
     Group(
         "fused", [kind(each) for each in FUSED for kind in (with_relu, with_residual)], target=1.15
     ),
     Group("heads", [*map(head, HEADS)], target=1.5),
     Group("other layers", OTHER),
+    Group("norms", NORMS),
+    Group("other norms", OTHER_NORMS),
     Group("tenfold", [with_residual(Layer((16, side, side, 64), 64, 3)) for side in (56, 177)]),
     Group("call overhead", [with_relu(Layer((2, 8, 8, 16), 16, 3))]),
 ]

@@ -1,103 +1,104 @@
-"""Times a training step of two parts of Mask R-CNN, in torch and in nhwc-conv.
+"""Trains a small MobileNet from scratch, in stock torch and through `fuse`, side by side.
 
-The bottleneck stays an ordinary torch model, and goes through `fuse`. The mask head is rebuilt
-from NHWC layers.
+The data are scikit-learn's handwritten digits, from E. Alpaydin and C. Kaynak, at 64x64.
 """
 
 import argparse
-from collections.abc import Callable
+import copy
+import statistics
+import time
+from functools import partial
 
 import torch
-from harness.measure import peak_bytes, time_in_turns
+import torch.nn.functional as F
+from harness.measure import peak_bytes
+from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import nhwc_conv
 
-CLASSES = 81
+HELD_OUT = 297
 
 
-class Bottleneck(nn.Module):
-    """ResNet's, with its norms frozen as in detection."""
+def unit(inputs: int, outputs: int, k: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, k, stride, k // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU6(inplace=True))
 
-    def __init__(self, channels: int) -> None:
+
+class InvertedResidual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        narrow = channels // 4
+        wide, self.keeps_shape = 4 * inputs, inputs == outputs
         self.branch = nn.Sequential(
-            *(nn.Conv2d(channels, narrow, 1, bias=False), nn.BatchNorm2d(narrow), nn.ReLU(True)),
-            *(
-                nn.Conv2d(narrow, narrow, 3, 1, 1, bias=False),
-                nn.BatchNorm2d(narrow),
-                nn.ReLU(True),
-            ),
-            *(nn.Conv2d(narrow, channels, 1, bias=False), nn.BatchNorm2d(channels)),
+            unit(inputs, wide, 1),
+            unit(wide, wide, 3, stride=1 if self.keeps_shape else 2, groups=wide),
+            unit(wide, outputs, 1)[:2],
         )
-        for norm in list(self.branch)[1::3]:
-            norm.requires_grad_(False).eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.branch(x)
-        y += x
-        return y.relu_()
+        y: Tensor = self.branch(x)
+        return x + y if self.keeps_shape else y
 
 
-def mask_head() -> nn.Sequential:
-    blocks = [nn.Sequential(nn.Conv2d(256, 256, 3, 1, 1), nn.ReLU(True)) for _ in range(4)]
-    upsampling = nn.ConvTranspose2d(256, 256, 2, 2)
-    return nn.Sequential(*blocks, upsampling, nn.ReLU(True), nn.Conv2d(256, CLASSES, 1))
+def mobilenet() -> nn.Module:
+    blocks = map(InvertedResidual, (16, 16, 32, 32), (16, 32, 32, 64))
+    head = unit(64, 128, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)
+    return nn.Sequential(unit(3, 16, 3, stride=2), *blocks, *head)
 
 
-def in_nhwc(head: nn.Sequential) -> nn.Sequential:
-    blocks = [
-        nhwc_conv.Conv2d.from_torch(block.get_submodule("0"), activation="relu")
-        for block in list(head)[:4]
-    ]
-    upsampling = nhwc_conv.ConvTranspose2d.from_torch(head[4])
-    return nn.Sequential(*blocks, upsampling, nn.ReLU(True), nhwc_conv.Conv2d.from_torch(head[6]))
+class Trainer:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.optimizer = model, torch.optim.Adam(model.parameters(), 3e-3)
+        self.seconds: list[float] = []
 
+    def step(self, images: Tensor, labels: Tensor) -> float:
+        began = time.perf_counter()
+        loss = F.cross_entropy(self.model(images), labels)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        result = loss.item()
+        self.seconds.append(time.perf_counter() - began)
+        return result
 
-def training_step(model: nn.Module, x: Tensor) -> Callable[[], Tensor]:
-    x = x.detach().requires_grad_()
-    leaves = [x, *(p for p in model.parameters() if p.requires_grad)]
-
-    def step() -> Tensor:
-        loss = model(x).square().mean()
-        torch.autograd.grad(loss, leaves)
-        return loss.detach()
-
-    return step
+    @torch.no_grad()
+    def accuracy(self, images: Tensor, labels: Tensor) -> float:
+        return float((self.model.eval()(images).argmax(1) == labels).float().mean())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=8, help="images, each with 4 proposals")
-    parser.add_argument("--rounds", type=int, default=7, help="turns that each model takes")
+    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--batch", type=int, default=64)
     args = parser.parse_args()
-    if min(args.batch, args.rounds) < 1:
-        parser.error("--batch and --rounds must be at least 1")
+    if min(args.steps, args.batch) < 1:
+        parser.error("--steps and --batch must be at least 1")
 
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False  # So that the losses can be compared.
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    block, head = Bottleneck(256).to(device), mask_head().to(device)
-    for model in (block, head):
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    maps = torch.randn(args.batch, 56, 56, 256, device=device)
-    proposals = torch.randn(4 * args.batch, 14, 14, 256, device=device)
-    fused = nhwc_conv.fuse(block)
-    parts = {
-        "bottleneck": (training_step(model, nhwc_conv.to_nchw(maps)) for model in (block, fused)),
-        "mask head": (
-            training_step(head, nhwc_conv.to_nchw(proposals)),
-            training_step(in_nhwc(head), proposals),
-        ),
-    }
+    device, digits = torch.device("cuda" if torch.cuda.is_available() else "cpu"), load_digits()
+    images = torch.tensor(digits.images, dtype=torch.float32, device=device)[:, None] / 8 - 1
+    images = F.interpolate(images, 64, mode="bilinear").expand(-1, 3, -1, -1)
+    images = images.contiguous(memory_format=torch.channels_last)  # Stock's faster format.
+    labels = torch.tensor(digits.target, device=device)
 
-    print(f"{'on ' + device.type:<12}{'':<11}{'loss':>10}{'step, ms':>10}{'peak, MB':>10}")
-    for part, pair in parts.items():
-        steps = dict(zip(("torch", "nhwc-conv"), pair, strict=True))
-        for name, ms in time_in_turns(steps, device, args.rounds).items():
-            loss, megabytes = steps[name]().item(), peak_bytes(steps[name], device) / 1e6
-            print(f"{part:<12}{name:<11}{loss:>10.6f}{ms:>10.1f}{megabytes:>10.0f}")
+    stock = mobilenet().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    trainers = Trainer(stock), Trainer(nhwc_conv.fuse(copy.deepcopy(stock)))
+
+    def row(title: str, values: list[float], places: int) -> None:
+        print(f"{title:<22}", *(f"{value:>10.{places}f}" for value in values), flush=True)
+
+    print(f"{'on ' + device.type:<22} {'torch':>10} {'fused':>10}")
+    for step in range(1, args.steps + 1):
+        batch = torch.randint(HELD_OUT, len(images), (args.batch,))
+        losses = [each.step(images[batch], labels[batch]) for each in trainers]
+        if step in (1, 2, 5, 10, args.steps) or step % 30 == 0:
+            row(f"loss at step {step}", losses, 5)
+    row("median step, ms", [1e3 * statistics.median(each.seconds) for each in trainers], 1)
+    steps = (partial(each.step, images[batch], labels[batch]) for each in trainers)
+    row("peak memory, MB", [peak_bytes(each, device) / 1e6 for each in steps], 1)
+    held_out = images[:HELD_OUT], labels[:HELD_OUT]
+    row("held-out accuracy, %", [100 * each.accuracy(*held_out) for each in trainers], 1)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,12 @@ pytestmark = [pytest.mark.once, pytest.mark.example]
 PACKAGE = Path(__file__).parents[1]
 
 
-def test_the_demo_gets_torchs_losses():
-    rows = run_script(PACKAGE / "examples/demo.py", "--batch=2", "--rounds=1").splitlines()[1:]
-    losses = [float(row.split()[-3]) for row in rows]
-    assert len(losses) == 4
-    assert losses[1::2] == pytest.approx(losses[::2], abs=2e-6)
-    assert min(losses) > 1e-4
+def test_the_demo_gets_torchs_losses_in_less_memory():
+    lines = run_script(PACKAGE / "examples/demo.py", "--batch=8", "--steps=2").splitlines()[1:]
+    rows = {line[:22].strip(): [float(each) for each in line[22:].split()] for line in lines}
+    for torchs, fused in rows["loss at step 1"], rows["loss at step 2"]:
+        assert fused == pytest.approx(torchs, rel=1e-3)
+    assert rows["peak memory, MB"][1] < rows["peak memory, MB"][0]
 
 
 def test_the_benchmark_checks_and_times_its_peers(tmp_path):

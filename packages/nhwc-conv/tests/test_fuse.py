@@ -107,7 +107,10 @@ FUSIBLE = {
         NORM,
     ),
     "doubled": (lambda: Block(lambda m, x: (y := m.norm(m.conv(x))) + y), NORM),
-    "in-place activation": (lambda: unit(nn.SiLU(True), nn.ReLU6(True)), {"0": "conv -> norm"}),
+    "in-place activation": (
+        lambda: unit(nn.SiLU(True), nn.ReLU6(True)),
+        {"0": "conv -> norm -> silu"},
+    ),
     "added to the input": (lambda: Block(lambda m, x: x.add_(m.norm(m.conv(x.clone()))) * x), NORM),
     "transposed": (lambda: unit(nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, 2)), {"0": "conv -> norm"}),
 }
@@ -135,7 +138,7 @@ UNFUSIBLE = {
     "its output is also used elsewhere": lambda: Block(lambda m, x: m.norm(y := m.conv(x)) * y),
     "what it reads may change in place": lambda: spoiled(lambda m, x: x.detach()[:1].mul_(1)),
     "it is transposed": lambda: Block(residual, conv=nn.ConvTranspose2d(4, 4, 3, padding=1)),
-    "no frozen norm, add or ReLU follows it": lambda: Block(lambda m, x: m.conv(x).tanh()),
+    "no norm, add or activation follows it": lambda: Block(lambda m, x: m.conv(x).tanh()),
     "its graph reshapes a tensor in place": lambda: Block(
         lambda m, x: m.norm(m.conv(x)).unsqueeze_(0)
     ),
@@ -147,7 +150,7 @@ UNFUSIBLE = {
 @pytest.mark.parametrize("reason", UNFUSIBLE)
 def test_what_is_left_is_reported(reason):
     model, x = prepared(UNFUSIBLE[reason]()), images()
-    fused = fuse(copy.deepcopy(model))
+    fused = fuse(copy.deepcopy(model), engine="torch")  # Or a norm would be fused on its own.
     with pytest.warns(FusionWarning, match=f"conv: {reason}"):
         torch.testing.assert_close(fused(x.clone()), model(x.clone()))
     assert fused.fusion_report.fused == {}
@@ -276,12 +279,15 @@ def test_a_converted_model_loses_nothing(mode):
     convgrad = pytest.importorskip("convgrad")
     model = prepared(
         nn.Sequential(
-            Block(residual, conv=conv(padding_mode=mode)), nn.GroupNorm(2, 4), conv(groups=4)
+            Block(residual, conv=conv(padding_mode=mode)),
+            nn.GroupNorm(2, 4),
+            nn.Softsign(),
+            conv(groups=4),
         )
     )
     fused = fuse(convgrad.convert(model))
     assert_equivalent(fused, model)
-    assert fused.fusion_report.fused == {"0.conv": WHOLE}
+    assert fused.fusion_report.fused == {"0.conv": WHOLE, "1": "norm"}
     ops = ops_of(fused, images().requires_grad_() * 1)
     assert (ops["aten::convolution"], ops["convgrad::_native_output"]) == (0, 1)
 
@@ -404,4 +410,3 @@ def test_the_gradient_of_a_norm_far_off_centre(how):
     assert (
         model.norm.weight.grad - exact.norm.weight.grad
     ).norm() < 1e-3 * exact.norm.weight.grad.norm()
-    assert "mean" in next(iter(fused.fusion_report.unfused.values()))

@@ -67,7 +67,7 @@ def test_train_means_train():
         train(model, x)
     torch.testing.assert_close(fused.state_dict(), stock.state_dict())
     assert fused[0].norm.num_batches_tracked == 3
-    assert fused.fusion_report.unfused["0.conv"] == "its norm is in training mode"
+    assert fused.fusion_report.fused["0.conv"] == WHOLE
 
 
 def test_update_bn_gives_the_statistics_that_stock_does():
@@ -309,7 +309,7 @@ def test_an_error_leaves_what_it_would_in_the_original(has_break, training):
         states.append([model.calls, model.seen, model.state_dict(), torch.rand(1)])
     torch.testing.assert_close(*states)
     assert states[0][0] == 102
-    assert bool(fused.fusion_report.fused) != training
+    assert fused.fusion_report.fused == {"conv": WHOLE}
 
 
 def selected(m, x):

@@ -35,6 +35,9 @@ class Case:
     channels_last: Sequence[int] = ()
     """The inputs to lay out that way. The output's gradient is laid out like the output."""
 
+    planar_peers: Sequence[str] = ()
+    """The peers that get each (N, H, W, C) tensor as a view of a contiguous (N, C, H, W) one."""
+
     frozen: Sequence[int] = ()
     """The inputs that get no gradient."""
 

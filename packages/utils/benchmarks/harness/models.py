@@ -12,7 +12,7 @@ from .training import Outcome, Training, run_training
 
 _HEADER = [
     *("model", "ours, ms", "as", "stock, ms", "as", "speed-up", "target", "peak, MB"),
-    *("stock's least peak, MB", "gradient's error", "losses' error", "control"),
+    *("stock's least peak, MB", "activations", "gradient's error", "losses' error", "control"),
 ]
 
 
@@ -20,6 +20,7 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
     parser = command.make_parser(f"Times training steps with and without {package}.", rounds=7)
     modes = "eager", "compiled"
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--eager-ours", action="store_true", help="compile only the stock side")
     parser.add_argument(
         "--copies", type=int, default=1, help="of each batch of images, to fill a GPU"
     )
@@ -47,6 +48,7 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
             compiled=compiled,
             progress=progress,
             copies=args.copies,
+            compiles_ours=not args.eager_ours,
         )
         progress(f"{outcome.ours[0].ms:.0f} ms, {report.ratio(outcome.speedup)}")
         outcomes.append(outcome)
@@ -62,6 +64,7 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
 
 def _cells(outcome: Outcome) -> list[str]:
     ours, peer = outcome.ours[0], outcome.peers[0]
+    least = min(step.activation_bytes or 0 for step in outcome.peers)
     return [
         outcome.name,
         *(cell for step in (ours, peer) for cell in (f"{step.ms:.0f}", step.setting)),
@@ -69,6 +72,7 @@ def _cells(outcome: Outcome) -> list[str]:
         f"{outcome.target:g}x: {'met' if outcome.speedup >= outcome.target else 'MISSED'}",
         f"{ours.peak_bytes / 1e6:.0f}",
         f"{min(step.peak_bytes for step in outcome.peers) / 1e6:.0f}",
+        f"{ours.activation_bytes / least:.0%}" if ours.activation_bytes else "",
         f"{outcome.gradient_error:.0e}",
         f"{outcome.loss_error:.0e}",
         f"{outcome.control:.2f}",

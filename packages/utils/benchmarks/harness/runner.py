@@ -40,10 +40,15 @@ def run_case(
             functions[f"{name}, compiled"] = torch.compile(peer, fullgraph=True, dynamic=False)
     step = stepper(case, inputs, grad_output)
     ours = partial(step, case.ours)
-    peers = {name: partial(step, peer) for name, peer in functions.items()}
+    steps = dict.fromkeys(functions, step)
+    if case.planar_peers:
+        assert grad_output is not None
+        planar = stepper(case, [*map(_planar, inputs)], _planar(grad_output))
+        steps |= {name: planar for name in steps if name.split(",")[0] in case.planar_peers}
+    peers = {name: partial(steps[name], peer) for name, peer in functions.items()}
     for name, peer in functions.items():
         progress(f"checking against {name}")
-        fault = _disagreement(ours(), step(peer), case.tolerance)
+        fault = _disagreement(ours(), peers[name](), case.tolerance)
         if fault and case.dtype != torch.float64:
             # A peer's own rounding grows with the length of its sums.
             progress(f"{fault}, so checking in float64")
@@ -110,6 +115,11 @@ def in_float64(
     wide = [tensor.detach().double() for tensor in inputs]
     step = stepper(case, wide, None if grad_output is None else grad_output.double())
     return step(peer)
+
+
+def _planar(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.movedim(3, 1).contiguous().movedim(1, 3) if tensor.dim() == 4 else tensor
 
 
 def _disagreement(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> str | None:

@@ -44,6 +44,11 @@ class Training:
     compiles: bool = True
     """Whether Dynamo takes the stock model."""
 
+    compiled_target: float | None = None
+    """The target against compiled stock, if that differs."""
+
+    weighs_activations: bool = False
+
 
 @dataclass(frozen=True)
 class Step:
@@ -52,6 +57,7 @@ class Step:
     setting: str
     ms: float
     peak_bytes: int
+    activation_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,18 @@ class Trainer:
         held = *self.model.state_dict().values(), *state, *self.batches[0]
         return sum(t.nbytes for t in held if torch.is_tensor(t)) + peak_bytes(self.step, device)
 
+    def activation_bytes(self, device: torch.device) -> int:
+        """The peak of both passes, when the parameters' gradients are there already."""
+        *inputs, labels = self.batches[0]
+
+        def passes() -> None:
+            F.cross_entropy(self.forward(*inputs), labels).backward()
+
+        passes()
+        peak = peak_bytes(passes, device)
+        self.optimizer.zero_grad()
+        return peak
+
 
 def run_training(
     training: Training,
@@ -120,6 +138,7 @@ def run_training(
     compiled: bool,
     progress: Callable[[str], None],
     copies: int = 1,
+    compiles_ours: bool = True,
 ) -> Outcome:
     """A batch of images is made of that many `copies` of itself."""
     torch.manual_seed(0)
@@ -140,7 +159,8 @@ def run_training(
             for suffix, layout in layouts.items()
         }
 
-    ours, peers = trainers({"ours": training.ours}), trainers(training.peers)
+    ours = trainers({"ours": training.ours}, compiled and compiles_ours)
+    peers = trainers(training.peers)
     everyone, traces = peers | ours, {}
     for name, trainer in everyone.items():
         progress(f"training {name}")
@@ -157,6 +177,8 @@ def run_training(
 
     progress("measuring memory")
     peaks = {name: trainer.peak_bytes(device) for name, trainer in everyone.items()}
+    weighed = everyone if training.weighs_activations else {}
+    activations = {name: trainer.activation_bytes(device) for name, trainer in weighed.items()}
 
     progress("timing")
     if device.type == "cpu":
@@ -167,11 +189,11 @@ def run_training(
 
     def ranked(group: Mapping[str, Trainer]) -> list[Step]:
         names = sorted(group, key=times.__getitem__)
-        return [Step(name, times[name], peaks[name]) for name in names]
+        return [Step(name, times[name], peaks[name], activations.get(name)) for name in names]
 
     return Outcome(
-        name=training.name + ", compiled" * compiled,
-        target=training.target,
+        name=training.name + (", compiled" if compiles_ours else ", stock compiled") * compiled,
+        target=(compiled and training.compiled_target) or training.target,
         ours=ranked(ours),
         peers=ranked(peers),
         control=control,

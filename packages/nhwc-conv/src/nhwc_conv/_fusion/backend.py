@@ -1,7 +1,7 @@
 """The Dynamo backend, which puts our layers in the place of a graph's chains."""
 
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from gradops_utils.conv import guarded
 from . import layers, layout
 from .chains import CONVGRAD, Chain, find_chains
 from .nodes import argument, is_planar, name_of
-from .norm_chains import NormChain, find_norm_chains
+from .norm_chains import NormChain, changes_later, find_norm_chains
 from .recompute import with_recipes
 from .report import Journal, Outcome
 from .rollback import changed_inputs, with_modes_restored, with_rollback
@@ -25,8 +25,6 @@ _LAYERS = {
     "conv_transpose2d": layers.conv_transpose2d,
     CONVGRAD: layers.converted_conv2d,
 }
-
-_NORMS = layers.batch_norm, layers.group_norm, layers.activation
 
 # Checks leave these behind unused, where they would count as users of a tensor.
 _ONLY_READ = "size", "dim", "stride", "getitem", "getattr"
@@ -54,7 +52,7 @@ class Backend:
         places = [(each, [graph_inputs[node] for node in nodes]) for each, nodes in found]
         graph_break = dynamo.graph_break_of(module)
         if self.compiler is None:
-            has_norms = any(node.target in _NORMS for node in module.graph.nodes)
+            has_norms = any(node.target is layers.norm for node in module.graph.nodes)
             compiled = with_modes_restored(
                 with_recipes(module.forward) if has_norms else module.forward
             )
@@ -129,6 +127,8 @@ class Backend:
                     guarded.conv_transpose if "transpose" in name_of(conv) else guarded.conv
                 )
         layout.restore_formats(graph, relaid, restored)
+        layout.skip_permutes(ours.keys() | ends)
+        _recompute_joins(graph, ends)
         copied = set(filter(is_planar, restored))
 
         def outcome(chain: Chain) -> Outcome:
@@ -154,21 +154,43 @@ class Backend:
 
 
 def _attach(
-    norms: list[NormChain], convolutions: Container[Node]
+    norms: list[NormChain], convolutions: dict[Node, Chain]
 ) -> tuple[dict[Node, NormChain], list[NormChain]]:
-    """The norms that are a convolution's only user, by its last node, and then the others."""
-    inputs = [(each.arguments[0], each) for each in norms]
-    after = {x: each for x, each in inputs if x in convolutions and len(x.users) == 1}
-    return after, [each for x, each in inputs if x not in after]
+    """The norms that continue a convolution's chain, by its last node, and then the others."""
+    after, alone = {}, []
+    for norm in norms:
+        chain = convolutions.get(x := norm.arguments[0])
+        if chain and len(x.users) == 1 and (norm.kind == "activation" or not chain.relu):
+            after[x] = norm
+        else:
+            alone.append(norm)
+    return after, alone
 
 
 def _fuse_norm(chain: NormChain) -> None:
     last = chain.nodes[-1]
-    last.op, last.target, last.args = "call_function", getattr(layers, chain.kind), chain.arguments
-    last.kwargs = {"residual": chain.residual, "epilogue": chain.epilogue or (None, 0.0)}
+    last.op, last.target, last.args = "call_function", layers.norm, chain.arguments
+    last.kwargs = {
+        "kind": chain.kind,
+        "residual": chain.residual,
+        "epilogue": chain.epilogue or (None, 0.0),
+    }
     for node in reversed(chain.nodes[:-1]):
         node.graph.erase_node(node)
     layout.avoid_writing_to_view(last)
+
+
+def _recompute_joins(graph: Graph, norms: set[Node]) -> None:
+    """A DenseNet's norms each save a concatenation of the same few maps. They keep the maps."""
+    joins = [n for n in graph.nodes if name_of(n) in ("cat", "concat") and "out" not in n.kwargs]
+    for node in joins:
+        is_shared = any(set(joins) & (set(part.users) - {node}) for part in node.all_input_nodes)
+        if (
+            is_shared
+            and norms & node.users.keys()
+            and not changes_later(node.all_input_nodes, node)
+        ):
+            node.target = layers.cat
 
 
 def _state_of(chain: NormChain) -> list[Node]:

@@ -1,14 +1,14 @@
 """What a rewritten graph calls. Each takes torch's own arguments, and (N, C, H, W) tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from gradops_utils import Plan, Tensors
+from gradops_utils import Tensors
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.geometry import Sides, make_geometry
 from gradops_utils.conv.padding import pad
@@ -17,84 +17,105 @@ from .. import functional
 from .._activations import Epilogue
 from .._folding import fold_steps
 from .._norm import kernels, running
+from .._norm import ops as norm_ops
 from .._norm import plan as norm_plan
-from .._norm.ops import norm as norm_op
 from .._shapes import as_nchw, as_nhwc
 from . import recompute
 
 
+class Nhwc(NamedTuple):
+    """A result that only our layers take, and that need not be permuted for them."""
+
+    tensor: Tensor
+
+
+Image = Tensor | Nhwc
+
+
 def conv2d(
-    input: Tensor,
+    input: Image,
     weight: Tensor,
     bias: Tensor | None = None,
     *geometry: Any,
     norm: Sequence[tuple[Any, ...]],
-    residual: Tensor | None,
+    residual: Image | None,
     relu: bool,
+    stays_nhwc: bool = False,
     **options: Any,
-) -> Tensor:
-    scale, shift = fold_steps(norm, bias, accumulator_dtype(input))
-    operands: Any = as_nhwc(input), as_nhwc(weight), shift, *geometry
-    options["residual"] = _nhwc_or_none(residual)
-    y = functional.conv2d(*operands, scale=scale, activation="relu" if relu else None, **options)
-    return _result(y)
+) -> Image:
+    x = _nhwc(input)
+    scale, shift = fold_steps(norm, bias, accumulator_dtype(x))
+    operands: Any = x, as_nhwc(weight), shift, *geometry
+    options |= {"scale": scale, "residual": _nhwc(residual), "activation": "relu" if relu else None}
+    return _result(functional.conv2d(*operands, **options), stays_nhwc)
 
 
 def converted_conv2d(
-    input: Tensor, weight: Tensor, bias: Tensor | None, *setup: Any, **options: Any
-) -> Tensor:
+    input: Image, weight: Tensor, bias: Tensor | None, *setup: Any, **options: Any
+) -> Image:
     """`conv2d` for the arguments of convgrad's op."""
     stride, padding, dilation, groups, mode, *_ = setup
     padding = Sides(padding)
     if mode != "zeros":
         geometry = make_geometry(weight.shape, stride, padding, dilation, groups, mode)
-        input, padding = pad(input, geometry), 0
+        input, padding = pad(as_nchw(_nhwc(input)), geometry), 0
     return conv2d(input, weight, bias, stride, padding, dilation, groups, **options)
 
 
-def conv_transpose2d(input: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
-    return _result(functional.conv_transpose2d(as_nhwc(input), as_nhwc(weight), *args, **options))
+def conv_transpose2d(
+    input: Image, weight: Tensor, *args: Any, stays_nhwc: bool = False, **options: Any
+) -> Image:
+    y = functional.conv_transpose2d(_nhwc(input), as_nhwc(weight), *args, **options)
+    return _result(y, stays_nhwc)
 
 
-def batch_norm(
-    input: Tensor, *arguments: Any, residual: Tensor | None, epilogue: Epilogue
-) -> Tensor:
-    mean, variance, weight, bias, training, momentum, eps = arguments
-    tensors = as_nhwc(input), weight, bias, _nhwc_or_none(residual), mean, variance
-    plan = norm_plan.batch_norm(tensors, training, eps, epilogue)
-    return _recomputable(plan, tensors, *running.batch_norm(plan, tensors, momentum))
+def norm(
+    input: Image,
+    *arguments: Any,
+    kind: str,
+    residual: Image | None,
+    epilogue: Epilogue,
+    stays_nhwc: bool = False,
+) -> Image:
+    """Runs a `NormChain`, and offers to make its result again for the backward pass."""
+    x, residual = _nhwc(input), _nhwc(residual)
+    tensors: Tensors
+    if kind == "batch_norm":
+        mean, variance, weight, bias, training, momentum, eps = arguments
+        tensors = x, weight, bias, residual, mean, variance
+        plan = norm_plan.batch_norm(tensors, training, eps, epilogue)
+        y, *statistics = running.batch_norm(plan, tensors, momentum)
+    elif kind == "group_norm":
+        groups, weight, bias, eps = arguments
+        tensors = x, weight, bias, residual, None, None
+        plan = norm_plan.group_norm(tensors, groups, eps, epilogue)
+        y, *statistics = norm_ops.norm.run(plan, *tensors)
+    else:
+        tensors = x, None, None, None, None, None
+        plan = norm_plan.activation(tensors, epilogue)
+        y, statistics = norm_ops.norm.run(plan, *tensors)[0], [None, None]
 
-
-def group_norm(
-    input: Tensor, *arguments: Any, residual: Tensor | None, epilogue: Epilogue
-) -> Tensor:
-    groups, weight, bias, eps = arguments
-    tensors = as_nhwc(input), weight, bias, _nhwc_or_none(residual), None, None
-    plan = norm_plan.group_norm(tensors, groups, eps, epilogue)
-    return _recomputable(plan, tensors, *norm_op.run(plan, *tensors))
-
-
-def activation(input: Tensor, *, residual: None, epilogue: Epilogue) -> Tensor:
-    tensors = as_nhwc(input), None, None, None, None, None
-    plan = norm_plan.activation(tensors, epilogue)
-    return _recomputable(plan, tensors, norm_op.run(plan, *tensors)[0], None, None)
-
-
-def _recomputable(plan: Plan, tensors: Tensors, y: Tensor, *statistics: Tensor | None) -> Tensor:
-    (setup,), has_residual = plan.options, tensors[3] is not None
     # The norm keeps a residual only for an activation. Keeping it in place of y would gain nothing.
-    if plan.is_direct and (setup.activation != "none" or not has_residual):
+    if plan.is_direct and (epilogue[0] or residual is None):
         operands = *plan.cast(tensors)[:4], *statistics
-        recompute.offer(y, lambda *inputs: kernels.output(inputs, setup), operands)
-    return _result(y)
+        recompute.offer(y, lambda *inputs: kernels.output(inputs, *plan.options), operands)
+    return _result(y, stays_nhwc)
 
 
-def _nhwc_or_none(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else as_nhwc(tensor)
+def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    result = torch.cat(list(tensors), *args, **kwargs)
+    recompute.offer(result, lambda *parts: torch.cat(parts, *args, **kwargs), tensors)
+    return result
 
 
-def _result(y: Tensor) -> Tensor:
+def _nhwc(image: Image | None) -> Any:
+    return image.tensor if isinstance(image, Nhwc) else None if image is None else as_nhwc(image)
+
+
+def _result(y: Tensor, stays_nhwc: bool) -> Image:
     """`y` as NCHW, detached under no_grad: a view made there could not later change in place."""
+    if stays_nhwc:
+        return Nhwc(y)
     return as_nchw(y) if torch.is_grad_enabled() or y.requires_grad else as_nchw(y).detach()
 
 

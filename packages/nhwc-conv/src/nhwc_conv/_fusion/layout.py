@@ -10,7 +10,7 @@ from functools import cache
 
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import Argument
+from torch.fx.node import Argument, map_arg
 
 from gradops_utils._torch_internals.dynamo import example_of
 
@@ -82,6 +82,23 @@ def restore_formats(graph: Graph, relaid: set[Node], restored: Origins) -> None:
         with graph.inserting_after(node):
             copy = _call(layers.restored, node, stays)
         node.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
+
+
+def skip_permutes(ours: Set[Node]) -> None:
+    """Hands NHWC tensors straight from one of our layers to the next, where no other op looks.
+
+    That also lets autograd add up their gradients in place, which it will not do to a view.
+    """
+    for node in ours:
+        if all(user in ours and not _is_used_as_state(node, user) for user in node.users):
+            node.update_kwarg("stays_nhwc", True)
+
+
+def _is_used_as_state(node: Node, user: Node) -> bool:
+    """Whether the user takes the node as a weight or the like, and not as an image."""
+    state: list[Node] = []
+    map_arg((user.args[1:], user.kwargs | {"input": None, "residual": None}), state.append)
+    return node in state
 
 
 def real_format(node: Node) -> Node:

@@ -22,7 +22,7 @@ from .nodes import argument, has_usual_format, name_of, written_by
 class NormChain:
     nodes: list[Node]
     kind: str
-    """The function of `layers` that runs it: batch_norm, group_norm or activation."""
+    """Its first function: batch_norm, group_norm, or any activation."""
 
     arguments: tuple[Any, ...]
     """The norm's, in the order of `torch.nn.functional`. The first is its input."""
@@ -52,7 +52,7 @@ def _started(node: Node, convolutions: Container[Node]) -> NormChain | None:
     name, x = name_of(node), argument(node, 0, "input")
     value = example_of(x)
     is_image = isinstance(value, Tensor) and value.dim() == 4 and value.dtype in KERNEL_DTYPES
-    if not (is_image and has_usual_format(node)):
+    if not (is_image and isinstance(example_of(node), Tensor) and has_usual_format(node)):
         return None
     if name == "batch_norm":
         options = (5, "training", False), (6, "momentum", 0.1), (7, "eps", 1e-5)
@@ -78,7 +78,7 @@ def _extended(chain: NormChain, taken: set[Node]) -> NormChain | None:
         x, residual = example_of(chain.arguments[0]), example_of(longer.residual)
         if residual is None or not is_alike(residual, x, example_of(last)):
             return None
-    elif chain.residual is not None and _changes_later(chain.residual, node):
+    elif chain.residual is not None and changes_later([chain.residual], node):
         return None  # The activation's derivative would read it.
     return None if operands_may_change(longer.nodes) or _is_update_seen(longer) else longer
 
@@ -130,8 +130,8 @@ def _is_update_seen(chain: NormChain) -> bool:
     return False
 
 
-def _changes_later(tensor: Node, start: Node) -> bool:
-    storage = _storages([tensor])
+def changes_later(tensors: list[Node], start: Node) -> bool:
+    storage = _storages(tensors)
     return any(storage & _storages(written_by(node) or ()) for node in _after(start))
 
 

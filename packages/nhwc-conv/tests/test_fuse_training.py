@@ -1,0 +1,205 @@
+"""`fuse` on norms that train: the chains that it finds, and what it keeps for the backward pass."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from nhwc_conv import fuse
+from support.blocks import WHOLE, Block, conv, images, ops_of, prepared, residual, step, unit
+
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::nhwc_conv.FusionWarning")]
+
+
+def assert_trains_alike(stock, run=lambda model: model):
+    """In values, gradients, strides and statistics. Returns the fused model."""
+    fused = fuse(copy.deepcopy(prepared(stock).train()))
+    for layout in torch.contiguous_format, torch.channels_last:
+        x = images().contiguous(memory_format=layout)
+        actual, expected = step(run(fused), x), step(stock, x)
+        torch.testing.assert_close([actual, fused.state_dict()], [expected, stock.state_dict()])
+        assert actual[0].stride() == expected[0].stride()
+    return fused
+
+
+def every_activation():
+    kinds = nn.ReLU(True), nn.ReLU6(True), nn.LeakyReLU(0.2), nn.SiLU(True), nn.Hardswish()
+    return nn.Sequential(*map(unit, (*kinds, nn.GELU(), nn.GELU("tanh"), nn.Hardtanh(0, 1))))
+
+
+def dense(m, x):
+    maps = [x, m.conv(x)]
+    for layer in m.layers:
+        maps.append(layer(torch.cat(maps, 1)))
+    return torch.cat(maps, 1)
+
+
+def dense_block():
+    layers = (nn.Sequential(nn.BatchNorm2d(c), nn.ReLU(), nn.Conv2d(c, 4, 1)) for c in (8, 12, 16))
+    return Block(dense, layers=nn.ModuleList(layers))
+
+
+def by_builtin(m, x):
+    state = m.norm.weight, m.norm.bias, m.norm.running_mean, m.norm.running_var
+    return torch.batch_norm(m.conv(x), *state, True, 0.3, 0.5, False).relu()
+
+
+NAMES = "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", "gelu_tanh"
+CHAINS = {
+    "activations": (
+        every_activation,
+        {f"{k}.0": f"conv -> norm -> {name}" for k, name in enumerate(NAMES)}
+        | {"7.0": "conv -> norm"},
+    ),
+    "shortcut": (
+        lambda: Block(lambda m, x: (m.norm(m.conv(x)) + m.short(x)).relu(), short=unit()),
+        {"conv": WHOLE, "short.0": "conv -> norm"},
+    ),
+    "group norm first": (
+        lambda: Block(lambda m, x: m.conv(F.silu(m.norm(x))) + x, norm=nn.GroupNorm(2, 4)),
+        {"norm": "norm -> silu", "conv": "conv -> add"},
+    ),
+    "dense": (dense_block, {f"layers.{k}.0": "norm -> relu" for k in range(3)}),
+    "builtin": (lambda: Block(by_builtin), {"conv": "conv -> norm -> relu"}),
+    "no momentum": (lambda: Block(residual, norm=nn.BatchNorm2d(4, momentum=None)), None),
+    "no state": (
+        lambda: Block(residual, norm=nn.BatchNorm2d(4, affine=False, track_running_stats=False)),
+        {"conv": WHOLE},
+    ),
+    "no norm": (lambda: nn.Sequential(conv(), nn.GELU(), conv()), {"0": "conv -> gelu"}),
+    "as a weight": (
+        lambda: Block(lambda m, x: F.conv2d(x, m.norm(m.conv(x)).relu(), padding=2).relu()),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chains(name):
+    make, chains = CHAINS[name]
+    report = assert_trains_alike(make()).fusion_report
+    assert chains is None or report.fused == chains
+
+
+def reads_statistics(m, x):
+    return m.norm(m.conv(x)) + x * m.norm.running_mean.clone().view(-1, 1, 1)
+
+
+def frozen_and_then_training(m, x):
+    state = m.norm.running_mean, m.norm.running_var, m.norm.weight, m.norm.bias
+    return m.conv(F.batch_norm(x, *state).relu()) + m.norm(x * 3 + 1)
+
+
+def changes_the_residual(m, x):
+    shortcut = x + 1
+    y = (m.norm(m.conv(x)) + shortcut).relu()
+    return y + shortcut.mul_(-1)
+
+
+def changes_the_result(m, x):
+    return m.conv(m.norm(x).mul_(2))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        reads_statistics,
+        changes_the_residual,
+        changes_the_result,
+        lambda m, x: m.norm(m.conv(x)) + m.norm(x * 2),
+        lambda m, x: F.dropout(m.norm(x).relu()[:, 1:, ::2]).square(),
+        lambda m, x: checkpoint(residual, m, residual(m, x), use_reentrant=False).square(),
+    ],
+)
+def test_state_and_tensors_change_in_the_order_that_they_did(function):
+    assert_trains_alike(Block(function))
+
+
+def test_statistics_that_change_before_the_backward_pass_do_not_change_a_recomputed_result():
+    stock, x = prepared(Block(frozen_and_then_training)).train(), images()
+    fused = fuse(copy.deepcopy(stock))
+    grads = [torch.autograd.grad(m(x).sum(), m.conv.weight) for m in (fused, stock)]
+    torch.testing.assert_close(*grads)
+
+
+def test_under_torch_compile():
+    torch.compiler.reset()
+    model = nn.Sequential(Block(residual), dense_block())
+    fused = assert_trains_alike(
+        model, lambda m: torch.compile(m, backend="aot_eager", fullgraph=True)
+    )
+    ops = ops_of(
+        torch.compile(fused, backend="aot_eager", fullgraph=True), images().requires_grad_() * 1
+    )
+    assert (ops["nhwc_conv::_native_moments"], ops["aten::native_batch_norm"]) == (4, 0)
+
+
+def test_a_gradient_penalty_and_a_retained_graph():
+    def penalty(model):
+        (grad,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        loss = grad.square().sum()
+        first = torch.autograd.grad(loss, model[0].conv.weight, retain_graph=True)
+        return first, torch.autograd.grad(loss, model[1][1].weight)
+
+    stock = prepared(nn.Sequential(Block(residual), unit(nn.SiLU()), conv())).train()
+    x = images().requires_grad_()
+    torch.testing.assert_close(penalty(fuse(copy.deepcopy(stock))), penalty(stock))
+
+
+def test_a_change_to_a_saved_tensor_is_still_an_error():
+    fused, x = fuse(prepared(unit(nn.ReLU(), nn.Tanh())).train()), images()
+    x = x.contiguous(memory_format=torch.channels_last)
+    for change in lambda y: y.mul_(2), lambda y: x.mul_(2):
+        y = fused(x)
+        change(y)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def live_images(model, x):
+    """How many times x's size the forward pass leaves allocated, and then the backward pass."""
+    model(x).sum().backward()
+    sizes = []
+    with torch.profiler.profile(profile_memory=True) as forward:
+        loss = model(x).sum()
+    with torch.profiler.profile(profile_memory=True) as backward:
+        loss.backward()
+    for profile in forward, backward:
+        sizes.append(sum(event.self_cpu_memory_usage for event in profile.events()))
+    return round(sizes[0] / x.nbytes), round(sum(sizes) / x.nbytes)
+
+
+@pytest.mark.parametrize(
+    ("make", "ours", "torchs"),
+    [
+        (lambda: nn.Sequential(*(unit(nn.SiLU()) for _ in range(3)), conv()), 3, 9),
+        (lambda: nn.Sequential(*(Block(residual) for _ in range(4)), conv()), 4, 8),
+        (dense_block, 3, 18),
+    ],
+)
+def test_it_keeps_one_tensor_for_each_convolution(make, ours, torchs):
+    model, x = prepared(make()).train(), images(64).contiguous(memory_format=torch.channels_last)
+    gc.disable()
+    try:
+        assert [live_images(each, x) for each in (fuse(model), model)] == [(ours, 0), (torchs, 0)]
+    finally:
+        gc.enable()
+
+
+def test_a_result_that_is_dropped_frees_its_graph():
+    fused, x = fuse(prepared(unit(nn.ReLU(), conv())).train()), images().requires_grad_()
+    fused(x * 1)
+    gc.disable()
+    try:
+        given = x * 1
+        alive = weakref.ref(given.untyped_storage())
+        fused(given)
+        del given
+        assert alive() is None
+    finally:
+        gc.enable()
