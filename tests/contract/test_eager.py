@@ -19,6 +19,7 @@ def test_the_dispatcher_gives_the_same_bits(call, device):
     torch.testing.assert_close(results(call, inputs, grad_output), dispatched, rtol=0, atol=0)
 
 
+@pytest.mark.ops(where=lambda op: not op.yields_to_torch)
 def test_a_function_mode_sees_the_public_op(call):
     names = []
 
@@ -34,7 +35,7 @@ def test_a_function_mode_sees_the_public_op(call):
     assert not any(name.startswith("_") for name in names)
 
 
-@pytest.mark.ops(where=lambda op: not op.recurrent)
+@pytest.mark.ops(where=lambda op: not (op.recurrent or op.yields_to_torch))
 def test_a_tensor_subclass_gets_the_op(call):
     first, second = call.inputs(), call.inputs()
     both = call(*map(TwoTensor, first, second))

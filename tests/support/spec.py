@@ -37,6 +37,9 @@ class Op:
     takes_any_dtype: bool = False
     """As a drop-in for a torch function does."""
 
+    yields_to_torch: bool = False
+    """Whether function modes, tensor subclasses and exports get its namesake in torch."""
+
     shared: Set[int] = frozenset()
     """The tensors that have no batch dimension, such as weights."""
 

@@ -98,6 +98,7 @@ def drop_in(function, cases, transposed=False):
         shared={1, 2},
         filters={1},
         takes_any_dtype=True,
+        yields_to_torch=True,
     )
 
 

@@ -123,7 +123,8 @@ def test_conv_backward_compiles_and_differentiates(transposed, device):
 
 
 def test_every_function_takes_a_keyword_only_engine():
-    for name in set(convgrad.__all__) - {"build_info", "opacus", "reference"}:
+    others = "build_info opacus reference revert conversion_report"
+    for name in set(convgrad.__all__) - {*others.split(), "ConversionReport", "ConversionWarning"}:
         engine = inspect.signature(getattr(convgrad, name)).parameters["engine"]
         assert engine.kind is engine.KEYWORD_ONLY, name
 
@@ -133,7 +134,7 @@ def test_a_weights_gradient_has_its_format(device):
     for input, weight in [(x, channels_last(w)), (channels_last(x), w)]:
         output, dx, dw = with_gradients(convgrad.conv2d, (input, weight))
         assert (dx.stride(), dw.stride()) == (input.stride(), weight.stride())
-        assert output.is_contiguous() == input.is_contiguous()
+        assert output.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_one_channel_takes_the_weights_format(device):

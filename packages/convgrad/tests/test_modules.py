@@ -1,7 +1,9 @@
 """The modules, and `convert`."""
 
 import copy
+import io
 import pickle
+from functools import partial, update_wrapper
 from pathlib import Path
 
 import pytest
@@ -36,6 +38,24 @@ class Standardised(nn.Conv2d):
         return super()._conv_forward(input, weight / weight.std(), bias)
 
 
+class Helped(nn.Conv2d):
+    def forward(self, input):
+        return self.convolve(input).tanh()
+
+    def convolve(self, input):
+        return self._conv_forward(input, self.weight.square(), None) + self.bias.sum()
+
+
+class Cropped(nn.ConvTranspose2d):
+    def forward(self, x):
+        return super().forward(x)[..., 1:]
+
+
+class Unrelated(nn.Conv2d):
+    def forward(self, input):
+        return input * self.weight.sum()
+
+
 def step(module, x, **options):
     x = x.detach().requires_grad_()
     y = module(x, **options)
@@ -46,6 +66,18 @@ def runs_on_convgrad(module, x):
     with Recorder("convgrad") as recorder:
         module(x)
     return bool(recorder.calls)
+
+
+def needs_gradops(module):
+    packages = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            packages.add(module.partition(".")[0])
+            return super().find_class(module, name)
+
+    Unpickler(io.BytesIO(pickle.dumps(module))).load()
+    return bool(packages & {"convgrad", "gradops_utils"})
 
 
 def copies(module):
@@ -90,12 +122,12 @@ def test_a_stored_model_still_opens():
 
     with (Path(__file__).parent / "subclass-1.pickle").open("rb") as file:
         model = Unpickler(file).load()
-    assert (model.engine, model.label) == ("native", "old")
+    assert (type(model), model.engine, model.label) == (Labelled, "native", "old")
     assert model(torch.ones(1, 2, 3, 3)).flatten().tolist() == [19, 19]
     assert runs_on_convgrad(model, torch.ones(1, 2, 3, 3))
 
 
-def test_convert_keeps_everything_but_the_class():
+def test_convert_keeps_everything():
     shared = nn.Conv2d(4, 4, 3, padding=1)
     model = nn.Sequential(
         nn.Conv2d(2, 4, 3, padding="same", padding_mode="circular"),
@@ -116,7 +148,7 @@ def test_convert_keeps_everything_but_the_class():
     assert [*model.modules()] == modules
     assert [*map(id, model.parameters())] == [*map(id, parameters)]
     assert [*model.state_dict()] == keys
-    assert type(model[0]) is type(shared) is convgrad.Conv2d
+    assert type(model[0]) is type(shared) is nn.Conv2d
     assert runs_on_convgrad(model[2], torch.zeros(1, 4, 2, 2).double())
 
 
@@ -126,19 +158,136 @@ def test_a_parametrization_outlives_convert_and_can_be_removed():
     convgrad.convert(layer)
     assert not runs_on_convgrad(twin, x)
     assert runs_on_convgrad(copy.deepcopy(layer), x)
+    expected = twin(x)  # The two share a class, from which torch removes the weight's property.
     parametrize.remove_parametrizations(layer, "weight")
-    assert type(layer) is convgrad.Conv1d
-    torch.testing.assert_close(layer(x), twin(x))
+    assert type(layer) is nn.Conv1d
+    torch.testing.assert_close(layer(x), expected)
 
 
-def test_convert_leaves_another_forward_alone():
-    patched = nn.Conv2d(2, 2, 3)
-    patched.forward = lambda input: input
-    layers = [Doubled(2, 2, 3), Standardised(2, 2, 3), weight_norm(Doubled(2, 2, 3)), patched]
-    kinds = [*map(type, layers)]
-    convgrad.convert(nn.ModuleList(layers), engine="native")
-    assert [*map(type, layers)] == kinds
-    assert not any(hasattr(layer, "engine") for layer in layers)
+@pytest.mark.parametrize("kind", [Doubled, Standardised, Helped, Cropped])
+def test_a_subclass_that_ends_in_torchs_method_is_converted(kind):
+    theirs, x = kind(2, 2, 3).double(), torch.randn(2, 2, 6, 6).double()
+    ours = convgrad.convert(copy.deepcopy(theirs), engine="native")
+    for layer in (ours, *copies(ours)):
+        assert type(layer) is kind
+        assert runs_on_convgrad(layer, x)
+        torch.testing.assert_close(step(layer, x), step(theirs, x))
+    torch.compiler.reset()
+    compiled = torch.compile(nn.Sequential(ours), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(step(compiled, x), step(theirs, x))
+
+
+def test_a_subclass_of_ours_reaches_our_kernels_through_super():
+    class Shifted(convgrad.ConvTranspose1d):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    assert runs_on_convgrad(Shifted(2, 2, 3), torch.randn(1, 2, 4))
+
+
+def test_the_report_says_why_a_layer_was_left_alone():
+    model = nn.ModuleDict({name: nn.Conv2d(2, 2, 3) for name in ("plain", "engine", "stub")})
+    model.update({"own": Unrelated(2, 2, 3), "up": nn.ConvTranspose2d(2, 2, 3)})
+    model.engine.engine = "diesel"
+    model.stub.forward = model.up.forward = lambda input: input
+    assert "not been called" in convgrad.conversion_report(model).skipped["plain"]
+    report = convgrad.conversion_report(convgrad.convert(model, engine="native"))
+    assert report.converted == ["plain"]
+    assert report.skipped == {
+        "engine": "it has an attribute `engine` of its own",
+        "stub": "its forward was replaced on the instance",
+        "own": "its own forward does not call torch's",
+        "up": "its forward was replaced on the instance; convert it before that",
+    }
+    assert model.engine.engine == "diesel"
+    assert not hasattr(model.own, "engine")
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(nn.Linear(2, 2), "no convolutions"), (Unrelated(2, 2, 3), "own forward")],
+)
+def test_converting_nothing_warns(model, message):
+    with pytest.warns(convgrad.ConversionWarning, match=message) as caught:
+        convgrad.convert(model)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d, convgrad.ConvTranspose2d, Cropped])
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda layer: layer._replicate_for_data_parallel()]
+)
+def test_a_copy_has_its_own_weight_stride_and_engine(kind, duplicate):
+    layer, x = convgrad.convert(kind(2, 2, 3)).double(), torch.randn(1, 2, 7, 7).double()
+    twin, expected = duplicate(duplicate(layer)), kind(2, 2, 3, stride=2).double()
+    twin._parameters, twin.stride, layer.engine = expected._parameters, (2, 2), "broken"
+    assert runs_on_convgrad(twin, x)
+    torch.testing.assert_close(twin(x), expected(x))
+
+
+def wrapped_forward(layer, *args):
+    return layer._old_forward(*args) + 1
+
+
+def wrap(layer):
+    """As accelerate does."""
+    layer._old_forward = layer.forward
+    layer.forward = update_wrapper(partial(wrapped_forward, layer), layer.forward)
+    return layer
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d, convgrad.ConvTranspose2d])
+def test_a_wrapper_of_forward_outlives_convert_copies_and_revert(kind):
+    layer, x = kind(2, 2, 3).double(), torch.randn(1, 2, 5, 5).double()
+    expected = layer(x) + 1
+    convgrad.convert(wrap(convgrad.convert(layer)), engine="native")
+    for each in (layer, *copies(layer)):
+        assert (runs_on_convgrad(each, x), each.engine) == (True, "native")
+        torch.testing.assert_close(each(x), expected)
+    convgrad.revert(layer)
+    assert not runs_on_convgrad(layer, x)
+    assert not needs_gradops(layer)
+    torch.testing.assert_close(layer(x), expected)
+
+
+def test_an_ordinary_layer_is_converted_under_a_wrapper():
+    assert runs_on_convgrad(convgrad.convert(wrap(nn.Conv1d(2, 2, 3))), torch.randn(1, 2, 5))
+
+
+def test_revert_gives_a_stock_model_with_the_same_parameters():
+    def build(ours):
+        return nn.Sequential(
+            *(nn.Conv2d(2, 2, 3), nn.ConvTranspose2d(2, 2, 3), Cropped(2, 2, 3)),
+            *(
+                ours.Conv2d(2, 2, 1),
+                parametrize.register_parametrization(
+                    ours.ConvTranspose2d(2, 2, 1), "weight", nn.Tanh()
+                ),
+            ),
+        ).double()
+
+    stock, model, x = build(nn), convgrad.convert(build(convgrad)), torch.randn(1, 2, 5, 5).double()
+    expected, parameters = step(model, x), [*model.parameters()]
+    assert needs_gradops(model[0])
+    assert convgrad.revert(model) is model
+    assert not runs_on_convgrad(model, x)
+    assert [*map(id, model.parameters())] == [*map(id, parameters)]
+    torch.testing.assert_close(step(model, x), expected)
+    for each in (model, stock):
+        parametrize.remove_parametrizations(each[4], "weight")
+    assert [(type(m), {*vars(m)}) for m in model] == [(type(m), {*vars(m)}) for m in stock]
+    assert not needs_gradops(model)
+    assert runs_on_convgrad(convgrad.convert(model), x)
+
+
+def test_stored_layers_run_on_our_kernels_and_revert():
+    case = torch.load(Path(__file__).parent / "stored-1.pt", weights_only=False)["layers"]
+    model, (x,) = case["module"], case["inputs"]
+    with Recorder("convgrad") as recorder:
+        model(x)
+    assert len(recorder.calls) == 3
+    assert not needs_gradops(convgrad.revert(model))
+    torch.testing.assert_close(model(x), case["results"][0])
 
 
 def test_a_plain_subclass_is_converted_and_stays_itself():
@@ -150,11 +299,11 @@ def test_a_plain_subclass_is_converted_and_stays_itself():
         assert torch.equal(module(x), layer(x))
 
 
-def test_a_lazy_module_becomes_ours():
+def test_a_lazy_module_stays_converted():
     layer, x = convgrad.convert(nn.LazyConv2d(4, 3), engine="torch"), torch.randn(1, 2, 4, 4)
     convgrad.convert(nn.Sequential(layer))
     assert runs_on_convgrad(layer, x)
-    assert (type(layer), layer.engine) == (convgrad.Conv2d, "torch")
+    assert (type(layer), layer.engine) == (nn.Conv2d, "torch")
     assert nn.LazyConv2d.cls_to_become is nn.Conv2d
 
 
@@ -180,13 +329,6 @@ def test_padding_that_was_edited_to_wrap_one_axis():
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x), theirs(x))
-
-
-def test_convert_leaves_another_engine_alone():
-    layer = nn.Conv1d(2, 2, 3)
-    layer.engine = "diesel"
-    assert type(convgrad.convert(layer, engine="native")) is nn.Conv1d
-    assert layer.engine == "diesel"
 
 
 def test_expanded_weights_still_give_per_sample_gradients():

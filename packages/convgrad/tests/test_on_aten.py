@@ -84,11 +84,14 @@ def test_a_compiler_keeps_our_op_where_aten_alone_would_not_do(size, options):
     assert "convgrad.convolution" in graphs[0]
 
 
-def test_an_export_keeps_our_op_to_route_where_it_runs():
-    module = convgrad.Conv2d(6, 6, 3, engine="torch")
-    program = torch.export.export(module, (torch.randn(2, 6, 9, 9),))
-    assert "convgrad.convolution" in program.graph_module.code
-    assert "convgrad.convolution" in program.run_decompositions().graph_module.code
+def test_an_export_keeps_a_gradients_op_to_route_where_it_runs():
+    class Gradient(torch.nn.Module):
+        def forward(self, weight, dy):
+            return convgrad.grad_input((2, 6, 9, 9), weight, dy, engine="torch")
+
+    program = torch.export.export(Gradient(), (torch.randn(6, 6, 3, 3), torch.randn(2, 6, 7, 7)))
+    assert "convgrad.grad_input" in program.graph_module.code
+    assert "convgrad.grad_input" in program.run_decompositions().graph_module.code
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

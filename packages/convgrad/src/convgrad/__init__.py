@@ -1,8 +1,10 @@
 """Convolution gradients: each on its own, fast where torch is slow, and per sample."""
 
+from gradops_utils.conversion import ConversionReport, ConversionWarning, revert
+
 from . import opacus, reference
 from ._ops import build_info
-from .conversion import convert
+from .conversion import conversion_report, convert
 from .functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .gradients import (
     conv_backward,
@@ -23,6 +25,8 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "ConversionReport",
+    "ConversionWarning",
     "build_info",
     "conv1d",
     "conv2d",
@@ -31,6 +35,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "conversion_report",
     "convert",
     "grad_bias",
     "grad_input",
@@ -39,4 +44,5 @@ __all__ = [
     "per_sample_grad_norm",
     "per_sample_grad_weight",
     "reference",
+    "revert",
 ]

@@ -20,6 +20,7 @@ from gradops_utils.conv.engines import check_engine
 from gradops_utils.conv.geometry import Geometry, Shape, check_op_arguments
 from gradops_utils.conv.problem import Problem, Result
 from gradops_utils.conv.tensors import check_bias, dense_strides, empty, in_format
+from gradops_utils.errors import as_torchs
 from gradops_utils.plans import on_first_use
 
 from . import _fallback, _gram, _native, _patches
@@ -243,7 +244,10 @@ def _problem(
     layout: bool,
     grad_output: Shape | None = None,
 ) -> Problem:
-    check_op_arguments(input, weight, geometry)
+    try:
+        check_op_arguments(input, weight, geometry)
+    except ValueError as error:  # A drop-in's padding, which may be symbolic, is bounded only here.
+        raise as_torchs(error) from None
     problem = Problem.of(input, weight, geometry, like, layout)
     if grad_output not in (None, problem.output):
         raise ValueError(f"grad_output must have shape {problem.output}, but has {grad_output}")

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from gradops_utils import Plan, Tensors
+from gradops_utils._torch_internals import is_plain_eager, tracers
 from gradops_utils.arguments import (
     KERNEL_DTYPES,
     autocast_dtype,
@@ -38,9 +39,15 @@ Steps = tuple[Ints, Padding, Ints, int, str]
 
 Gradient = Literal["input", "weight", "per_sample", "norm"]
 
+FOR_TOOLS = Plan()
+"""The plan of a call under a tool that knows only torch's ops. It is never cached."""
+
 
 @cached
 def convolution(tensors: Tensors, dims: int, steps: Steps, engine: str) -> Plan:
+    check_engine(engine)
+    if _needs_torchs_function(tensors):
+        return FOR_TOOLS
     batch, weight = _check_layer(tensors, dims, engine)
     geometry = make_geometry(weight.shape, *steps)
     check_bias(tensors[2], output_shape(batch.shape, weight.shape, geometry)[1])
@@ -51,6 +58,9 @@ def convolution(tensors: Tensors, dims: int, steps: Steps, engine: str) -> Plan:
 def transposed(
     tensors: Tensors, dims: int, steps: Steps, output_padding: Ints, engine: str
 ) -> Plan:
+    check_engine(engine)
+    if _needs_torchs_function(tensors):
+        return FOR_TOOLS
     batch, weight = _check_layer(tensors, dims, engine)
     geometry = make_geometry(weight.shape, *steps, transposed=True)
     size, geometry = transposed_size(batch.shape, weight.shape, geometry, output_padding)
@@ -69,17 +79,12 @@ def gradient(
     engine: str,
 ) -> Plan:
     """Plans a gradient from (grad_output, input, weight). `size` is the missing one's shape."""
-    grad_output, input, weight = tensors
-    named = {"input": input, "weight": weight}
-    own = "input" if which == "input" else "weight"
-    if named[own] is None:
-        del named[own]
-    _check_gradient_tensors(grad_output, **named)
     check_engine(engine)
+    if _needs_standard_ops(tensors):
+        return FOR_TOOLS
     stamp_graph()
-    input_size = _as_shape(size, "input_size") if input is None else input.shape
-    weight_size = _as_shape(size, "weight_size") if weight is None else weight.shape
-    geometry = _geometry(grad_output.shape, input_size, weight_size, steps, bool(is_transposed))
+    grad_output, input, weight = tensors
+    input_size, weight_size, geometry = check_gradient(tensors, which, size, steps, is_transposed)
 
     if which == "input":
         layout = is_channels_last(grad_output if input is None else input)
@@ -97,8 +102,43 @@ def gradient(
 @cached
 def bias_gradient(tensors: Tensors, engine: str) -> Plan:
     check_engine(engine)
-    _check_gradient_tensors(tensors[0])
+    if _needs_standard_ops(tensors):
+        return FOR_TOOLS
+    check_gradient_tensors(tensors[0])
     return Plan(1, engine, casts=_autocasts(tensors))
+
+
+def check_gradient(
+    tensors: Tensors, which: Gradient, size: Shape | None, steps: Steps, is_transposed: bool
+) -> tuple[Shape, Shape, Geometry]:
+    """Returns the shapes of the input and the weight, and the geometry."""
+    grad_output, input, weight = tensors
+    named = {"input": input, "weight": weight}
+    own = "input" if which == "input" else "weight"
+    if named[own] is None:
+        del named[own]
+    check_gradient_tensors(grad_output, **named)
+    input_size = _as_shape(size, "input_size") if input is None else input.shape
+    weight_size = _as_shape(size, "weight_size") if weight is None else weight.shape
+    geometry = _geometry(grad_output.shape, input_size, weight_size, steps, bool(is_transposed))
+    return input_size, weight_size, geometry
+
+
+def _needs_torchs_function(tensors: Tensors) -> bool:
+    """Whether a drop-in must be its namesake, for a tool or a tensor that knows only that."""
+    return not is_plain_eager(tensors) and (
+        tracers.is_exporting()
+        or tracers.is_jit_tracing()
+        or tracers.has_function_mode()
+        or tracers.has_stand_in(tensors)
+        or any(isinstance(each, Tensor) and each.is_mkldnn for each in tensors)
+    )
+
+
+def _needs_standard_ops(tensors: Tensors) -> bool:
+    """Whether a tracer cannot record a gradient's op. `torch.export` can."""
+    is_symbolic = any(isinstance(each, fx.Proxy) for each in tensors)
+    return is_symbolic or tracers.is_jit_tracing() or tracers.is_exporting_to_onnx()
 
 
 def _autocasts(tensors: Tensors) -> Sequence[torch.dtype | None]:
@@ -108,7 +148,6 @@ def _autocasts(tensors: Tensors) -> Sequence[torch.dtype | None]:
 def _check_layer(tensors: Tensors, dims: int, engine: str) -> tuple[Tensor, Tensor]:
     """Returns the input, with a batch dimension, and the weight."""
     input, weight, bias = tensors
-    check_engine(engine)
     stamp_graph()
     check_dense(input, "input")
     check_dense(weight, "weight")
@@ -130,7 +169,7 @@ def _check_layer(tensors: Tensors, dims: int, engine: str) -> tuple[Tensor, Tens
     return input if input.dim() == dims + 2 else input.unsqueeze(0), weight
 
 
-def _check_gradient_tensors(grad_output: Tensor, **others: Tensor) -> None:
+def check_gradient_tensors(grad_output: Tensor, **others: Tensor) -> None:
     for name, tensor in {"grad_output": grad_output, **others}.items():
         check_tensor(tensor, name)
     if grad_output.dim() not in SHAPES:

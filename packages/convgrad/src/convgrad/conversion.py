@@ -1,61 +1,100 @@
-"""Moves a model's convolutions onto convgrad by changing their class, which keeps all they hold."""
+"""Moves a model's convolutions onto convgrad, in place, and back. Each keeps its class."""
 
-from typing import Any, TypeVar
+import inspect
+from typing import Any
 
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
 
+from gradops_utils import conversion
 from gradops_utils.conv.engines import Engine, check_engine
-from gradops_utils.conversion import converted_class, has_own, swap_class
+from gradops_utils.conversion import ConversionReport, Model, check_model, on_revert, was_set
 
+from . import _layers
 from .modules import COUNTERPARTS
 
-__all__ = ["convert"]
+__all__ = ["conversion_report", "convert"]
 
-Model = TypeVar("Model", bound=nn.Module)
+_STOCK = {ours: stock for stock, ours in COUNTERPARTS.items()}
 
 
 def convert(model: Model, *, engine: Engine | None = None) -> Model:
-    """Swaps every convolution of `model` in place, itself included, and returns it.
+    """Runs every convolution of `model` on convgrad, itself included, and returns it.
 
-    Modules and Parameters stay the same objects, with their hooks, parametrizations and state_dict
-    keys. A subclass with its own `forward`, `_conv_forward` or `engine` is left alone.
+    Modules and Parameters stay the same objects, with their types, hooks, parametrizations and
+    state_dict keys. `conversion_report` says which layers were left alone. If all were, this gives
+    a `ConversionWarning`.
 
     Args:
         engine: for all the convolutions. By default new ones take "auto", and those that are
             already convgrad's keep theirs.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+    check_model(model)
     if engine is not None:
         check_engine(engine)
-    module: Any
-    for module in model.modules():
-        stock = next((kind for kind in COUNTERPARTS if isinstance(module, kind)), None)
-        if stock is None:
-            continue
-        if not isinstance(module, COUNTERPARTS[stock]):
-            if has_own(module, stock, "forward", "_conv_forward") or _has_own_engine(module):
+    for layer in _convolutions(model).values():
+        if not _layers.is_converted(layer):
+            if _obstacle(layer):
                 continue
-            _swap_class(module, stock)
-        if engine is not None:
-            module.engine = engine
+            _layers.install(layer)
+        layer.engine = engine or getattr(layer, "engine", "auto")
+    conversion_report(model).warn_if_empty("convolutions")
     return model
 
 
-def _has_own_engine(module: nn.Module) -> bool:
-    """Whether the module has its own `engine`. A lazy one's may be from an earlier `convert`."""
-    return hasattr(module, "engine") and not isinstance(module, LazyModuleMixin)
+def conversion_report(model: nn.Module) -> ConversionReport:
+    """Which of the model's convolutions run on convgrad, and why each of the others does not."""
+    check_model(model)
+    report = ConversionReport()
+    for name, layer in _convolutions(model).items():
+        if _layers.is_converted(layer):
+            report.converted.append(name)
+        else:
+            report.skipped[name] = _obstacle(layer) or "convert has not been called on it"
+    return report
 
 
-def _swap_class(module: nn.Module, stock: type) -> None:
-    if isinstance(module, LazyModuleMixin) and module.cls_to_become is not None:
-        future: type = module.cls_to_become
-        module.cls_to_become = converted_class(future, stock, COUNTERPARTS[stock])
-    else:
-        swap_class(module, stock, COUNTERPARTS[stock])
+def _convolutions(model: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in model.named_modules() if _layers.stock_of(each)}
 
 
-def _blank(kind: type, stock: type) -> object:
-    """Pickles from the first release name this function, so it must stay here."""
-    return object.__new__(converted_class(kind, stock, COUNTERPARTS[stock]))
+def _obstacle(layer: Any) -> str | None:
+    """Why a layer cannot be converted, or None."""
+    name = _layers.method_name(layer)
+    own = vars(layer).get(name)
+    # Removing a wrapper leaves the class's method on the instance.
+    is_classes = inspect.ismethod(own) and own.__func__ is getattr(type(layer), name)
+    if own is not None and not is_classes:
+        return f"its {name} was replaced on the instance; convert it before that"
+    if name != "forward" and not _may_wrap(vars(layer).get("forward")):
+        return "its forward was replaced on the instance"
+    if hasattr(layer, "engine") and not isinstance(layer, tuple(_STOCK)):
+        return "it has an attribute `engine` of its own"
+    for method in dict.fromkeys(["forward", name]):
+        if not _layers.ends_in_torchs(layer, method):
+            return f"its own {method} does not call torch's"
+    return None
+
+
+def _may_wrap(forward: object) -> bool:
+    """Whether an instance's `forward` is absent, the class's, or a wrapper such as accelerate's."""
+    return forward is None or inspect.ismethod(forward) or hasattr(forward, "__wrapped__")
+
+
+@on_revert
+def _revert(layer: Any) -> None:
+    if _layers.stock_of(layer) is None:
+        return
+    if was_set(layer):
+        _layers.uninstall(layer)
+    kind = type(layer)
+    if kind in _STOCK:
+        layer.__class__ = _STOCK[kind]
+    elif parametrize.is_parametrized(layer) and kind.__base__ in _STOCK:
+        # parametrize made this class for the layer, and swaps it for its base on removal.
+        layer.__class__ = type(kind.__name__, (_STOCK[kind.__base__],), dict(vars(kind)))
+
+
+def _blank(kind: type[nn.Module], stock: type) -> nn.Module:
+    """Pickles from the first release name this function."""
+    return conversion._blank(kind, stock, COUNTERPARTS[stock])

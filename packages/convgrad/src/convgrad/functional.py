@@ -6,12 +6,13 @@ They take the same arguments, and `engine`. The ordinary ones also take `padding
 
 from torch import Tensor
 
+from gradops_utils._torch_internals.tracers import script_as
 from gradops_utils.arguments import KERNEL_DTYPES
 from gradops_utils.conv.engines import Engine
 from gradops_utils.conv.geometry import Ints, Padding, PaddingMode
 
-from . import _ops, _plan, reference
-from ._plan import Steps
+from . import _ops, _plan, _standard, reference
+from ._plan import FOR_TOOLS, Steps
 
 __all__ = [
     "conv1d",
@@ -126,6 +127,8 @@ def conv(
     dims: int, input: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps, engine: str
 ) -> Tensor:
     plan = _plan.convolution((input, weight, bias), dims, steps, engine)
+    if plan is FOR_TOOLS:
+        return _standard.conv(dims, input, weight, bias, steps)
     if input.dtype not in KERNEL_DTYPES:
         stride, padding, dilation, groups, mode = steps
         return reference.conv(
@@ -146,6 +149,8 @@ def conv_transpose(
     engine: str,
 ) -> Tensor:
     plan = _plan.transposed((input, weight, bias), dims, steps, output_padding, engine)
+    if plan is FOR_TOOLS:
+        return _standard.conv_transpose(dims, input, weight, bias, steps, output_padding)
     if input.dtype not in KERNEL_DTYPES:
         stride, padding, dilation, groups, _ = steps
         return reference.conv_transpose(
@@ -154,3 +159,7 @@ def conv_transpose(
     if input.dim() == dims + 2:
         return _ops.grad_input.run(plan, input, weight, bias)
     return _ops.grad_input.run(plan, input.unsqueeze(0), weight, bias).squeeze(0)
+
+
+for _name in __all__:
+    script_as(globals()[_name], f"aten::{_name}")

@@ -6,15 +6,16 @@ output padding is read off the shapes.
 
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from gradops_utils import Tensors
+from gradops_utils._torch_internals.tracers import is_exporting_to_onnx, is_jit_tracing
 from gradops_utils.arguments import autocast_dtype
 from gradops_utils.conv.engines import Engine
 from gradops_utils.conv.geometry import Ints, Padding, PaddingMode, Shape
 
-from . import _ops, _plan
-from ._plan import Gradient, Steps
+from . import _ops, _plan, _standard_gradients
+from ._plan import FOR_TOOLS, Gradient, Steps
 
 __all__ = [
     "conv_backward",
@@ -49,9 +50,15 @@ def conv_backward(
     steps = stride, padding, dilation, groups, padding_mode
     tensors = grad_output, input, weight
     plan = _plan.gradient(tensors, "input", None, steps, transposed, engine)
-    of_input = _ops.convolution if transposed else _ops.grad_input
+    if not needs[0]:
+        of_input = None
+    elif plan is FOR_TOOLS:
+        of_input = _traced("input", tensors, None, steps, transposed, engine)
+    else:
+        op = _ops.convolution if transposed else _ops.grad_input
+        of_input = op.run(plan, grad_output, weight, None)
     return (
-        of_input.run(plan, grad_output, weight, None) if needs[0] else None,
+        of_input,
         weight_gradient("weight", tensors, None, steps, transposed, engine) if needs[1] else None,
         grad_bias(grad_output, engine=engine) if needs[2] else None,
     )
@@ -72,12 +79,12 @@ def grad_input(
 ) -> Tensor:
     """The gradient of an input of that shape, in the memory format of `grad_output`."""
     steps = stride, padding, dilation, groups, padding_mode
-    plan = _plan.gradient(
-        (grad_output, None, weight), "input", input_size, steps, transposed, engine
-    )
-    return (_ops.convolution if transposed else _ops.grad_input).run(
-        plan, grad_output, weight, None
-    )
+    tensors = grad_output, None, weight
+    plan = _plan.gradient(tensors, "input", input_size, steps, transposed, engine)
+    if plan is FOR_TOOLS:
+        return _traced("input", tensors, input_size, steps, transposed, engine)
+    op = _ops.convolution if transposed else _ops.grad_input
+    return op.run(plan, grad_output, weight, None)
 
 
 def grad_weight(
@@ -101,7 +108,10 @@ def grad_weight(
 
 def grad_bias(grad_output: Tensor, *, engine: Engine = "auto") -> Tensor:
     """The bias's gradient: `grad_output` summed over all but the channels."""
-    return _ops.grad_bias.run(_plan.bias_gradient((grad_output,), engine), grad_output)
+    plan = _plan.bias_gradient((grad_output,), engine)
+    if plan is FOR_TOOLS:
+        return _traced_bias(grad_output, engine)
+    return _ops.grad_bias.run(plan, grad_output)
 
 
 def per_sample_grad_weight(
@@ -153,9 +163,40 @@ def weight_gradient(
 ) -> Tensor:
     """Plans and runs a weight's gradient, or its norms, which have the accumulator's dtype."""
     plan = _plan.gradient(tensors, which, size, steps, transposed, engine)
+    if plan is FOR_TOOLS:
+        return _traced(which, tensors, size, steps, transposed, engine)
     grad_output, input, _ = tensors
     first, second = (input, grad_output) if transposed else (grad_output, input)
     result = (_ops.grad_weight_norm if which == "norm" else _ops.grad_weight).run(
         plan, first, second
     )
     return result.reshape(*first.shape[:2], *result.shape[1:]) if which == "per_sample" else result
+
+
+def _traced(
+    which: Gradient,
+    tensors: Tensors,
+    size: Shape | None,
+    steps: Steps,
+    transposed: bool,
+    engine: str,
+) -> Tensor:
+    """A gradient for a tracer. fx records this very call, and its graph makes it with tensors."""
+    if is_jit_tracing() or is_exporting_to_onnx():
+        return _standard_gradients.gradient(which, tensors, size, steps, transposed)
+    if which != "input":
+        return weight_gradient(which, tensors, size, steps, transposed, engine)
+    plan = _plan.gradient(tensors, which, size, steps, transposed, engine)
+    op = _ops.convolution if transposed else _ops.grad_input
+    return op.run(plan, tensors[0], tensors[2], None)
+
+
+def _traced_bias(grad_output: Tensor, engine: Engine) -> Tensor:
+    if is_jit_tracing() or is_exporting_to_onnx():
+        return _standard_gradients.grad_bias(grad_output)
+    return grad_bias(grad_output, engine=engine)
+
+
+fx.wrap("_traced")
+fx.wrap("_traced_bias")
+fx.wrap("autocast_dtype")

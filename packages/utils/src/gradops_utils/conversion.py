@@ -4,8 +4,11 @@ A converted layer keeps its class, because other tools go by exact type. Our met
 instance instead.
 """
 
+import importlib
+import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -13,10 +16,11 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
+from ._torch_internals.tracers import script_within
+
 Model = TypeVar("Model", bound=nn.Module)
 Twin = TypeVar("Twin")
 
-_REPLICATE = "_replicate_for_data_parallel"
 _undoers: list[Callable[[nn.Module], None]] = []
 
 
@@ -69,29 +73,109 @@ def on_revert(undo: Callable[[Any], None]) -> Callable[[Any], None]:
     return undo
 
 
+class _Method(partial[Any]):
+    """A function of ours, bound to one module in place of its class's method of that name."""
+
+    __name__: str
+
+    def replaced(self) -> Callable[..., Any]:
+        (module,) = self.args
+        return getattr(type(module), self.__name__).__get__(module)
+
+
 def set_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-    """Overrides a method on this one module. Unlike a bound method, a partial can be pickled."""
-    vars(module).update({name: partial(function, module), _REPLICATE: partial(_replicate, module)})
+    """Overrides a method on this one module, and on its copies, pickles and replicas."""
+    for each, body in {name: function, **_COPIERS}.items():
+        vars(module)[each] = _bound(module, each, body)
 
 
 def method_of(module: nn.Module, name: str) -> Callable[..., Any] | None:
-    """The function that `set_method` gave the module, or None."""
+    """The function that `set_method` gave the module, even under a wrapper, or None."""
     method = vars(module).get(name)
-    return method.func if isinstance(method, partial) else None
+    if method is not None:
+        method = inspect.unwrap(method, stop=lambda each: isinstance(each, _Method))
+    return method.func if isinstance(method, _Method) else None
+
+
+def is_set_method(method: object) -> bool:
+    """Whether `set_method` made this, so that it computes what the class's method does."""
+    return isinstance(method, _Method)
+
+
+def was_set(module: nn.Module) -> bool:
+    """Whether `set_method` was called on the module, even if its method was later replaced."""
+    return bool(_methods(module))
 
 
 def drop_method(module: nn.Module, name: str) -> None:
-    vars(module).pop(name, None)
-    vars(module).pop(_REPLICATE, None)
+    """Undoes `set_method`. Another's wrapper stays, and what it kept becomes the class's method."""
+    for key, method in _methods(module).items():
+        if key == name or key in _COPIERS:
+            del vars(module)[key]
+        elif method.__name__ == name:
+            vars(module)[key] = method.replaced()
+    wrapper = getattr(vars(module).get(name), "__dict__", {})
+    if isinstance(wrapper.get("__wrapped__"), _Method):
+        wrapper["__wrapped__"] = wrapper["__wrapped__"].replaced()
+
+
+def _bound(module: nn.Module, name: str, function: Callable[..., Any]) -> _Method:
+    script_within(_as_stock)
+    method = _Method(function, module)
+    method.__name__ = name
+    return method
+
+
+def _methods(module: nn.Module) -> dict[str, _Method]:
+    """Our methods by their attributes. Accelerate moves `forward` to another."""
+    return {key: each for key, each in vars(module).items() if isinstance(each, _Method)}
+
+
+@contextmanager
+def _as_stock(model: nn.Module) -> Iterator[None]:
+    """Hides our methods while TorchScript compiles the model, so that it reads those of torch."""
+    hidden = [(vars(module), _methods(module)) for module in model.modules()]
+    for attributes, methods in hidden:
+        for key in methods:
+            del attributes[key]
+    try:
+        yield
+    finally:
+        for attributes, methods in hidden:
+            attributes.update(methods)
 
 
 def _replicate(module: nn.Module) -> nn.Module:
     """DataParallel copies a module's attributes, whose methods must then be bound to the copy."""
     replica = type(module)._replicate_for_data_parallel(module)
-    for name, each in vars(module).items():
-        if type(each) is partial and len(each.args) == 1 and each.args[0] is module:
-            vars(replica)[name] = partial(each.func, replica, **each.keywords)
+    for key, method in _methods(module).items():
+        vars(replica)[key] = _bound(replica, method.__name__, method.func)
     return replica
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """Takes our methods out of the state, or `copy.copy` would leave them bound to the original."""
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    make, args, *rest = reduced
+    methods = _methods(module)
+    if rest and isinstance(rest[0], dict):
+        rest[0] = {key: value for key, value in rest[0].items() if key not in methods}
+    own = {key: (each.__name__, each.func) for key, each in methods.items() if key not in _COPIERS}
+    return _rebuild, (make, args, own), *rest
+
+
+def _rebuild(make: Callable[..., Model], args: Any, methods: dict[str, Any]) -> Model:
+    """Pickles name this function."""
+    module = make(*args)
+    for key, (name, function) in (methods | {k: (k, f) for k, f in _COPIERS.items()}).items():
+        vars(module)[key] = _bound(module, name, function)
+    return module
+
+
+_COPIERS: dict[str, Callable[..., Any]] = {
+    "_replicate_for_data_parallel": _replicate,
+    "__reduce_ex__": _reduce,
+}
 
 
 def has_own(module: nn.Module, stock: type, *methods: str) -> bool:
@@ -140,6 +224,18 @@ def converted_class(kind: type, stock: type, ours: type) -> type:
     return converted
 
 
-def _blank(kind: type, stock: type, ours: type) -> object:
-    """Pickles name this function, so it must stay here."""
-    return object.__new__(converted_class(kind, stock, ours))
+def _blank(kind: type[nn.Module], stock: type, ours: type) -> nn.Module:
+    """Opens a pickle of format 1, whose converted subclass was a mix of `kind` and `ours`."""
+    module = object.__new__(kind)
+
+    def set_state(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        engine = state.pop("engine", "auto")
+        if issubclass(kind, nn.RNNBase):  # Format 1 left out this list, which torch reads.
+            state["_flat_weights"] = [*map(state["_parameters"].get, state["_flat_weights_names"])]
+        module.__setstate__(state)
+        importlib.import_module(ours.__module__.partition(".")[0]).convert(module)
+        vars(module)["engine"] = engine
+
+    vars(module)["__setstate__"] = set_state
+    return module

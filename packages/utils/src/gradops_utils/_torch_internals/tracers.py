@@ -1,6 +1,9 @@
 """Tells when a tool is looking at a model's ops, and knows only torch's own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, wraps
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -39,3 +42,35 @@ def has_stand_in(tensors: Sequence[object]) -> bool:
     return any(
         isinstance(each, (Tensor, fx.Proxy)) and type(each) not in _PLAIN for each in tensors
     )
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Pauses `torch.jit.trace`, under which a tensor's sizes are tensors themselves."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
+def script_as(function: Callable[..., object], op: str) -> None:
+    """Has TorchScript compile each call of `function` as one of torch's `op`."""
+    torch.jit._builtins._register_builtin(function, op)
+
+
+@cache
+def script_within(context: Callable[[nn.Module], AbstractContextManager[None]]) -> None:
+    """Has `torch.jit.script` compile each model inside `context(model)`.
+
+    Torch's own hook, `__prepare_scriptable__`, would replace layers in the user's model for good.
+    """
+    create = torch.jit._recursive.create_script_module
+
+    @wraps(create)
+    def create_within(nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with context(nn_module):
+            return create(nn_module, *args, **kwargs)
+
+    torch.jit._recursive.create_script_module = create_within

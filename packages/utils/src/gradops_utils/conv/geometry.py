@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from torch.nn.modules.conv import _ConvNd
 
 from ..arguments import ints
+from ..errors import ArgumentValueError
 
 Ints = int | Sequence[int]
 Padding = Ints | str
@@ -19,6 +20,10 @@ Shape = Sequence[int]
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 LARGEST = 2**30
+
+
+class _TransposedPaddingError(ArgumentValueError, TypeError):
+    """Torch's transposed functions take no string at all, and so raise a TypeError."""
 
 
 class Sides(NamedTuple):
@@ -85,10 +90,12 @@ def make_geometry(
         pads = per_axis(padding, "padding", dims, 0, None) * 2
     elif padding == "valid":
         pads = (0,) * (2 * dims)
+    elif transposed:
+        raise _TransposedPaddingError(
+            f"padding must not be {padding!r} in a transposed convolution"
+        )
     elif padding != "same":
         raise ValueError(f"padding must be 'same', 'valid' or integers, but is {padding!r}")
-    elif transposed:
-        raise ValueError("padding must not be 'same' in a transposed convolution")
     elif max(strides) > 1:
         raise ValueError(f"stride must be 1 with padding='same', but is {stride!r}")
     else:

@@ -25,7 +25,7 @@ def conv(
         steps = stride, padding, dilation, groups
         return conv(input[None], weight, bias, *steps, padding_mode=padding_mode)[0]
     geometry = make_geometry(weight.shape, stride, padding, dilation, groups, padding_mode)
-    convolve = (F.conv1d, F.conv2d, F.conv3d)[weight.dim() - 3]
+    convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[weight.dim() - 3]
     outputs, weight = weight.shape[0], _nonempty(weight, groups, 1)
     input = _nonempty(input, None, groups)
     padded, geometry = pad_by_index(input, geometry), geometry.without_padding()
@@ -51,7 +51,7 @@ def conv_transpose(
         return conv_transpose(input[None], weight, bias, *steps)[0]
     dims = weight.dim() - 2
     geometry = make_geometry(weight.shape, stride, padding, dilation, groups)
-    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[dims - 1]
+    convolve = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)[dims - 1]
     operands = _nonempty(input, None, groups), _nonempty(weight, groups, 1)
     output = convolve(*operands, None, geometry.stride, 0, 0, groups, geometry.dilation)
     output = output if weight.shape[1] else output[:, :0]

@@ -10,10 +10,21 @@ SHAPES = {3: "(N, C, L)", 4: "(N, C, H, W)", 5: "(N, C, D, H, W)"}
 
 
 def gives_channels_last(features: Tensor, weight: Tensor) -> bool:
-    """Whether the result is channels_last. For features of one channel the weight decides."""
-    if features.shape[1] == 1 and weight.dim() > 3:
-        return bool(weight.stride(1) < weight.stride(2))
-    return is_channels_last(features)
+    """Whether the result is channels_last. As in torch, it is if either operand is."""
+    return is_channels_last(features) or any(map(_has_channels_last_strides, (features, weight)))
+
+
+def _has_channels_last_strides(tensor: Tensor) -> bool:
+    """Torch's test, which also reads the strides of a dimension of size 1."""
+    shape, strides = tensor.shape, tensor.stride()
+    if len(shape) < 4 or strides[1] == 0:
+        return False
+    least = strides[1]
+    for dim in (1, *range(len(shape) - 1, 1, -1)):
+        if shape[dim] == 0 or strides[dim] < least:
+            return False
+        least = strides[dim] * shape[dim]
+    return bool(least != strides[1] and strides[0] >= least)
 
 
 def check_bias(bias: Tensor | None, channels: int) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._torch_internals import has_global_hooks, map_tensors, tensors_in
+from ..conversion import is_set_method
 from .calls import Call, PerSample, Rows, edge_of
 from .replay import Arguments, Attributes, Replica, is_same_result
 
@@ -94,7 +95,8 @@ class LayerHook:
     def _ran_its_own_forward(self, arguments: Arguments, output: Tensor) -> bool:
         """Whether the output is what the layer's class computes, as a sampler assumes."""
         layer = self._layer
-        replaced = [name for name in ("forward", "_conv_forward") if name in vars(layer)]
+        own = [name for name in ("forward", "_conv_forward") if name in vars(layer)]
+        replaced = [name for name in own if not is_set_method(vars(layer)[name])]
         if not replaced and not has_global_hooks():
             return True
         plain = copy.copy(layer)
