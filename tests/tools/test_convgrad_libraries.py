@@ -34,18 +34,20 @@ def test_lightnings_count_of_flops(way):
     assert ours == stock > 0
 
 
-@each_way
+@pytest.mark.parametrize(("way", "strict"), [("converted", False), *((way, True) for way in WAYS)])
 @pytest.mark.parametrize("is_trained", [False, True])
-def test_pt2e_quantization(way, is_trained):
+def test_pt2e_quantization(way, strict, is_trained):
+    """After a non-strict export this quantizer finds neither subclasses nor `F.conv2d`."""
     x, prepare = (
         images(),
         quantize_pt2e.prepare_qat_pt2e if is_trained else quantize_pt2e.prepare_pt2e,
     )
 
     def quantized(model):
+        model.depthwise.padding_mode = "zeros"  # The quantizer takes no other, in stock either.
         config = x86.get_default_x86_inductor_quantization_config(is_qat=is_trained)
         quantizer = x86.X86InductorQuantizer().set_global(config)
-        prepared = prepare(torch.export.export(model, (x,)).module(), quantizer)
+        prepared = prepare(torch.export.export(model, (x,), strict=strict).module(), quantizer)
         prepared(x)
         return quantize_pt2e.convert_pt2e(prepared)
 
@@ -102,12 +104,13 @@ def test_a_model_converts_exports_and_reverts(name):
     assert len(recorder.calls) == len(report.converted)
     torch.testing.assert_close(step(ours, x), step(stock, x))
 
-    codes = [torch.export.export(model, (x,)).graph_module.code for model in (ours, stock)]
-    assert codes[0] == codes[1]
+    is_encodec = "encodec" in name  # Torch neither exports nor pickles the stock one.
+    if not is_encodec:
+        codes = [torch.export.export(model, (x,)).graph_module.code for model in (ours, stock)]
+        assert codes[0] == codes[1]
     convgrad.revert(ours)
     assert [{*vars(m)} for m in ours.modules()] == [{*vars(m)} for m in stock.modules()]
-    if "encodec" not in name:  # Torch pickles no parametrized module.
-        assert b"convgrad._" not in pickle.dumps(ours)
+    assert is_encodec or b"gradops_utils" not in pickle.dumps(ours)
 
 
 def test_torchvisions_model_is_scripted():

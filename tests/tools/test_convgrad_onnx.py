@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "to
 
 @pytest.fixture
 def export(dynamo, tmp_path):
-    """Exports with all but the channels dynamic. Gives the operators, and a function to run them."""
+    """Exports with all but the channels dynamic. Gives the nodes' types, and a runner."""
 
     def run(model, inputs):
         path, names = tmp_path / "model.onnx", [f"input{k}" for k in range(len(inputs))]

@@ -15,6 +15,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import convgrad
 from convgrad.modules import COUNTERPARTS
+from support.frames import own_frames
 from support.recorder import Recorder
 
 pytestmark = pytest.mark.once
@@ -103,6 +104,13 @@ def test_a_module_is_torchs_with_an_engine(stock, device):
         torch.testing.assert_close(step(module, x), step(theirs, x))
         assert runs_on_convgrad(module, x)
     assert [module.engine for module in copies(ours)] == ["native"] * 2
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_warm_layer_takes_few_frames(kind):
+    layer, x = convgrad.convert(kind(4, 4, 3)), torch.randn(2, 4, 8, 8)
+    forward, _ = own_frames(lambda: layer(x))
+    assert len(forward) <= 17, forward
 
 
 def test_a_transposed_module_takes_an_output_size():

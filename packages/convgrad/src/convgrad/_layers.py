@@ -28,6 +28,18 @@ _BUILTINS: tuple[Any, ...] = *CONVOLUTIONS, *TRANSPOSED
 _DROP_INS = tuple(getattr(functional, name) for name in _NAMES)
 
 
+@constant_under_dynamo
+def _is_torchs(function: object) -> bool:
+    """Goes by where the function was written, since a patch may be older than this module."""
+    home = getattr(function, "__globals__", None)
+    return home is vars(torchs_layers) or home is vars(F)
+
+
+# Finding a method here saves a warm call the frame of `_is_torchs`.
+_METHODS = [vars(kind).get("_conv_forward", kind.forward) for kind in KINDS]
+_UNPATCHED = tuple(method if _is_torchs(method) else None for method in _METHODS)
+
+
 def stock_of(module: object) -> type | None:
     return next((kind for kind in KINDS if isinstance(module, kind)), None)
 
@@ -61,7 +73,7 @@ def conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None)
     if (
         engine is None
         or getattr(F, _NAMES[dims - 1]) is not _BUILTINS[dims - 1]
-        or not _is_torchs(method)
+        or not (method is _UNPATCHED[dims - 1] or _is_torchs(method))
         or (layer.padding_mode != "zeros" and not _is_torchs(F.pad))
     ):
         return method(layer, input, weight, bias)
@@ -75,7 +87,7 @@ def transposed_forward(layer: Any, input: Tensor, output_size: list[int] | None 
     if (
         engine is None
         or getattr(F, _NAMES[dims + 2]) is not _BUILTINS[dims + 2]
-        or not _is_torchs(method)
+        or not (method is _UNPATCHED[dims + 2] or _is_torchs(method))
     ):
         return method(layer, input) if output_size is None else method(layer, input, output_size)
     if layer.padding_mode != "zeros":
@@ -114,16 +126,6 @@ class _Rerouting(TorchFunctionMode):
         if function in _BUILTINS:
             return _DROP_INS[_BUILTINS.index(function)](*args, **kwargs or {}, engine=self.engine)
         return function(*args, **kwargs or {})
-
-
-@constant_under_dynamo
-def _is_torchs(function: object) -> bool:
-    """Goes by where the function was written, since a patch may be older than this module."""
-    home = getattr(function, "__globals__", None)
-    return home is _LAYERS_HOME or home is _FUNCTIONS_HOME
-
-
-_LAYERS_HOME, _FUNCTIONS_HOME = vars(torchs_layers), vars(F)
 
 
 def ends_in_torchs(layer: Any, name: str) -> bool:

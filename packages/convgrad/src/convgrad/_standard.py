@@ -23,7 +23,7 @@ TRANSPOSED = torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpos
 def conv(dims: int, input: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps) -> Tensor:
     stride, padding, dilation, groups, mode = steps
     if mode != "zeros" or isinstance(padding, Sides):
-        input, padding = pad(input, _geometry(dims, weight, steps)), (0,) * dims
+        input, padding = _pad(input, _geometry(dims, weight, steps)), (0,) * dims
     return CONVOLUTIONS[dims - 1](input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -40,18 +40,18 @@ def conv_transpose(
     return TRANSPOSED[dims - 1](input, weight, bias, *options)
 
 
-def pad(input: Tensor, geometry: Geometry) -> Tensor:
+def _pad(input: Tensor, geometry: Geometry) -> Tensor:
     pads, mode = geometry.pads(), geometry.padding_mode
     if mode == "circular" and isinstance(input, Tensor):
-        size = known_shape(input)[-len(pads) :]
+        size = _known_shape(input)[-len(pads) :]
         if any(max(pair) > n for pair, n in zip(pads, size, strict=True)):  # Torch wraps only once.
             is_batched = input.dim() == len(pads) + 2
-            return pad_by_index(input, geometry) if is_batched else pad(input[None], geometry)[0]
+            return pad_by_index(input, geometry) if is_batched else _pad(input[None], geometry)[0]
     flat = [n for pair in reversed(pads) for n in pair]
     return F.pad(input, flat, mode="constant" if mode == "zeros" else mode)
 
 
-def known_shape(tensor: Tensor) -> Shape:
+def _known_shape(tensor: Tensor) -> Shape:
     """The shape as numbers, which a branch may test, even under `torch.jit.trace`."""
     if not is_jit_tracing():
         return tensor.shape
@@ -61,7 +61,7 @@ def known_shape(tensor: Tensor) -> Shape:
 
 def _geometry(dims: int, weight: Tensor, steps: Steps) -> Geometry:
     if isinstance(weight, Tensor):
-        return make_geometry(known_shape(weight), *steps)
+        return make_geometry(_known_shape(weight), *steps)
     # A Proxy's kernel has no size yet, so "same" padding is worked out in the graph.
     geometry = make_geometry((1,) * (dims + 2), *steps)
     if steps[1] != "same":

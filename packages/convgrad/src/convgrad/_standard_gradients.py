@@ -13,10 +13,11 @@ from torch import Tensor
 from gradops_utils import Tensors
 from gradops_utils._torch_internals.tracers import untraced
 from gradops_utils.conv.geometry import Geometry, Shape
+from gradops_utils.conv.padding import pad_by_index
 from gradops_utils.errors import as_torchs
 
 from ._plan import Gradient, Steps, check_gradient, check_gradient_tensors
-from ._standard import CONVOLUTIONS, TRANSPOSED, known_shape, pad
+from ._standard import CONVOLUTIONS, TRANSPOSED
 
 
 def gradient(
@@ -28,13 +29,12 @@ def gradient(
     except (ValueError, TypeError) as error:
         raise as_torchs(error) from None
     grad_output, input, weight = tensors
-    if which == "input" and transposed:
-        stride, _, dilation, groups, _ = geometry
-        convolve = CONVOLUTIONS[len(stride) - 1]
-        return convolve(pad(grad_output, geometry), weight, None, stride, 0, dilation, groups)
+    if transposed:  # The output padding is read off the shapes anew in each run.
+        geometry = geometry._replace(padding=[*geometry.padding[: len(geometry.stride)]] * 2)
     if which == "input":
         shape: Any = size if input is None else input.shape
-        return _grad_input(grad_output, weight, shape[2:], geometry)
+        of_input = _grad_input_of_transposed if transposed else _grad_input
+        return of_input(grad_output, weight, shape[2:], geometry)
 
     first, second = (input, grad_output) if transposed else (grad_output, input)
     rows, columns = _as_matrices(first, second, weight_size, geometry)
@@ -57,7 +57,7 @@ def _as_matrices(
 ) -> tuple[Tensor, Tensor]:
     """`grad_output` and the input's patches, each as (N, groups, rows, pixels)."""
     groups, dims = geometry.groups, len(geometry.stride)
-    patches = pad(input, geometry)
+    patches = pad_by_index(input, geometry)
     for dim in range(dims):
         taps = torch.arange(weight_size[2 + dim], device=input.device) * geometry.dilation[dim]
         starts = torch.arange(grad_output.shape[2 + dim], device=input.device)
@@ -70,6 +70,17 @@ def _as_matrices(
         rows.reshape(-1, groups, weight_size[0] // groups, pixels),
         patches.reshape(-1, groups, math.prod(weight_size[1:]), pixels),
     )
+
+
+def _grad_input_of_transposed(
+    grad_output: Tensor, weight: Tensor, size: Shape, geometry: Geometry
+) -> Tensor:
+    stride, padding, dilation, groups, _ = geometry
+    dims = len(stride)
+    grad = CONVOLUTIONS[dims - 1](
+        grad_output, weight, None, stride, padding[:dims], dilation, groups
+    )
+    return grad[(slice(None),) * 2 + tuple(map(slice, size))]
 
 
 def _grad_input(grad_output: Tensor, weight: Tensor, size: Shape, geometry: Geometry) -> Tensor:
@@ -85,25 +96,21 @@ def _grad_input(grad_output: Tensor, weight: Tensor, size: Shape, geometry: Geom
 def _fold(padded: Tensor, before: int, size: int, after: int, mode: str) -> Tensor:
     """Adds the last dimension's padding onto the elements that it copied."""
     inside = padded[..., before : before + size]
-    if mode == "circular" and max(before, after) > known_shape(inside)[-1]:
-        periods = F.pad(padded, [(size - 1) * before % size, (size - 1) * after % size])
-        return periods.reshape(*inside.shape[:-1], -1, size).sum(-2)
     if mode == "zeros":
         return inside
+    if mode == "circular":
+        periods = F.pad(padded, [(size - 1) * before % size, (size - 1) * after % size])
+        return periods.reshape(*inside.shape[:-1], -1, size).sum(-2)
     if before:
         head = padded[..., :before]
         if mode == "reflect":
             inside = inside + F.pad(head.flip(-1), [1, size - 1 - before])
-        elif mode == "replicate":
-            inside = inside + F.pad(head.sum(-1, keepdim=True), [0, size - 1])
         else:
-            inside = inside + F.pad(head, [size - before, 0])
+            inside = inside + F.pad(head.sum(-1, keepdim=True), [0, size - 1])
     if after:
         tail = padded[..., -after:]
         if mode == "reflect":
             inside = inside + F.pad(tail.flip(-1), [size - 1 - after, 1])
-        elif mode == "replicate":
-            inside = inside + F.pad(tail.sum(-1, keepdim=True), [size - 1, 0])
         else:
-            inside = inside + F.pad(tail, [0, size - after])
+            inside = inside + F.pad(tail.sum(-1, keepdim=True), [size - 1, 0])
     return inside

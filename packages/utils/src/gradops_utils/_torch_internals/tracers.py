@@ -13,6 +13,7 @@ from torch.utils._device import DeviceContext
 
 from . import constant_under_dynamo
 
+_C: Any = torch._C
 _PLAIN = Tensor, nn.Parameter, FakeTensor
 
 
@@ -47,12 +48,12 @@ def has_stand_in(tensors: Sequence[object]) -> bool:
 @contextmanager
 def untraced() -> Iterator[None]:
     """Pauses `torch.jit.trace`, under which a tensor's sizes are tensors themselves."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        _C._set_tracing_state(state)
 
 
 def script_as(function: Callable[..., object], op: str) -> None:
@@ -66,7 +67,7 @@ def script_within(context: Callable[[nn.Module], AbstractContextManager[None]]) 
 
     Torch's own hook, `__prepare_scriptable__`, would replace layers in the user's model for good.
     """
-    create = torch.jit._recursive.create_script_module
+    create: Any = torch.jit._recursive.create_script_module
 
     @wraps(create)
     def create_within(nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -42,8 +42,10 @@ def pad_by_index(input: Tensor, geometry: Geometry) -> Tensor:
         index = torch.arange(-before, last + 1 + after, device=input.device)
         if mode == "reflect":
             index = last - (last - index.abs()).abs()
+        elif mode == "circular":  # ONNX's exporter takes a symbolic divisor only as a tensor.
+            index = index % torch.full_like(index, last + 1)
         else:
-            index = index % (last + 1) if mode == "circular" else index.clamp(0, last)
+            index = index.clamp(0, last)
         input = input.index_select(dim, index)
     return input
 
