@@ -195,7 +195,6 @@ def test_an_export_is_the_stock_models(way, strict):
 def test_the_count_of_flops(way):
     counts = []
     for model in networks(way):
-        model.depthwise.requires_grad_(False)  # Torch forgets the groups in a weight's gradient.
         with FlopCounterMode(display=False) as counter:
             model(images()).sum().backward()
         counts.append(counter.get_total_flops())
@@ -225,7 +224,7 @@ def quantized(model, x, how):
 @pytest.mark.parametrize("how", ["dynamic", "static", "training", "trained"])
 def test_eager_quantization(how):
     x = images()
-    stock, ours = (quantized(model.double().float(), x, how) for model in networks("converted"))
+    stock, ours = (quantized(model, x, how) for model in networks("converted"))
     assert [*map(type, ours.modules())] == [*map(type, stock.modules())]
     assert not any(type(module) is nn.Conv2d for module in ours.modules())
     torch.testing.assert_close(ours(x), stock(x))

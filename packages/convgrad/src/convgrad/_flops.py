@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from gradops_utils.conv.geometry import Geometry, Shape
 
@@ -17,8 +17,16 @@ def _grad_input(grad_output: Shape, weight: Shape, *_: object, out_shape: Shape)
     return _convolution(out_shape, weight, out_shape=grad_output)
 
 
-def _grad_weight(grad_output: Shape, *_: object, out_shape: Shape) -> int:
-    return _convolution((), out_shape, out_shape=grad_output)
+def _grad_weight(
+    grad_output: Shape, input: Shape, kernel_size: Shape, sets: int, *setup: Any, out_shape: Shape
+) -> int:
+    if sets != 1:
+        return _convolution((), out_shape, out_shape=grad_output)
+    # Torch's formula overlooks the groups. It is used so that converting changes no count.
+    stride, padding, dilation, groups, *_ = setup
+    options = stride, padding, dilation, False, None, groups, (False, True, False)
+    count = flop_registry[torch.ops.aten.convolution_backward]
+    return count(grad_output, input, out_shape, None, *options, out_val=(None, out_shape, None))
 
 
 def _norm(grad_output: Shape, input: Shape, kernel_size: Shape, *setup: Any, **_: Any) -> int:

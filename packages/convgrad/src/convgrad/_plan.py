@@ -137,8 +137,11 @@ def _needs_torchs_function(tensors: Tensors) -> bool:
 
 def _needs_standard_ops(tensors: Tensors) -> bool:
     """Whether a tracer cannot record a gradient's op. `torch.export` can."""
-    is_symbolic = any(isinstance(each, fx.Proxy) for each in tensors)
-    return is_symbolic or tracers.is_jit_tracing() or tracers.is_exporting_to_onnx()
+    return not is_plain_eager(tensors) and (
+        any(isinstance(each, fx.Proxy) for each in tensors)
+        or tracers.is_jit_tracing()
+        or tracers.is_exporting_to_onnx()
+    )
 
 
 def _autocasts(tensors: Tensors) -> Sequence[torch.dtype | None]:
