@@ -185,12 +185,15 @@ def test_a_subclass_that_ends_in_torchs_method_is_converted(kind):
     torch.testing.assert_close(step(compiled, x), step(theirs, x))
 
 
-def test_a_subclass_of_ours_reaches_our_kernels_through_super():
+def test_a_subclass_of_ours_stays_on_our_kernels():
     class Shifted(convgrad.ConvTranspose1d):
         def forward(self, x):
             return super().forward(x) + 1
 
-    assert runs_on_convgrad(Shifted(2, 2, 3), torch.randn(1, 2, 4))
+    layer = Shifted(2, 2, 3)
+    with pytest.warns(convgrad.ConversionWarning, match="Shifted .* cannot be reverted"):
+        convgrad.revert(layer)
+    assert runs_on_convgrad(layer, torch.randn(1, 2, 4))
 
 
 def test_the_report_says_why_a_layer_was_left_alone():

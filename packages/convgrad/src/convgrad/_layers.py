@@ -5,6 +5,7 @@ Each gives way to the class's own while someone has patched that, or the functio
 
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch.nn.functional as F
@@ -139,7 +140,12 @@ def ends_in_torchs(layer: Any, name: str) -> bool:
 
 def _names_in(method: Any, members: dict[str, Any]) -> set[str]:
     code = getattr(inspect.unwrap(method), "__code__", None)
-    names = set(code.co_names if code else ())
+    names = set(_names_of(code) if code else ())
     others = {key: value for key, value in members.items() if key not in names}
     helpers = [members[key] for key in names & members.keys() if inspect.isfunction(members[key])]
     return names.union(*(_names_in(helper, others) for helper in helpers))
+
+
+def _names_of(code: CodeType) -> list[str]:
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return [*code.co_names, *(name for each in inner for name in _names_of(each))]

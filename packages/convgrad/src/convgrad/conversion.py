@@ -1,6 +1,7 @@
 """Moves a model's convolutions onto convgrad, in place, and back. Each keeps its class."""
 
 import inspect
+import warnings
 from typing import Any
 
 from torch import nn
@@ -8,7 +9,14 @@ from torch.nn.utils import parametrize
 
 from gradops_utils import conversion
 from gradops_utils.conv.engines import Engine, check_engine
-from gradops_utils.conversion import ConversionReport, Model, check_model, on_revert, was_set
+from gradops_utils.conversion import (
+    ConversionReport,
+    ConversionWarning,
+    Model,
+    check_model,
+    on_revert,
+    was_set,
+)
 
 from . import _layers
 from .modules import COUNTERPARTS
@@ -85,14 +93,17 @@ def _may_wrap(forward: object) -> bool:
 def _revert(layer: Any) -> None:
     if _layers.stock_of(layer) is None:
         return
+    kind, own = type(layer), parametrize.type_before_parametrizations(layer)
+    if own in _STOCK:
+        # parametrize made a class for this one layer, and swaps it for its base on removal.
+        stock = _STOCK[own]
+        layer.__class__ = stock if kind is own else type(kind.__name__, (stock,), dict(vars(kind)))
+    elif issubclass(own, tuple(_STOCK)):
+        message = f"{own.__name__} subclasses a layer of convgrad, so it cannot be reverted"
+        warnings.warn(message, ConversionWarning, stacklevel=3)
+        return
     if was_set(layer):
         _layers.uninstall(layer)
-    kind = type(layer)
-    if kind in _STOCK:
-        layer.__class__ = _STOCK[kind]
-    elif parametrize.is_parametrized(layer) and kind.__base__ in _STOCK:
-        # parametrize made this class for the layer, and swaps it for its base on removal.
-        layer.__class__ = type(kind.__name__, (_STOCK[kind.__base__],), dict(vars(kind)))
 
 
 def _blank(kind: type[nn.Module], stock: type) -> nn.Module:
