@@ -30,7 +30,6 @@ def recurrence(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, reset
         dropout=0.0,
         training=True,
         engine="auto" if engine == "cudnn" and not _has_cudnn(input) else engine,
-        _flat_weights_names=list(weights),
     )
     hx = (_layers_first(h_0), _layers_first(c_0)) if mode == "LSTM" else _layers_first(h_0)
     output, state = Call(module, list(weights.values()), input, hx, lengths, resets).run()

@@ -1,6 +1,7 @@
 """The modules hold what torch's do, and refuse what makes no sense."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -35,8 +36,6 @@ def test_construction_and_checkpoints_are_torchs(kind):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(ours.all_weights, theirs.all_weights)
     ours.flatten_parameters()
-    assert isinstance(ours, nn.RNNBase)
-    assert not isinstance(ours, getattr(nn, name))
 
 
 def from_meta(module):
@@ -53,26 +52,6 @@ def from_meta(module):
 def test_copies(remake):
     ours, theirs = twins("lstm")
     torch.testing.assert_close(remake(ours)(X), theirs(X))
-
-
-class Tagged(nn.GRU):
-    tag = "kept"
-
-
-class Doubled(nn.GRU):
-    def forward(self, x):
-        return 2 * super().forward(x)[0]
-
-
-def test_convert_keeps_objects_and_leaves_what_it_would_change():
-    model = nn.ModuleList([nn.LSTM(4, 5), Tagged(4, 5), Doubled(4, 5), nn.Linear(2, 2)]).double()
-    before, parameters = copy.deepcopy(model), list(model.parameters())
-    assert cudnn_rnn.convert(model, engine="native") is model
-    assert list(map(id, model.parameters())) == list(map(id, parameters))
-    assert (type(model[0]), model[1].tag, type(model[2])) == (cudnn_rnn.LSTM, "kept", Doubled)
-    assert cudnn_rnn.convert(model)[1].engine == "native"
-    for each in (model, copy.deepcopy(model).float().double()):
-        torch.testing.assert_close(each[1](X, lengths=[3, 3]), before[1](X), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -92,13 +71,6 @@ def test_parametrizations_train(wrap, converts_first):
             module(X)[0].sum().backward()
             optimiser.step()
     torch.testing.assert_close(step(ours, ours, X), step(theirs, theirs, X))
-
-
-def test_a_gated_cells_output_can_be_changed_in_place():
-    ours, theirs = twins("gru")
-    torch.testing.assert_close(
-        *(step(m, lambda x, s, m=m: m(x)[0].relu_(), X) for m in (ours, theirs))
-    )
 
 
 def test_an_exported_module_takes_other_lengths():
@@ -165,16 +137,13 @@ def test_bad_arguments(call, error, message):
         call(twins("lstm")[0])
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-def test_torchscript_is_refused():
-    with pytest.raises(TypeError, match=r"^TorchScript is not supported"):
-        torch.jit.script(twins("lstm")[0])
-
-
 @pytest.mark.once
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
-def test_a_warm_call_takes_few_frames(kind):
-    module = getattr(cudnn_rnn, kind)(4, 5, batch_first=True, bidirectional=True).double()
+@pytest.mark.parametrize("library", [cudnn_rnn, nn])
+def test_a_warm_call_takes_few_frames(kind, library):
+    module = getattr(library, kind)(4, 5, batch_first=True, bidirectional=True).double()
+    cudnn_rnn.convert(module)
+    gc.collect()  # The callbacks of other tests' garbage would count as frames.
     forward, backward = own_frames(lambda: module.forward(X)[0])
     assert 0 < len(forward) <= 15, forward
     assert 0 < len(backward) <= 15, backward

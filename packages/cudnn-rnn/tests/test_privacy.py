@@ -1,5 +1,6 @@
 """Under Opacus, a model is clipped as a loop over its samples would clip it, or is refused."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
 
 import cudnn_rnn
 from support.privacy import (
@@ -38,7 +40,7 @@ def sequences():
 
 
 def gru():
-    return cudnn_rnn.GRU(WIDTH, WIDTH, batch_first=True)
+    return cudnn_rnn.convert(nn.GRU(WIDTH, WIDTH, batch_first=True))
 
 
 def classifier(body, **members):
@@ -201,6 +203,13 @@ for mode in ("hooks", "ghost", "ew"):
             make_private(model, mode, 1, 2)[0](torch.ones(2, 2, 2))
         except RuntimeError as error:
             print(error)
+
+    # Opacus's validator knows a converted GRU by its type, and no RNN.
+    model = Net(lambda m, x: m.rnn(x)[1][0], rnn=cudnn_rnn.convert(torch.nn.RNN(2, 3)))
+    try:
+        make_private(model, mode, 1, 2)[0](torch.ones(2, 2, 2))
+    except RuntimeError as error:
+        print(error)
 """
 
 
@@ -208,7 +217,7 @@ def test_without_register_the_error_names_it():
     tests = Path(sys.modules["support"].__file__).parents[1]
     command = [sys.executable, "-c", UNREGISTERED]
     output = subprocess.run(command, cwd=tests, capture_output=True, text=True, check=True).stdout
-    assert output.count("cudnn_rnn.opacus.register()") == 6
+    assert output.count("cudnn_rnn.opacus.register()") == 9
 
 
 @each_mode
@@ -219,6 +228,63 @@ def test_a_private_model_of_format_1_opens(mode):
         private.train()(x)
     model = Net(lambda m, x: m.inner(x)[1][0], inner=private.to_standard_module())
     assert_clips_each_sample(model, mode, x)
+
+
+class Scaled(nn.GRU):
+    def forward(self, x, hx=None):
+        output, h = super().forward(x, hx)
+        return output, 2 * h
+
+
+@each_mode
+def test_a_converted_subclass(mode):
+    layer = cudnn_rnn.convert(Scaled(WIDTH, WIDTH, batch_first=True))
+    assert_clips_each_sample(classifier(last_state, gru=layer), mode, sequences())
+    model = classifier(lambda m, x, n: packed(m.gru, x, n).sum(1), gru=copy.deepcopy(layer))
+    assert_refused("rows of gru", model, mode, sequences(), LENGTHS.flip(0))
+    model = classifier(lambda m, x: torch.cat([m.gru(own)[1] for own in x]), gru=layer)
+    assert_refused("rows of gru", model, mode, sequences())
+
+
+@each_mode
+def test_an_output_that_is_changed_in_place(mode):
+    rnn = cudnn_rnn.convert(nn.RNN(WIDTH, WIDTH, batch_first=True))
+    model = classifier(lambda m, x: m.gru(x)[0].relu_().sum(1), gru=rnn)
+    assert_clips_each_sample(model, mode, sequences())
+
+
+class Passes(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@each_mode
+def test_a_function_mode_does_not_take_a_layer_from_its_sampler(mode):
+    def body(m, x):
+        with Passes():
+            return last_state(m, x)
+
+    assert_clips_each_sample(classifier(body), mode, sequences())
+
+
+def test_opacuss_validator_exempts_only_our_layers():
+    validator = opacus.validators.ModuleValidator
+    model = nn.ModuleList([gru(), cudnn_rnn.convert(nn.LSTM(2, 2)), nn.GRU(2, 2), nn.LSTM(2, 2)])
+    assert len(validator.validate(model)) == 2
+    fixed = validator.fix(model)
+    assert [type(layer).__name__ for layer in fixed] == ["GRU", "LSTM", "DPGRU", "DPLSTM"]
+    assert cudnn_rnn.conversion_report(fixed).converted == ["0", "1"]
+
+
+def test_a_private_model_is_neither_converted_nor_reverted_in_silence():
+    private = make_private(classifier(last_state), "hooks", 1, 5)[0]
+    with pytest.raises(RuntimeError, match="to_standard_module"):
+        cudnn_rnn.revert(private)
+    assert not cudnn_rnn.conversion_report(cudnn_rnn.revert(private.to_standard_module())).converted
+
+    private = opacus.GradSampleModule(nn.RNN(WIDTH, WIDTH).double())
+    with pytest.raises(RuntimeError, match="cannot clip"):
+        cudnn_rnn.convert(private)(sequences())
 
 
 def test_a_model_trains_as_usual_afterwards():
@@ -238,10 +304,11 @@ def test_random_models(rng, mode):
     form = rng.choice(["dense", "lengths", "packed", "state"])
 
     def make_layer():
-        kind = rng.choice([cudnn_rnn.LSTM, cudnn_rnn.GRU, cudnn_rnn.RNN])
+        kind = getattr(rng.choice([cudnn_rnn, nn]), rng.choice(["LSTM", "GRU", "RNN"]))
         sides = rng.randint(1, 2)
         layers = rng.randint(1, 2)
-        return kind(WIDTH, WIDTH // sides, layers, batch_first=True, bidirectional=sides == 2)
+        layer = kind(WIDTH, WIDTH // sides, layers, batch_first=True, bidirectional=sides == 2)
+        return cudnn_rnn.convert(layer)
 
     def use(layer, x, lengths):
         if form == "state":

@@ -1,8 +1,11 @@
 """Drop-in LSTM, GRU and RNN, whose backward pass comes as a data pass and a weight pass."""
 
+from gradops_utils.conversion import ConversionReport, ConversionWarning, revert
+
 from . import opacus, reference
 from ._cudnn_library import build_info
-from .conversion import convert
+from .conversion import conversion_report, convert
+from .export import decompositions
 from .modules import GRU, LSTM, RNN
 from .staged import Tape, backward_data, backward_weight, forward
 
@@ -12,12 +15,17 @@ __all__ = [
     "GRU",
     "LSTM",
     "RNN",
+    "ConversionReport",
+    "ConversionWarning",
     "Tape",
     "backward_data",
     "backward_weight",
     "build_info",
+    "conversion_report",
     "convert",
+    "decompositions",
     "forward",
     "opacus",
     "reference",
+    "revert",
 ]

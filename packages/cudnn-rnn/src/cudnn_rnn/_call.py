@@ -13,6 +13,7 @@ from gradops_utils import Plan, Tensors, routes
 from gradops_utils._torch_internals import any_requires_grad, is_observed, is_transformed
 
 from . import _fallback, _ops, _plan
+from ._errors import NotAPairError, NotATensorError
 from ._packing import to_device
 from ._passes import join_layers
 from ._routing import pin
@@ -34,7 +35,7 @@ class Call:
         self.packed = input if isinstance(input, PackedSequence) else None
         h, c = (None, None) if hx is None else self._split(hx, "hx", ("h_0", "c_0"))
         if hx is not None and (h is None or (self._cell == "LSTM" and c is None)):
-            raise TypeError("hx must hold tensors, but holds None")
+            raise NotATensorError("hx must hold tensors, but holds None")
         batch_sizes = batch = None
         if self.packed is not None:
             input, batch_sizes, batch = input.data, input.batch_sizes, _batch_of(input, h)
@@ -54,8 +55,10 @@ class Call:
         """The dtypes of the input and the state, before autocast."""
 
         input, h, c, lengths, _, resets, *weights = plan.cast(tensors) if plan.casts else tensors
-        if plan.is_batch_first or plan.is_unbatched:
-            input = self._time_first(input)
+        if plan.is_batch_first:
+            input = input.transpose(0, 1)
+        elif plan.is_unbatched:
+            input = input.unsqueeze(1)
         if hx is None:
             h = input.new_zeros(plan.state_shapes[0])
             if self._cell == "LSTM":
@@ -84,6 +87,10 @@ class Call:
         else:
             results = self.in_segments(lambda stack: _ops.recur(stack, self.engine), F.dropout)
         return self.give(*results)
+
+    def lowered(self, recur: Callable[[Stack], Values]) -> tuple[Any, Any]:
+        """As `run`, but `recur` computes each layer."""
+        return self.give(*_in_segments(self.stack, "native", self.dropout, recur, F.dropout))
 
     def in_segments(
         self, recur: Callable[[Stack], Values], drop: Callable[[Tensor, float], Tensor]
@@ -150,7 +157,7 @@ class Call:
         if self._cell != "LSTM":
             return state, None
         if not (isinstance(state, (tuple, list)) and len(state) == 2):
-            raise TypeError(
+            raise NotAPairError(
                 f"{name} must be a pair ({', '.join(names)}), but is a {type(state).__name__}"
             )
         return state[0], state[1]

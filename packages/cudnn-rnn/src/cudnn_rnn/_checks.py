@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradops_utils.arguments import check_same_device, check_tensor
+from gradops_utils.errors import ArgumentValueError
 
 from ._stack import GATES, Stack, Values
 
@@ -78,7 +79,7 @@ def check_steps(stack: Stack) -> None:
             and 0 not in sizes[1:]
         )
         if not falls or sum(sizes) - batch != len(stack.input) or not (lengths is resets is None):
-            raise ValueError(
+            raise ArgumentValueError(
                 f"batch_sizes must fall from {batch}, stay above 0 and add up to "
                 f"{len(stack.input)}, and goes with neither lengths nor resets"
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradops_utils import Context, Gradients, Needs, Tensors
-from gradops_utils._torch_internals import keeps_graph
+from gradops_utils._torch_internals import keeps_graph, version_of
 from gradops_utils.arguments import accumulator_dtype
 
 from ._extension import define_inner, extension
@@ -69,6 +69,11 @@ def backward_data(
     return results, weight_pass
 
 
+def is_stale(ctx: Context) -> bool:
+    """Whether a pass that failed overwrote the reserve, or the model changed the saved output."""
+    return ctx.is_spent or (ctx.output_version is not None and version_of(ctx.output_version) > 0)
+
+
 def bind(
     stack: Stack, keeps: bool
 ) -> tuple[Callable[..., Tensors], Callable[..., Gradients] | None]:
@@ -85,8 +90,8 @@ def bind(
 
     def backward(ctx: Context, needs: Needs, saved: Tensors, *grads: Tensor | None) -> Gradients:
         reserve, output, input, h, c, _, _, _, *weights = saved
-        if ctx.is_spent:  # A pass that failed overwrote the reserve, and this is a retry.
-            *_, reserve = forward(input, h, c, None, None, None, *weights)
+        if is_stale(ctx):
+            output, _, _, reserve = forward(input, h, c, None, None, None, *weights)
         elif keeps_graph():
             reserve = reserve.clone()
         else:

@@ -34,10 +34,19 @@ def recurrence(*args: Any) -> Kernels:
     return Kernels(forward, None, own_save)
 
 
-def save(engine: str, reads_output: bool, ctx: Context, needs: Needs, *tensors: object) -> None:
+def save(engine: str, reads_output: bool, ctx: Context, needs: Needs, *tensors: Any) -> None:
     *inputs, output, _, _, reserve = tensors
-    ctx.engine, ctx.is_spent = engine, False
-    ctx.save_for_backward(reserve, output if reads_output else None, *inputs)
+    ctx.engine, ctx.is_spent, ctx.output_version = engine, False, None
+    if not reads_output:
+        output = None
+    elif engine != "cudnn" and not ctx.plan.is_direct:
+        output = output.clone()
+    elif engine != "cudnn":
+        # As in torch, the output may be changed in place, and then the forward pass is run again.
+        # Autograd gets an alias that it cannot see change. We keep the version counter alone.
+        ctx.output_version, output = output.detach(), output.data
+        ctx.output_version.data = output.new_empty(0)
+    ctx.save_for_backward(reserve, output, *inputs)
 
 
 def recurrence_backward(*args: Any) -> Kernels:

@@ -14,7 +14,7 @@ from gradops_utils import Context, Gradients, Needs, Op, Operator, Options, Tens
 from gradops_utils import _torch_internals as internals
 from gradops_utils.arguments import without_autocast
 
-from . import _batching, _fallback, _kernels, _passes
+from . import _batching, _cpu, _fallback, _kernels, _passes
 from ._dual import dual
 from ._extension import extension as _extension
 from ._kernels import both_passes, or_empty
@@ -69,7 +69,7 @@ class Recurrence(Operator):
         (reserve, output, *inputs), (setup, _, is_private) = saved, ctx.options
         stack, wanted = Stack.of(inputs, setup), [needs[0], *needs[WEIGHTS:]]
         given = stack.or_zeros(grads[:3])
-        reserve = None if ctx.is_spent else reserve
+        reserve = None if _cpu.is_stale(ctx) else reserve
         if any(grad is not None and internals.is_legacy_batched(grad) for grad in given):
             results = _fallback_gradients(stack, given, wanted, None)
         elif (

@@ -10,6 +10,7 @@ from gradops_utils.arguments import autocast_dtype, check_alike, check_dense, ch
 from gradops_utils.plans import cached, casts
 
 from ._checks import check_shape, weight_shapes
+from ._errors import DtypeError, NotATensorError
 
 _INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
@@ -43,6 +44,12 @@ def call(
     is_packed, directions = packed_batch is not None, 2 if bidirectional else 1
     _check_input(input, inputs, batch_first, is_packed)
     shapes = weight_shapes(cell, inputs, hidden, outputs, layers, directions, has_bias)
+    if len(shapes) != len(weights):
+        raise ValueError(
+            f"num_layers={layers}, bidirectional={bidirectional}, bias={has_bias} and proj_size="
+            f"{0 if outputs == hidden else outputs} need {len(shapes)} weights, but the module has "
+            f"{len(weights)}. These cannot be changed after construction: make a new module."
+        )
     for weight, (name, shape) in zip(weights, shapes.items(), strict=True):
         check_operand(weight, name, shape, input)
 
@@ -87,15 +94,27 @@ def check_state(plan: CallPlan, state: Tensors, names: Sequence[str], input: Ten
 
 
 def check_operand(tensor: Tensor, name: str, shape: Sequence[int], input: Tensor) -> None:
-    check_dense(tensor, name)
+    _check_dense(tensor, name)
     check_shape(tensor, name, shape)
-    check_alike(tensor, name, input, "input")
+    try:
+        check_alike(tensor, name, input, "input")
+    except TypeError as error:
+        raise DtypeError(*error.args) from None
+
+
+def _check_dense(tensor: object, name: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise NotATensorError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
+    check_dense(tensor, name)
 
 
 def _check_input(input: Tensor, size: int, batch_first: bool, is_packed: bool) -> None:
-    check_dense(input, "input")
-    if not input.is_complex():
-        check_tensor(input, "input")
+    _check_dense(input, "input")
+    try:
+        if not input.is_complex():
+            check_tensor(input, "input")
+    except TypeError as error:
+        raise DtypeError(*error.args) from None
     if input.dim() not in ((2,) if is_packed else (2, 3)) or input.shape[-1] != size:
         padded = f"({'B, T' if batch_first else 'T, B'}, {size}) or (T, {size})"
         forms = f"(N, {size})" if is_packed else padded

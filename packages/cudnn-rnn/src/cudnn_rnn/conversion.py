@@ -1,40 +1,157 @@
-"""Moves a model's recurrent layers onto our engines."""
+"""Moves a model's recurrent layers onto our engines, and back."""
 
-from typing import TypeVar
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
-from gradops_utils.conversion import has_own, swap_class
+from gradops_utils.conversion import (
+    ConversionReport,
+    ConversionWarning,
+    check_model,
+    drop_method,
+    has_own,
+    on_revert,
+    set_method,
+)
 
+from ._forward import (
+    STOCK,
+    Constructed,
+    SubclassForward,
+    forward,
+    forward_with_helpers,
+    is_ours,
+)
 from ._routing import Engine, check_engine
-from .modules import COUNTERPARTS, Recurrent
+from ._weight_list import apply
+from .modules import GRU, LSTM, RNN
 
-__all__ = ["convert"]
+__all__ = ["conversion_report", "convert"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# What torch's `forward` calls on its layer, and so a subclass may change.
+_HELPERS = (
+    "check_forward_args",
+    "check_hidden_size",
+    "check_input",
+    "get_expected_hidden_size",
+    "permute_hidden",
+    "_update_flat_weights",
+)
+
 
 def convert(model: Model, *, engine: Engine | None = None) -> Model:
-    """Swaps every LSTM, GRU and RNN of `model` in place, itself included, and returns it.
+    """Moves every LSTM, GRU and RNN of `model`, itself included, onto our engines, and returns it.
 
-    Modules and Parameters stay the same objects, with their hooks, parametrizations and state_dict
-    keys. A subclass with its own `forward` or `engine` is left alone.
+    Modules keep their classes, Parameters, hooks and state_dict keys. If no layer can be converted,
+    a `ConversionWarning` says why.
 
     Args:
         engine: for all of them. By default new ones take "auto", and ours keep theirs.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but is a {type(model).__name__}")
+    check_model(model)
     if engine is not None:
         check_engine(engine)
     for module in model.modules():
-        for stock, ours in COUNTERPARTS.items():
-            if isinstance(module, stock) and not (
-                hasattr(module, "engine") or has_own(module, stock, "forward")
-            ):
-                swap_class(module, stock, ours)
-                vars(module).pop("_flat_weights", None)
-                vars(module)["_flat_weight_refs"] = []
-        if engine is not None and isinstance(module, Recurrent):
-            module.engine = engine
+        if isinstance(module, nn.RNNBase) and not is_ours(module) and not _obstacle(module):
+            _adopt(module)
+        if engine is not None and is_ours(module):
+            vars(module)["engine"] = engine
+    conversion_report(model).warn_if_empty("LSTM, GRU or RNN")
     return model
+
+
+def conversion_report(model: nn.Module) -> ConversionReport:
+    """Which recurrent layers of `model` run on our engines, and why the others do not."""
+    check_model(model)
+    report = ConversionReport()
+    for name, module in model.named_modules():
+        if is_ours(module):
+            report.converted.append(name)
+        elif isinstance(module, nn.RNNBase):
+            report.skipped[name] = _obstacle(module) or "convert has not been called on it"
+        elif isinstance(module, nn.RNNCellBase):
+            report.skipped[name] = "a cell takes one step at a time"
+    return report
+
+
+def _adopt(module: Any) -> None:
+    """Converts one layer, to which there is no obstacle."""
+    kind, stock = parametrize.type_before_parametrizations(module), STOCK[module.mode]
+    function: Callable[..., Any] = forward
+    if kind.forward is not stock.forward:
+        function = SubclassForward(kind)
+    elif has_own(module, stock, *_HELPERS):
+        function = forward_with_helpers
+    set_method(module, "forward", function)
+    set_method(module, "_apply", apply)
+    vars(module).setdefault("engine", "auto")
+    vars(module).setdefault("_sampler", None)
+
+
+def _obstacle(module: nn.RNNBase) -> str | None:
+    kind, stock = type(module), STOCK.get(module.mode)
+    if stock is None or not isinstance(module, stock):
+        return f"{kind.__name__} is no nn.LSTM, nn.GRU or nn.RNN"
+    if "forward" in vars(module):
+        return "its forward was replaced on the instance: convert it before that"
+    if hasattr(module, "engine"):
+        return "it has an attribute `engine` of its own"
+    for base in kind.__mro__[: kind.__mro__.index(stock)]:
+        if "forward" in vars(base) and "forward" not in _names_in(base):
+            return f"the forward of {base.__name__} does not call torch's"
+    return None
+
+
+def _names_in(kind: type) -> set[str]:
+    """The attributes and globals that the class's own methods name."""
+    pending, seen = list(vars(kind).values()), set[FunctionType]()
+    for each in pending:
+        if isinstance(each, FunctionType) and each not in seen:
+            seen.add(each)
+            pending += inspect.getclosurevars(each).nonlocals.values()  # A decorator's method.
+    return {name for function in seen for name in _names_of(function.__code__)}
+
+
+def _names_of(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_of(constant)
+
+
+@on_revert
+def _revert(module: Any) -> None:
+    if not is_ours(module):
+        return
+    if module._sampler is not None:
+        raise RuntimeError(
+            "Opacus cannot clip torch's own recurrent layers: revert the model that "
+            "to_standard_module() gives"
+        )
+    if isinstance(module, Constructed) and not _become_stock(module):
+        return
+    for name in ("forward", "_apply"):
+        drop_method(module, name)
+    if "forward" not in vars(module):  # Otherwise another's wrapper may still call ours.
+        for name in ("engine", "_sampler", "__module__"):
+            vars(module).pop(name, None)
+    module.flatten_parameters()
+
+
+def _become_stock(module: Any) -> bool:
+    kind, stock = type(module), STOCK[module.mode]
+    own = parametrize.type_before_parametrizations(module)
+    if own not in (LSTM, GRU, RNN):
+        message = f"{own.__name__} subclasses a layer of cudnn_rnn, so it cannot be reverted"
+        warnings.warn(message, ConversionWarning, stacklevel=4)
+        return False
+    # parametrize made a class for this one module, and swaps it for its base on removal.
+    module.__class__ = stock if kind is own else type(kind.__name__, (stock,), dict(vars(kind)))
+    return True

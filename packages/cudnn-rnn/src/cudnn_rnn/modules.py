@@ -1,94 +1,60 @@
-"""Torch's recurrent layers on our engines.
+"""Subclasses of torch's recurrent layers, on our engines."""
 
-They subclass `torch.nn.RNNBase`, but not `torch.nn.LSTM` and the like, which Dynamo refuses.
-"""
-
-from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.types import Device
 
-from gradops_utils.privacy import has_stock_opacus_hooks
+from gradops_utils._torch_internals.tracers import script_within
 
-from ._call import Call, Sequences, State
+from . import _forward
 from ._routing import Engine, check_engine
+from ._weight_list import forget_derived
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
 
-class Recurrent(nn.RNNBase):
+class Recurrent(_forward.Constructed, nn.RNNBase):
     engine: Engine = "auto"
 
     _sampler: Any = None
     """Runs the module's calls while Opacus has hooks on the model, and is otherwise None."""
 
-    def __init__(self, *args: Any, engine: Engine) -> None:
+    forward = _forward.forward
+
+    def __init__(self, *args: Any, engine: Engine, **factory: Any) -> None:
         check_engine(engine)
-        super().__init__(*args)
+        super().__init__(*args, **factory)
         self.engine = engine
-
-    def forward(
-        self,
-        input: Sequences,
-        hx: State | None = None,
-        *,
-        lengths: Tensor | Sequence[int] | None = None,
-        resets: Tensor | None = None,
-    ) -> tuple[Any, Any]:
-        """The output and the final state, as in torch.
-
-        Args:
-            lengths: (B,), for padded input, in any order and on any device. Outputs past a length
-                are zero, and a sequence's final state is its own last.
-            resets: bool, (T, B) or if `batch_first` (B, T). Where it is true, the state that enters
-                that step is zero in every layer. For one direction only.
-        """
-        if self._sampler is None and has_stock_opacus_hooks(self):
-            self._refuse_stock_hooks()
-        call = Call(self, self._flat_weights, input, hx, lengths, resets)
-        return call.run() if self._sampler is None else self._sampler(self, call)
-
-    def _refuse_stock_hooks(self) -> None:
-        """Refuses Opacus's own hooks, which miss the state, keywords and packed input's order."""
-        if self.training and torch.is_grad_enabled() and has_stock_opacus_hooks(self):
-            raise RuntimeError(
-                "Opacus cannot clip this module's gradients by itself. Call "
-                "cudnn_rnn.opacus.register() before make_private, in the ordinary or the ghost "
-                "mode. If the model is private already, start from its to_standard_module()."
-            )
+        self._become_a_leaf()
 
     def flatten_parameters(self) -> None:
         """Does nothing: no engine needs the weights in one buffer."""
 
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise TypeError("TorchScript is not supported: load the state_dict into torch's own module")
-
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.engine == "auto" else f", engine={self.engine!r}")
 
-    # Torch's base class caches its weights in a list, which goes stale, and which cannot be copied
-    # once it holds the result of a parametrization. Here they are read at each call.
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Format 1 stored no list of weights.
+        listed = [state["_parameters"].get(name) for name in state["_flat_weights_names"]]
+        super().__setstate__({"_flat_weights": listed, **state})
+        self._become_a_leaf()
 
-    @property
-    def _flat_weights(self) -> list[Any]:  # type: ignore[override]
-        weights, stored = [], self._parameters
-        for name in self._flat_weights_names:  # `Module.__getattr__` would be most of the cost.
-            is_stored = name in stored and name not in self.__dict__
-            weights.append(stored[name] if is_stored else getattr(self, name))
-        return weights
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._apply(*args, **kwargs)
+        forget_derived(self)
+        return result
 
-    def _init_flat_weights(self) -> None:
-        pass
-
-    __setattr__: Any = nn.Module.__setattr__
-    __getstate__ = nn.Module.__getstate__
-    __setstate__ = nn.Module.__setstate__
-    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
+    def _become_a_leaf(self) -> None:
+        """torch.fx keeps a module whole if it is from `torch.nn`, and asks the instance."""
+        if type(self).forward is _forward.forward:
+            vars(self)["__module__"] = nn.RNNBase.__module__
 
 
-class LSTM(Recurrent):
+class LSTM(Recurrent, nn.LSTM):
     """`torch.nn.LSTM`."""
 
     def __init__(
@@ -107,10 +73,10 @@ class LSTM(Recurrent):
         engine: Engine = "auto",
     ) -> None:
         layers = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__("LSTM", *layers, proj_size, device, dtype, engine=engine)
+        super().__init__(*layers, proj_size, device=device, dtype=dtype, engine=engine)
 
 
-class GRU(Recurrent):
+class GRU(Recurrent, nn.GRU):
     """`torch.nn.GRU`."""
 
     def __init__(
@@ -128,10 +94,10 @@ class GRU(Recurrent):
         engine: Engine = "auto",
     ) -> None:
         layers = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__("GRU", *layers, 0, device, dtype, engine=engine)
+        super().__init__(*layers, device=device, dtype=dtype, engine=engine)
 
 
-class RNN(Recurrent):
+class RNN(Recurrent, nn.RNN):
     """`torch.nn.RNN`."""
 
     def __init__(
@@ -151,9 +117,25 @@ class RNN(Recurrent):
     ) -> None:
         if nonlinearity not in ("tanh", "relu"):
             raise ValueError(f"nonlinearity must be 'tanh' or 'relu', but is {nonlinearity!r}")
-        layers = input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__(f"RNN_{nonlinearity.upper()}", *layers, 0, device, dtype, engine=engine)
-        self.nonlinearity = nonlinearity
+        sizes = input_size, hidden_size, num_layers
+        options = nonlinearity, bias, batch_first, dropout, bidirectional
+        super().__init__(*sizes, *options, device=device, dtype=dtype, engine=engine)
 
 
-COUNTERPARTS: dict[type[nn.RNNBase], type[Recurrent]] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
+@contextmanager
+def _as_stock(model: nn.Module) -> Iterator[None]:
+    """TorchScript takes only torch's exact classes, and reads their lists of weights."""
+    layers: list[Any] = [module for module in model.modules() if _forward.is_ours(module)]
+    kinds = {layer: type(layer) for layer in layers if type(layer) in (LSTM, GRU, RNN)}
+    for layer in layers:
+        layer._update_flat_weights()
+    try:
+        for layer in kinds:
+            layer.__class__ = _forward.STOCK[layer.mode]
+        yield
+    finally:
+        for layer, kind in kinds.items():
+            layer.__class__ = kind
+
+
+script_within(_as_stock)

@@ -14,9 +14,9 @@ from gradops_utils._torch_internals import keeps_graph
 from gradops_utils.privacy import calls
 
 from ._call import Call
+from ._forward import is_ours, refuse_stock_hooks
 from ._recording import Recording
 from ._stack import Values
-from .modules import Recurrent
 
 if TYPE_CHECKING:
     from gradops_utils.privacy.collector import Collector
@@ -35,7 +35,7 @@ def register() -> None:
         raise ImportError(
             "cudnn_rnn.opacus needs Opacus 1.6 or later: pip install opacus"
         ) from error
-    add_self_sampling(Recurrent, _Sampler)
+    add_self_sampling(is_ours, _Sampler)
 
 
 class _Sampler:
@@ -44,7 +44,7 @@ class _Sampler:
     collector: "Collector | None" = None
     """None only in a pickle of format 1, whose other layers have Opacus's own hooks."""
 
-    def __init__(self, collector: "Collector", module: Recurrent, name: str) -> None:
+    def __init__(self, collector: "Collector", module: Any, name: str) -> None:
         self.collector, self.module, self._name = collector, module, name
 
     def attach(self) -> list["_Sampler"]:
@@ -54,13 +54,13 @@ class _Sampler:
     def remove(self) -> None:
         self.module._sampler = None
 
-    def __call__(self, module: Recurrent, call: Call) -> tuple[Any, Any]:
+    def __call__(self, module: Any, call: Call) -> tuple[Any, Any]:
         if self.collector is None:
-            module._refuse_stock_hooks()
+            refuse_stock_hooks(module)
             return call.run()
         return torch.compiler.disable(self._run)(self.collector, module, call)
 
-    def _run(self, collector: "Collector", module: Recurrent, call: Call) -> tuple[Any, Any]:
+    def _run(self, collector: "Collector", module: Any, call: Call) -> tuple[Any, Any]:
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not (trained and collector.is_recording()):
             return call.run()
@@ -81,7 +81,9 @@ class _Sampler:
         sampled: Any = _Sampled
         results = sampled.apply(collector, record, recording, *values, *call.weights)
         collector.record(record, results[0].grad_fn)
-        return call.give(*results)
+        output, h, c = results
+        # An RNN's tape reads its output, which the model may change in place.
+        return call.give(output.clone() if module.mode.startswith("RNN") else output, h, c)
 
 
 def _rows(call: Call) -> list[calls.Rows]:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from gradops_utils._torch_internals import run_forward_hooks
-from gradops_utils.conversion import has_own
 
 from ._call import Call, Sequences, State
+from ._forward import has_plain_forward, is_ours
 from ._recording import Recording
-from .modules import Recurrent
+from ._weight_list import weights_of
 
 __all__ = ["Tape", "backward_data", "backward_weight", "forward"]
 
@@ -32,15 +32,17 @@ def forward(
     resets: Tensor | None = None,
 ) -> tuple[Any, Any, Tape]:
     """The module's output and final state, which autograd knows nothing of, and a tape."""
-    if not isinstance(module, Recurrent):
+    if not is_ours(module):
         raise TypeError(
             f"module must be an LSTM, GRU or RNN of cudnn_rnn, but is a {type(module).__module__}."
             f"{type(module).__name__}. cudnn_rnn.convert makes one of torch's into one."
         )
-    if has_own(module, Recurrent, "forward") or run_forward_hooks(module, (input,)):
-        raise TypeError("module has its own forward, or a hook that replaces its input")
+    if not has_plain_forward(module) or run_forward_hooks(module, (input,)):
+        raise TypeError(
+            "module has its own or a patched forward, or a hook that replaces its input"
+        )
     keeps = torch.is_grad_enabled()
-    recording = Recording(module, Call(module, module._flat_weights, input, hx, lengths, resets))
+    recording = Recording(module, Call(module, weights_of(module), input, hx, lengths, resets))
     output, state = recording.call.give(*recording.forward(keeps))
     if run_forward_hooks(module, (input,), (output, state)):
         raise TypeError("module has a hook that replaces its output, which the tape cannot follow")

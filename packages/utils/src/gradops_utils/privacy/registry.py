@@ -1,7 +1,7 @@
 """Puts a `Collector` in the place of Opacus's hooks, for a model that has one of our layers."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from opacus.grad_sample import (
@@ -10,13 +10,14 @@ from opacus.grad_sample import (
     register_grad_sampler,
 )
 from opacus.layers import DPGRU, DPLSTM, DPRNN
+from opacus.validators import ModuleValidator
 from torch import nn
 
 from .calls import refuse
 from .collector import Collector
 from .layers import OUR_NORM_SAMPLERS, LayerHook, Sampler
 
-_SELF_SAMPLING: dict[type, Callable[[Collector, Any, str], Any]] = {}
+_SELF_SAMPLING: dict[Callable[[nn.Module], bool], Callable[[Collector, Any, str], Any]] = {}
 
 # The methods that a collector replaces or relies on. Opacus's sharded modes override them.
 _METHODS = "capture_activations_hook", "capture_backprops_hook", "get_norm_sample"
@@ -29,13 +30,35 @@ def add_samplers(layers: Iterable[type], gradients: Sampler, norms: Sampler) -> 
     OUR_NORM_SAMPLERS[gradients] = norms
 
 
-def add_self_sampling(layer: type, make: Callable[[Collector, Any, str], Any]) -> None:
-    """Registers a type of layer that records its own calls.
+def add_self_sampling(
+    applies: Callable[[nn.Module], bool], make: Callable[[Collector, Any, str], Any]
+) -> None:
+    """Registers the layers that record their own calls, which may have the types of torch's.
 
     `make(collector, layer, name).attach()` starts the recording, and gives handles to `remove()`.
     """
     _wrap_add_hooks()
-    _SELF_SAMPLING[layer] = make
+    _exempt_from_validation()
+    _SELF_SAMPLING[applies] = make
+
+
+@cache
+def _exempt_from_validation() -> None:
+    """Opacus refuses torch's recurrent layers by their type, and its `fix` replaces them."""
+    validators, fixers = ModuleValidator.VALIDATORS, ModuleValidator.FIXERS
+    for kind in (nn.LSTM, nn.GRU, nn.RNN):
+        if kind in validators:
+            validators[kind] = partial(_validate, validators[kind])
+        if kind in fixers:
+            fixers[kind] = partial(_fix, fixers[kind])
+
+
+def _validate(stock: Callable[..., list[Exception]], layer: nn.Module) -> list[Exception]:
+    return [] if _maker_of(layer) else stock(layer)
+
+
+def _fix(stock: Callable[..., nn.Module], layer: nn.Module, **options: object) -> nn.Module:
+    return layer if _maker_of(layer) else stock(layer, **options)
 
 
 @cache
@@ -101,4 +124,4 @@ def _layers(module: nn.Module, hooks: GradSampleHooks) -> Iterator[nn.Module]:
 
 
 def _maker_of(module: nn.Module) -> Callable[[Collector, Any, str], Any] | None:
-    return next((make for kind, make in _SELF_SAMPLING.items() if isinstance(module, kind)), None)
+    return next((make for applies, make in _SELF_SAMPLING.items() if applies(module)), None)
