@@ -1,6 +1,7 @@
 """Torch's own tools treat our layers as they do stock ones."""
 
 import copy
+import functools
 import io
 import subprocess
 import sys
@@ -67,6 +68,10 @@ def test_layers_of_one_shape_share_a_graph(way):
         ours, theirs = twins("gru", way=way)
         torch.testing.assert_close(call(ours), theirs(X))
     assert len(graphs) == 1
+    ours.forward = functools.partial(lambda layer, x: -x, ours)
+    torch.testing.assert_close(call(ours), -X)
+    ours.forward = (other := twins("gru")[0]).forward
+    torch.testing.assert_close(call(ours), other(X))
 
 
 def test_a_patch_after_compilation_is_honoured(monkeypatch):

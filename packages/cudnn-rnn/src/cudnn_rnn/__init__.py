@@ -5,7 +5,7 @@ from gradops_utils.conversion import ConversionReport, ConversionWarning, revert
 from . import opacus, reference
 from ._cudnn_library import build_info
 from .conversion import conversion_report, convert
-from .export import decompositions
+from .decomposition import decompositions
 from .modules import GRU, LSTM, RNN
 from .staged import Tape, backward_data, backward_weight, forward
 

@@ -41,6 +41,8 @@ Lengths = Tensor | Sequence[int] | None
 class Constructed:
     """Marks our classes, which have `forward` in the place of torch's."""
 
+    mode: str
+
 
 def is_ours(module: object) -> bool:
     return isinstance(module, Constructed) or (isinstance(module, nn.RNNBase) and was_set(module))
@@ -176,7 +178,7 @@ def _run(module: Any, weights: Sequence[Tensor], input: Any, *rest: Any) -> tupl
         return Call(module, *arguments).lowered(recur)
     with warnings.catch_warnings():
         # The tracer warns of each size that is read. Those only check, or are the layer's own.
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
         return Call(module, *arguments).lowered(recur)
 
 

@@ -26,7 +26,8 @@ def _projected(layer: Stack) -> Values:
 
     The initial h is projected already. It enters as more features of each direction's first step.
     """
-    input, groups = layer.input, group_weights(layer.weights, layer.directions)
+    input = layer.input
+    groups: list[Any] = group_weights(layer.weights, layer.directions)
     times = torch.arange(input.shape[0], device=input.device).reshape(-1, 1, 1)
     lasts = times[-1] if layer.lengths is None else layer.lengths.to(input.device).unsqueeze(1) - 1
     features, weights = [input], list[Tensor]()
@@ -38,7 +39,7 @@ def _projected(layer: Stack) -> Values:
 
     start = torch.zeros_like(layer.c)  # type: ignore[arg-type]
     output, h, c = _plain(layer.replace(input=torch.cat(features, 2), h=start, weights=weights))
-    projections = torch.stack([own.projection.t() for own in groups])  # type: ignore[union-attr]
+    projections = torch.stack([own.projection.t() for own in groups])
     parts = output.chunk(layer.directions, 2)
     output = torch.cat([part @ projections[k] for k, part in enumerate(parts)], 2)
     return Values(output, h @ projections, c)
@@ -59,7 +60,8 @@ def _plain(layer: Stack) -> Values:
         attributes["activations"] = [activation.title()] * layer.directions
 
     if is_jit_tracing():
-        results = _TracedNode.apply(lambda: _results(layer), kind, attributes, *inputs)
+        node: Any = _TracedNode
+        results = node.apply(lambda: _results(layer), kind, attributes, *inputs)
     else:
         steps, batch, _ = layer.input.shape
         shapes: list[Any] = [(steps, layer.directions, batch, layer.outputs)]

@@ -31,7 +31,7 @@ def apply(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def forget_derived(module: Any) -> None:
-    """Detaches a parametrization's results, which cannot be copied. Torch will see them as stale."""
+    """Detaches a parametrization's results, which cannot be copied, and marks them stale."""
     for index, weight in enumerate(module._flat_weights):
         if weight is not None and not weight.is_leaf:
             module._flat_weights[index] = weight.detach()

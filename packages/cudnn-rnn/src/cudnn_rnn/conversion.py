@@ -83,7 +83,8 @@ def conversion_report(model: nn.Module) -> ConversionReport:
 
 def _adopt(module: Any) -> None:
     """Converts one layer, to which there is no obstacle."""
-    kind, stock = parametrize.type_before_parametrizations(module), STOCK[module.mode]
+    kind: Any = parametrize.type_before_parametrizations(module)
+    stock = STOCK[module.mode]
     function: Callable[..., Any] = forward
     if kind.forward is not stock.forward:
         function = SubclassForward(kind)

@@ -40,11 +40,11 @@ class Recurrent(_forward.Constructed, nn.RNNBase):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Format 1 stored no list of weights.
         listed = [state["_parameters"].get(name) for name in state["_flat_weights_names"]]
-        super().__setstate__({"_flat_weights": listed, **state})
+        super().__setstate__({"_flat_weights": listed, **state})  # type: ignore[no-untyped-call]
         self._become_a_leaf()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        result = super()._apply(*args, **kwargs)
+        result = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         forget_derived(self)
         return result
 

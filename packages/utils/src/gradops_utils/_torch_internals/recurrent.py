@@ -3,20 +3,22 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+Tensors = Sequence[Tensor]
 
 # Builtins, which cost a warm call no Python frame.
 dispatch_modes = torch._C._len_torch_dispatch_stack
 function_modes = torch._C._len_torch_function_stack
 is_tracing = torch._C._is_tracing
 
-PATCHED_OPS: dict[str, object] = vars(torch._VF)  # type: ignore[attr-defined]
+PATCHED_OPS: dict[str, object] = vars(torch._VF)
 """Torch's layers call their ops through `_VF`, which holds one only if it has been patched."""
 
 _BUILDER = "torch._dynamo.variables.builder"
@@ -35,11 +37,10 @@ def is_counting_flops() -> bool:
     return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
-def scan(step: Callable[..., Any], state: Sequence[Any], *operands: Sequence[Any]) -> Any:
-    """A loop that stays one node of a graph. `operands` are the sequences, and the constants."""
+def scan(step: Callable[..., Any], state: Tensors, sequences: Tensors, constants: Tensors) -> Any:
+    """A loop that stays one node of a graph. `step` gets all three's items, flat."""
     from torch._higher_order_ops.scan import scan_op
 
-    sequences, constants = operands
     return scan_op(step, list(state), list(sequences), tuple(constants))
 
 
@@ -61,11 +62,30 @@ def let_dynamo_trace(is_ours: Callable[[nn.Module], bool]) -> None:
                 return stock(self, value)
 
         builder.VariableBuilder.wrap_module = wrap_module
+        _share_graphs(sys.modules[f"{builder.__package__}.nn_module"], is_ours)
 
     if _BUILDER in sys.modules:
         patch(sys.modules[_BUILDER])
     else:
         sys.meta_path.insert(0, _AfterImport(_BUILDER, patch))
+
+
+def _share_graphs(modules: Any, is_ours: Callable[[nn.Module], bool]) -> None:
+    """Before torch 2.14, a partial as `forward` is guarded by identity, so each layer recompiles.
+
+    Its type is enough, since tracing the call guards on the function and the module that it binds.
+    """
+    stock = modules.guard_to_detect_forward_monkeypatching
+
+    def guard(source: object, module: nn.Module) -> None:
+        if source and is_ours(module) and isinstance(vars(module).get("forward"), partial):
+            forward = modules.AttrSource(source, "forward")
+            modules.install_guard(forward.make_guard(modules.GuardBuilder.TYPE_MATCH))
+        else:
+            stock(source, module)
+
+    if not hasattr(modules, "guard_to_detect_forward_partial_monkeypatching"):
+        modules.guard_to_detect_forward_monkeypatching = guard
 
 
 class _AfterImport:
