@@ -1,14 +1,60 @@
-"""Recurrent layers as the contract suite wants its ops: functions of tensors, batch first.
+"""Recurrent layers in the forms that tests want: for other tools, and for the contract suite.
 
-The one result is (B, T + states, F): the output, and then each final state, padded with zeros.
-Where cuDNN does not serve the device, the engine "cudnn" stands for "auto".
+That suite's ops are functions of tensors, batch first. The one result is (B, T + states, F): the
+output, and then each final state, padded with zeros. Where cuDNN does not serve the device, the
+engine "cudnn" stands for "auto".
 """
 
+import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+import cudnn_rnn
 from cudnn_rnn import _cudnn, reference
 from cudnn_rnn._call import Call
+from support.twins import KINDS, twins
+
+each_way = pytest.mark.parametrize("way", ["converted", "constructed"])
+
+
+def twins_by(kind, engine="auto", way="converted", **options):
+    """`twins`, of which ours is converted, or constructed from our class."""
+    ours, theirs = twins(kind, engine, **options)
+    if way == "constructed":
+        name, own = KINDS[kind]
+        sizes = theirs.input_size, theirs.hidden_size
+        ours = getattr(cudnn_rnn, name)(*sizes, **own | options, engine=engine).double()
+        ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+class Holder(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, hx=None, lengths=None, resets=None):
+        if lengths is None and resets is None:
+            return self.layer(x, hx)
+        return self.layer(x, hx, lengths=lengths, resets=resets)
+
+
+def schedule(steps, batch, form):
+    """The keywords for "lengths", "resets", "both" or "dense". Some lengths are 0, some full."""
+    lengths = torch.tensor([steps, 1, 0, steps - 1, 2] * batch)[:batch]
+    resets = torch.arange(steps * batch).view(steps, batch) % 4 == 2
+    both = {"lengths": lengths, "resets": resets}
+    return {name: value for name, value in both.items() if form in (name, "both")}
+
+
+def runs_ours(function, *args, **kwargs):
+    """Whether the call reaches our op, and never torch's."""
+    with torch.autograd.profiler.profile() as profile:
+        function(*args, **kwargs)
+    names = {event.name for event in profile.function_events}
+    stock = {"aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"}
+    return any(name.startswith("cudnn_rnn::") for name in names) and not names & stock
 
 
 class _Settings:

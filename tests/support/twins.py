@@ -19,49 +19,16 @@ KINDS = {
 }
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
-each_way = pytest.mark.parametrize("way", ["converted", "constructed"])
 each_engine = pytest.mark.parametrize("engine", ["native", *["cudnn"] * bool(_cudnn.DEVICES)])
 
 
-def twins(kind, engine="auto", device="cpu", inputs=4, hidden=5, way="converted", **options):
+def twins(kind, engine="auto", device="cpu", inputs=4, hidden=5, **options):
     """Ours, and torch's with the same weights, in float64."""
     if engine == "cudnn" and device not in _cudnn.DEVICES:
         pytest.skip(f"cuDNN does not serve {device}")
     name, own = KINDS[kind]
     theirs = getattr(nn, name)(inputs, hidden, **own | options).to(device, torch.float64)
-    if way == "converted":
-        return cudnn_rnn.convert(copy.deepcopy(theirs), engine=engine), theirs
-    ours = getattr(cudnn_rnn, name)(inputs, hidden, **own | options, engine=engine)
-    ours.to(device, torch.float64).load_state_dict(theirs.state_dict())
-    return ours, theirs
-
-
-class Holder(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, x, hx=None, lengths=None, resets=None):
-        if lengths is None and resets is None:
-            return self.layer(x, hx)
-        return self.layer(x, hx, lengths=lengths, resets=resets)
-
-
-def schedule(steps, batch, form):
-    """The keywords for "lengths", "resets", "both" or "dense". Some lengths are 0, some full."""
-    lengths = torch.tensor([steps, 1, 0, steps - 1, 2] * batch)[:batch]
-    resets = torch.arange(steps * batch).view(steps, batch) % 4 == 2
-    both = {"lengths": lengths, "resets": resets}
-    return {name: value for name, value in both.items() if form in (name, "both")}
-
-
-def runs_ours(function, *args, **kwargs):
-    """Whether the call reaches our op, and never torch's."""
-    with torch.autograd.profiler.profile() as profile:
-        function(*args, **kwargs)
-    names = {event.name for event in profile.function_events}
-    stock = {"aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"}
-    return any(name.startswith("cudnn_rnn::") for name in names) and not names & stock
+    return cudnn_rnn.convert(copy.deepcopy(theirs), engine=engine), theirs
 
 
 def random_state(module, *batch):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import cudnn_rnn
-from support.twins import Holder, each_way, runs_ours, twins
+from support.recurrent import Holder, each_way, runs_ours, twins_by
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
 
@@ -126,7 +126,7 @@ def test_lightnings_summary(way, kind):
         def forward(self, x):
             return self.layer(x)[0]
 
-    actual, expected = (ModelSummary(Model(layer)) for layer in twins(kind, way=way))
+    actual, expected = (ModelSummary(Model(layer)) for layer in twins_by(kind, way=way))
     assert actual.total_flops == expected.total_flops > 0
     assert str(actual) == str(expected)
 
@@ -135,7 +135,7 @@ def test_lightnings_summary(way, kind):
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_quantize_dynamic(way, kind):
     """It goes by exact type, so like any subclass a constructed layer must be reverted first."""
-    model, stock = (Holder(layer.float()) for layer in twins(kind, way=way))
+    model, stock = (Holder(layer.float()) for layer in twins_by(kind, way=way))
     model = model if way == "converted" else cudnn_rnn.revert(model)
     actual, expected = map(torch.ao.quantization.quantize_dynamic, (model, stock))
     assert type(actual.layer) is type(expected.layer) is not type(stock.layer)
@@ -145,7 +145,7 @@ def test_quantize_dynamic(way, kind):
 
 @each_way
 def test_prepare_qat(way):
-    model, stock = (Holder(layer.float()) for layer in twins("lstm", way=way))
+    model, stock = (Holder(layer.float()) for layer in twins_by("lstm", way=way))
     model = model if way == "converted" else cudnn_rnn.revert(model)
     for each in (model, stock):
         each.qconfig = torch.ao.quantization.get_default_qat_qconfig()
@@ -168,7 +168,7 @@ def test_torchvisions_feature_extractor(way):
             return self.layer(x)[0].relu()
 
     actual, expected = (
-        create_feature_extractor(Model(m), ["layer"]) for m in twins("lstm", way=way)
+        create_feature_extractor(Model(m), ["layer"]) for m in twins_by("lstm", way=way)
     )
     x = torch.randn(3, 2, 4).double()
     torch.testing.assert_close(actual(x), expected(x))

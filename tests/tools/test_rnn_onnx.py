@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import cudnn_rnn
-from support.twins import each_kind, each_way, random_state, schedule, tensors, twins
+from support.recurrent import each_way, schedule, twins_by
+from support.twins import each_kind, random_state, tensors
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
 each_exporter = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
@@ -78,7 +79,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_standard_nodes_at_other_sizes(dynamo, kind, case, tmp_path):
     form, has_state, options = CASES[case]
-    layer, path = twins(kind, **options)[0].float(), tmp_path / "model.onnx"
+    layer, path = twins_by(kind, **options)[0].float(), tmp_path / "model.onnx"
     given = arguments(layer, 3, 2, form, has_state)
     model = Flat(layer, list(given))
     nodes = export(model, given.values(), [AXES[name] for name in given], path, dynamo)
@@ -95,7 +96,7 @@ def test_standard_nodes_at_other_sizes(dynamo, kind, case, tmp_path):
 @each_way
 @pytest.mark.parametrize("batch", [(), (2,)], ids=["unbatched", "batched"])
 def test_a_layer_alone_against_stock(dynamo, way, batch, tmp_path):
-    (ours, theirs), path = (m.float() for m in twins("lstm", way=way)), tmp_path / "model.onnx"
+    (ours, theirs), path = (m.float() for m in twins_by("lstm", way=way)), tmp_path / "model.onnx"
     export(ours, [torch.randn(3, *batch, 4)], [(0,)], path, dynamo, is_flat=False)
     x = torch.randn(8, *batch, 4)
     torch.testing.assert_close(run(path, [x]), list(tensors(theirs(x))))
@@ -125,21 +126,21 @@ class Packs(nn.Module):
 
 @each_way
 def test_packing_exports_through_torchscript_as_for_stock(way, tmp_path):
-    ours, theirs = (Packs(m.float()) for m in twins("lstm", way=way))
+    ours, theirs = (Packs(m.float()) for m in twins_by("lstm", way=way))
     path, inputs = tmp_path / "model.onnx", [torch.randn(6, 3, 4), torch.tensor([6, 4, 1])]
     export(ours, [torch.randn(3, 2, 4), torch.tensor([3, 2])], [(0, 1), (0,)], path, False)
     torch.testing.assert_close(run(path, inputs), [theirs(*inputs)])
 
 
 def test_packed_input_that_no_exporter_takes_is_refused(tmp_path):
-    model = Packs(twins("projected")[0].float())
+    model = Packs(twins_by("projected")[0].float())
     inputs = [torch.randn(3, 2, 4), torch.tensor([3, 2])]
     with pytest.raises(TypeError, match="pass padded input, with lengths="):
         export(model, inputs, [(0, 1), (0,)], tmp_path / "model.onnx", False)
 
 
 def test_a_decomposed_program(tmp_path):
-    (ours, theirs), path = (m.float() for m in twins("gru")), tmp_path / "model.onnx"
+    (ours, theirs), path = (m.float() for m in twins_by("gru")), tmp_path / "model.onnx"
     x = torch.randn(3, 2, 4)
     program = torch.export.export(ours, (x,)).run_decompositions(cudnn_rnn.decompositions())
     torch.onnx.export(program, (), path, input_names=["input0"])

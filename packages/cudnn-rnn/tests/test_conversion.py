@@ -12,7 +12,8 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import cudnn_rnn
-from support.twins import each_kind, each_way, runs_ours, step, twins
+from support.recurrent import each_way, runs_ours, twins_by
+from support.twins import each_kind, step
 
 pytestmark = pytest.mark.once
 
@@ -68,7 +69,7 @@ class OwnLoop(nn.RNN):
 @each_way
 @each_kind
 def test_ours_are_torchs(way, kind):
-    ours, theirs = twins(kind, way=way)
+    ours, theirs = twins_by(kind, way=way)
     assert isinstance(ours, type(theirs))
     assert (type(ours) is type(theirs)) == (way == "converted")
     assert runs_ours(ours, X)
@@ -112,7 +113,7 @@ def test_converting_nothing_warns():
 @each_way
 @each_kind
 def test_revert(way, kind):
-    ours, theirs = twins(kind, "native", way=way)
+    ours, theirs = twins_by(kind, "native", way=way)
     parameters = list(ours.parameters())
     assert cudnn_rnn.revert(ours) is ours
     assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
@@ -126,7 +127,7 @@ def test_revert(way, kind):
 
 @each_way
 def test_a_parametrized_layer_is_copied_and_reverted(way):
-    ours, theirs = (weight_norm(m, "weight_hh_l0") for m in twins("gru", way=way))
+    ours, theirs = (weight_norm(m, "weight_hh_l0") for m in twins_by("gru", way=way))
     ours.float().double()(X)
     ours = copy.deepcopy(ours)
     theirs.load_state_dict(ours.state_dict())
@@ -157,7 +158,7 @@ def replica(module):
     "remake", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), replica]
 )
 def test_a_copy_is_a_layer_of_its_own(way, remake):
-    ours, theirs = twins("lstm", "native", way=way, num_layers=2, dropout=0.5)
+    ours, theirs = twins_by("lstm", "native", way=way, num_layers=2, dropout=0.5)
     twin = remake(ours).eval()
     ours.batch_first = True
     assert (type(twin), twin.engine) == (type(ours), "native")
@@ -176,7 +177,7 @@ def test_a_copy_is_a_layer_of_its_own(way, remake):
     ],
 )
 def test_a_replaced_weight_is_used(way, change):
-    (ours, theirs), weight = twins("gru", way=way), torch.randn(15, 5).double()
+    (ours, theirs), weight = twins_by("gru", way=way), torch.randn(15, 5).double()
     for module in (ours, theirs):
         module(X)
         change(module, weight)
@@ -187,7 +188,7 @@ def test_a_replaced_weight_is_used(way, change):
 @each_way
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_weight_that_is_assigned_and_then_put_back(way, compiles):
-    ours, theirs = twins("gru", way=way)
+    ours, theirs = twins_by("gru", way=way)
     torch.compiler.reset()
     call = torch.compile(ours, backend="eager", fullgraph=True) if compiles else ours
     original, ours.weight_hh_l0 = ours.weight_hh_l0, nn.Parameter(torch.zeros(15, 5).double())
@@ -197,7 +198,7 @@ def test_a_weight_that_is_assigned_and_then_put_back(way, compiles):
 
 
 def test_a_wrapper_of_a_converted_forward_survives_revert():
-    ours, theirs = twins("gru")
+    ours, theirs = twins_by("gru")
     inner = ours.forward
     ours.forward = functools.wraps(inner)(lambda x: inner(-x))
     with pytest.raises(TypeError, match="its own or a patched forward"):

@@ -15,17 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import cudnn_rnn
-from support.twins import (
-    Holder,
-    each_kind,
-    each_way,
-    random_state,
-    runs_ours,
-    schedule,
-    step,
-    tensors,
-    twins,
-)
+from support.recurrent import Holder, each_way, runs_ours, schedule, twins_by
+from support.twins import each_kind, random_state, step, tensors
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
 needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
@@ -55,7 +46,7 @@ def compiled(model, **options):
 @each_way
 @pytest.mark.parametrize("wrap", [Holder, lambda layer: layer])
 def test_one_graph(way, wrap):
-    ours, theirs = map(wrap, twins("lstm", way=way))
+    ours, theirs = map(wrap, twins_by("lstm", way=way))
     model, graphs = compiled(ours, fullgraph=True)
     torch.testing.assert_close(step(ours, model, X), step(theirs, theirs, X))
     assert ["cudnn_rnn.recurrence" in code for code in graphs] == [True]
@@ -65,17 +56,17 @@ def test_one_graph(way, wrap):
 def test_layers_of_one_shape_share_a_graph(way):
     call, graphs = compiled(lambda layer: layer(X), fullgraph=True)
     for _ in range(3):
-        ours, theirs = twins("gru", way=way)
+        ours, theirs = twins_by("gru", way=way)
         torch.testing.assert_close(call(ours), theirs(X))
     assert len(graphs) == 1
     ours.forward = functools.partial(lambda layer, x: -x, ours)
     torch.testing.assert_close(call(ours), -X)
-    ours.forward = (other := twins("gru")[0]).forward
+    ours.forward = (other := twins_by("gru")[0]).forward
     torch.testing.assert_close(call(ours), other(X))
 
 
 def test_a_patch_after_compilation_is_honoured(monkeypatch):
-    ours, theirs = map(Holder, twins("gru"))
+    ours, theirs = map(Holder, twins_by("gru"))
     (model, _), forward = compiled(ours), nn.GRU.forward
     model(X)
     monkeypatch.setattr(nn.GRU, "forward", lambda self, x, hx=None: forward(self, -x, hx))
@@ -90,7 +81,7 @@ def test_a_subclass_compiles_in_one_graph():
 
 
 def test_stock_layers_compile_as_they_did():
-    ours, theirs = map(Holder, twins("gru"))
+    ours, theirs = map(Holder, twins_by("gru"))
     model, _ = compiled(ours, fullgraph=True)
     model(X)
     cudnn_rnn.revert(ours)
@@ -113,7 +104,7 @@ torch.compile(lambda x: layer(x), backend="eager", fullgraph=True)(x)
 @each_way
 @pytest.mark.parametrize("target", ["forward", "op"])
 def test_patches_are_honoured(way, target, monkeypatch):
-    ours, theirs = twins("gru", way=way)
+    ours, theirs = twins_by("gru", way=way)
     options = schedule(3, 2, "both")
     expected, unbatched = ours(-X, **options), {k: v[..., 0] for k, v in options.items()}
     ours(X)
@@ -133,7 +124,7 @@ def test_patches_are_honoured(way, target, monkeypatch):
 def test_lengths_that_a_patch_would_lose_are_refused(monkeypatch):
     monkeypatch.setattr(nn.GRU, "forward", lambda self, x: (x, None))
     with pytest.raises(RuntimeError, match="lengths and resets cannot be applied"):
-        twins("gru")[0](X, lengths=[1, 2])
+        twins_by("gru")[0](X, lengths=[1, 2])
 
 
 class Passes(TorchFunctionMode):
@@ -149,7 +140,7 @@ class Negates(TorchFunctionMode):
 
 @each_way
 def test_function_modes_are_honoured(way):
-    ours, theirs = twins("gru", way=way)
+    ours, theirs = twins_by("gru", way=way)
     subclass, options = Doubled(4, 5).double(), schedule(3, 2, "both")
     expected = theirs(-X), ours(-X, **options), subclass(-X)
     with Negates():
@@ -168,7 +159,7 @@ def flops(module, *args, **kwargs):
 @each_way
 @each_kind
 def test_flops_are_counted_as_for_stock(way, kind):
-    ours, theirs = twins(kind, way=way, **DEEP)
+    ours, theirs = twins_by(kind, way=way, **DEEP)
     assert flops(ours, X) == flops(theirs, X) > 0
     packed = pack_padded_sequence(X, [1, 3], enforce_sorted=False)
     assert flops(ours, X, lengths=[1, 3]) == flops(theirs, packed)
@@ -180,7 +171,7 @@ def test_flops_are_counted_as_for_stock(way, kind):
 @each_kind
 @pytest.mark.parametrize("form", ["lengths", "resets", "both"])
 def test_lengths_and_resets_on_torchs_op(kind, form):
-    ours, _ = twins(kind, num_layers=2, bidirectional=form == "lengths")
+    ours, _ = twins_by(kind, num_layers=2, bidirectional=form == "lengths")
     options, state = schedule(7, 5, form), random_state(ours, 5)
     expected = step(ours, lambda x, s: ours(x, s, **options), LONGER, state)
     with Passes():
@@ -191,7 +182,7 @@ def test_lengths_and_resets_on_torchs_op(kind, form):
 
 @each_way
 def test_fx_keeps_a_layer_whole(way):
-    ours, options = Holder(twins("lstm", way=way)[0]), schedule(3, 2, "both")
+    ours, options = Holder(twins_by("lstm", way=way)[0]), schedule(3, 2, "both")
     traced = torch.fx.symbolic_trace(copy.deepcopy(ours))
     assert [n.target for n in traced.graph.nodes if n.op == "call_module"] == ["layer"]
     torch.testing.assert_close(traced(X, None, **options), ours(X, **options))
@@ -209,7 +200,7 @@ def reloaded(scripted):
 @each_way
 @each_kind
 def test_jit_trace(way, kind):
-    ours, theirs = twins(kind, way=way, **DEEP)
+    ours, theirs = twins_by(kind, way=way, **DEEP)
     torch.testing.assert_close(reloaded(torch.jit.trace(ours, X))(LONGER), theirs(LONGER))
 
 
@@ -217,7 +208,7 @@ def test_jit_trace(way, kind):
 @pytest.mark.parametrize("kind", ["projected", "gru"])
 @pytest.mark.parametrize("form", ["lengths", "resets", "both"])
 def test_jit_trace_with_lengths_and_resets(kind, form):
-    model = Holder(twins(kind, num_layers=2)[0])
+    model = Holder(twins_by(kind, num_layers=2)[0])
     traced = torch.jit.trace(model, example_kwarg_inputs={"x": X, **schedule(3, 2, form)})
     options = schedule(7, 5, form)
     torch.testing.assert_close(reloaded(traced)(LONGER, **options), model(LONGER, **options))
@@ -236,7 +227,7 @@ class Scriptable(nn.Module):
 @each_way
 @pytest.mark.parametrize("kind", ["lstm", "gru", "relu"])
 def test_jit_script(way, kind):
-    ours, theirs = twins(kind, "native", way=way)
+    ours, theirs = twins_by(kind, "native", way=way)
     model = Scriptable(ours)
     for _ in range(2):
         torch.testing.assert_close(reloaded(torch.jit.script(model))(X), theirs(X))
@@ -247,7 +238,7 @@ def test_jit_script(way, kind):
 @each_way
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_keeps_the_op(way, strict):
-    ours, theirs = twins("lstm", way=way)
+    ours, theirs = twins_by("lstm", way=way)
     sizes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(ours, (X,), dynamic_shapes=sizes, strict=strict)
     assert "cudnn_rnn.recurrence" in program.graph_module.code
@@ -259,7 +250,7 @@ def test_export_keeps_the_op(way, strict):
     [("relu", "both", False), ("projected", "lengths", True), ("gru", "both", True)],
 )
 def test_decompositions(kind, form, is_dynamic):
-    model = Holder(twins(kind, bidirectional=form == "lengths")[0])
+    model = Holder(twins_by(kind, bidirectional=form == "lengths")[0])
     given, any_size = {"x": X, **schedule(3, 2, form)}, torch.export.Dim.DYNAMIC
     sizes = {k: dict.fromkeys(range(min(v.dim(), 2)), any_size) for k, v in given.items()}
     program = torch.export.export(model, (), given, dynamic_shapes=sizes if is_dynamic else None)
@@ -298,7 +289,7 @@ BAD_CALLS = {
 @pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
 @pytest.mark.parametrize("call", BAD_CALLS)
 def test_an_error_is_also_of_torchs_type(kind, call):
-    ours, theirs = twins(kind)
+    ours, theirs = twins_by(kind)
     state = (lambda h: (h, h)) if kind == "lstm" else lambda h: h
     with pytest.raises(Exception) as stock:  # noqa: PT011
         BAD_CALLS[call](theirs, state)
@@ -311,7 +302,7 @@ def test_an_error_is_also_of_torchs_type(kind, call):
 @each_way
 @pytest.mark.parametrize("change", [{"num_layers": 2}, {"bidirectional": True}, {"bias": False}])
 def test_a_changed_structure_is_named(way, change):
-    ours, _ = twins("gru", way=way)
+    ours, _ = twins_by("gru", way=way)
     ours(X)
     vars(ours).update(change)
     with pytest.raises(RuntimeError, match="cannot be changed after construction"):
@@ -321,7 +312,7 @@ def test_a_changed_structure_is_named(way, change):
 @each_kind
 @pytest.mark.parametrize("form", ["dense", "lengths", "func", "kept"])
 def test_the_output_can_be_changed_in_place(kind, form):
-    ours, _ = twins(kind)
+    ours, _ = twins_by(kind)
     options = {"lengths": [2, 3]} if form == "lengths" else {}
 
     def gradients(change):
@@ -346,7 +337,7 @@ def test_the_output_can_be_changed_in_place(kind, form):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("options", [{}, {"batch_first": True}, {"batch_first": True, **DEEP}])
 def test_results_have_torchs_strides(kind, dtype, options):
-    modules, x = [module.to(dtype) for module in twins(kind, **options)], X.to(dtype)
+    modules, x = [module.to(dtype) for module in twins_by(kind, **options)], X.to(dtype)
     for input in (x, x[0], x.transpose(0, 1), pack_padded_sequence(x[:2], [1, 2], False, False)):
         ours, theirs = ([each.stride() for each in tensors(m(input))] for m in modules)
         assert ours == theirs
@@ -360,7 +351,7 @@ def test_dtensors(way):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         mesh = init_device_mesh("cpu", (1,))
-        ours, theirs = (distribute_module(m, mesh) for m in twins("tanh", way=way))
+        ours, theirs = (distribute_module(m, mesh) for m in twins_by("tanh", way=way))
         x, h = (DTensor.from_local(each, mesh) for each in (X, H))
         actual, expected = ([each.full_tensor() for each in m(x, h)] for m in (ours, theirs))
     finally:
