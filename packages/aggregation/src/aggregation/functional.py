@@ -10,8 +10,10 @@ input's memory format and dtype, or in autocast's dtype while it is on.
 """
 
 from torch import Tensor
+from torch.fx import Proxy
 
 from . import _ops, _plan
+from ._fx import record
 from ._onnx import run
 from ._window import IntOrSizes, PadMode
 
@@ -57,6 +59,8 @@ def aggregation(
         (N, C, *output map).
     """
     geometry = kernel_size, stride, padding, dilation, pad_mode
+    if isinstance(input, Proxy) or isinstance(weight, Proxy):
+        return record(aggregation, input, weight, *geometry, share=share, softmax=softmax)
     plan = _plan.aggregation((input, weight), geometry, share, softmax)
     return run(_ops.softmax_aggregate if softmax else _ops.aggregate, plan, input, weight)
 
@@ -84,6 +88,8 @@ def correlation(
         (N, groups, K, L), contiguous: a weight for `aggregation`. It is not scaled.
     """
     geometry = kernel_size, stride, padding, dilation, pad_mode
+    if isinstance(query, Proxy) or isinstance(key, Proxy):
+        return record(correlation, query, key, *geometry, groups=groups, share=share)
     return run(_ops.correlate, _plan.correlation((query, key), geometry, groups, share), query, key)
 
 
@@ -103,6 +109,8 @@ def involution(
     Returns:
         (N, C, Ho, Wo).
     """
+    if isinstance(input, Proxy) or isinstance(weight, Proxy):
+        return record(involution, input, weight, stride, padding, dilation)
     plan = _plan.involution((input, weight), stride, padding, dilation)
     batch, groups, rows, columns, height, width = weight.shape
     taps = weight.reshape(batch, groups, rows * columns, height * width)
@@ -124,6 +132,8 @@ def carafe(
     Returns:
         (N, C, s * H, s * W).
     """
+    if isinstance(features, Proxy) or isinstance(masks, Proxy):
+        return record(carafe, features, masks, kernel_size, group_size, scale_factor)
     plan = _plan.carafe((features, masks), kernel_size, group_size, scale_factor)
     (batch, channels, height, width), taps = masks.shape, plan.options[0].taps()
     weight = masks.reshape(batch, channels // taps, taps, height * width)
@@ -140,6 +150,8 @@ def convex_upsample(input: Tensor, mask: Tensor, scale_factor: int) -> Tensor:
     Returns:
         (N, C, s * H, s * W).
     """
+    if isinstance(input, Proxy) or isinstance(mask, Proxy):
+        return record(convex_upsample, input, mask, scale_factor)
     plan = _plan.convex_upsample((input, mask), scale_factor)
     batch, channels, height, width = mask.shape
     logits = mask.reshape(batch, 1, 9, channels // 9 * height * width)
@@ -163,6 +175,8 @@ def subtraction(
         (N, C, K, L).
     """
     geometry = kernel_size, stride, padding, dilation, pad_mode
+    if isinstance(input, Proxy):
+        return record(subtraction, input, *geometry)
     return run(_ops.subtraction, _plan.subtraction((input,), geometry), input)
 
 
@@ -185,6 +199,8 @@ def subtraction2(
         (N, C, K, L), in input1's memory format.
     """
     geometry = kernel_size, stride, padding, dilation, pad_mode
+    if isinstance(input1, Proxy) or isinstance(input2, Proxy):
+        return record(subtraction2, input1, input2, *geometry)
     return run(_ops.subtraction2, _plan.subtraction((input1, input2), geometry), input1, input2)
 
 

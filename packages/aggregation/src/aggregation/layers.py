@@ -3,10 +3,12 @@
 from collections import OrderedDict
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from gradops_utils.arguments import check_tensor
 
 from . import _ops, _plan
+from ._fx import record
 from ._onnx import run
 from ._window import odd, positive
 from .functional import involution
@@ -51,7 +53,8 @@ class Involution(nn.Module):
                 _zero_bias(layer)
 
     def forward(self, input: Tensor) -> Tensor:
-        check_tensor(input, "input", ("N", "C", "H", "W"))
+        if not isinstance(input, Proxy):
+            check_tensor(input, "input", ("N", "C", "H", "W"))
         k = self.kernel_size
         weight = self.conv2(self.conv1(self.avgpool(input))).unflatten(1, (self.groups, k, k))
         return involution(input, weight, self.stride, k // 2)
@@ -98,17 +101,24 @@ class CARAFEPack(nn.Module):
         _zero_bias(self.content_encoder)
 
     def forward(self, input: Tensor) -> Tensor:
-        check_tensor(input, "input", ("N", "C", "H", "W"))
+        if not isinstance(input, Proxy):
+            check_tensor(input, "input", ("N", "C", "H", "W"))
         logits = self.content_encoder(self.channel_compressor(input))
         logits = logits.unflatten(
             1, (self.up_group, self.up_kernel**2, self.scale_factor**2)
         ).flatten(3)
-        plan = _plan.carafe_pack((input, logits), self.up_kernel, self.scale_factor)
-        return run(_ops.softmax_aggregate, plan, input, logits)
+        return _reassemble(input, logits, self.up_kernel, self.scale_factor)
 
     def extra_repr(self) -> str:
         layout = "{}, scale_factor={}, up_kernel={}, up_group={}"
         return layout.format(self.channels, self.scale_factor, self.up_kernel, self.up_group)
+
+
+def _reassemble(input: Tensor, logits: Tensor, kernel_size: int, scale_factor: int) -> Tensor:
+    if isinstance(logits, Proxy):
+        return record(_reassemble, input, logits, kernel_size, scale_factor)
+    plan = _plan.carafe_pack((input, logits), kernel_size, scale_factor)
+    return run(_ops.softmax_aggregate, plan, input, logits)
 
 
 def _zero_bias(layer: nn.Conv2d) -> None:

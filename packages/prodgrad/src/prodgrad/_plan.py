@@ -8,26 +8,29 @@ from gradops_utils.arguments import check_dense, check_same_device, check_tensor
 from gradops_utils.plans import cached
 
 from . import _scan
-from ._scan import Dims, Scan
-
-_HALF_DTYPES = torch.bfloat16, torch.float16
+from ._scan import HALF_DTYPES, Dims, Scan
+from ._spellings import as_dtype, check_input
+from ._tools import divertible
 
 
 @cached
+@divertible
 def total(tensors: Tensors, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Plan:
-    check_dense(tensors[0], "input")
+    check_input(tensors[0])
     return _product(tensors[0], _scan.total(tensors[0], dim, keepdim), dtype)
 
 
 @cached
+@divertible
 def cumulative(
     tensors: Tensors, dim: int, exclusive: bool, reverse: bool, dtype: torch.dtype | None
 ) -> Plan:
-    check_dense(tensors[0], "input")
+    check_input(tensors[0])
     return _product(tensors[0], _scan.cumulative(tensors[0], dim, exclusive, reverse), dtype)
 
 
 @cached
+@divertible
 def segment_total(tensors: Tensors) -> Plan:
     input, offsets = tensors
     _check_segments(input, offsets)
@@ -35,6 +38,7 @@ def segment_total(tensors: Tensors) -> Plan:
 
 
 @cached
+@divertible
 def segment_cumulative(tensors: Tensors, exclusive: bool, reverse: bool) -> Plan:
     input, offsets = tensors
     _check_segments(input, offsets)
@@ -42,12 +46,14 @@ def segment_cumulative(tensors: Tensors, exclusive: bool, reverse: bool) -> Plan
 
 
 @cached
+@divertible
 def leave_one_out(tensors: Tensors, dim: Dims) -> Plan:
     check_tensor(tensors[0], "input")
     return Plan(_scan.total(tensors[0], dim))
 
 
 @cached
+@divertible
 def total_backward(tensors: Tensors, dim: Dims, keepdim: bool) -> Plan:
     input, grad_output = tensors
     check_tensor(grad_output, "grad_output")
@@ -69,7 +75,7 @@ def total_backward(tensors: Tensors, dim: Dims, keepdim: bool) -> Plan:
 
 
 def _product(input: Tensor, scan: Scan, dtype: torch.dtype | None = None) -> Plan:
-    dtype = dtype or _autocast_dtype(input, scan)
+    dtype = as_dtype(dtype) or scan.autocast_dtype(input)
     return Plan(scan, dtype, casts=() if _is_read_as(input, dtype) else (dtype,))
 
 
@@ -86,15 +92,6 @@ def _check_segments(input: Tensor, offsets: Tensor) -> None:
         raise ValueError(f"offsets must have shape (S + 1,), but has shape {tuple(offsets.shape)}")
 
 
-def _autocast_dtype(input: Tensor, scan: Scan) -> torch.dtype:
-    """As in torch, autocast takes products in float32, except cumulative ones on the CPU."""
-    if input.dtype not in _HALF_DTYPES or input.is_meta:
-        return input.dtype
-    if input.is_cpu and scan.readout != "total":
-        return input.dtype
-    return torch.float32 if torch.is_autocast_enabled(input.device.type) else input.dtype
-
-
 def _is_read_as(input: Tensor, dtype: torch.dtype) -> bool:
     """Whether the kernels pair the input with an output of that dtype, with no copy."""
-    return dtype == input.dtype or (dtype == torch.float32 and input.dtype in _HALF_DTYPES)
+    return dtype == input.dtype or (dtype == torch.float32 and input.dtype in HALF_DTYPES)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 Dims = int | Sequence[int] | None
 
+HALF_DTYPES = torch.bfloat16, torch.float16
+
 
 class Scan(NamedTuple):
     """The arguments that follow the tensors of every op. The input has at least one dimension."""
@@ -30,6 +32,14 @@ class Scan(NamedTuple):
         if self.keepdim:
             return [1 if dim in self.dims else size for dim, size in enumerate(input.shape)]
         return [size for dim, size in enumerate(input.shape) if dim not in self.dims]
+
+    def autocast_dtype(self, input: Tensor) -> torch.dtype:
+        """As in torch, autocast takes products in float32, except cumulative ones on the CPU."""
+        if input.dtype not in HALF_DTYPES or input.is_meta:
+            return input.dtype
+        if input.is_cpu and self.readout != "total":
+            return input.dtype
+        return torch.float32 if torch.is_autocast_enabled(input.device.type) else input.dtype
 
 
 def total(input: Tensor, dim: Dims, keepdim: bool = False) -> Scan:
@@ -72,14 +82,17 @@ def segment_of_each_row(offsets: Tensor, rows: int) -> Tensor:
 
 
 def _dimension(dim: Any, rank: int) -> int:
-    if isinstance(dim, bool):
+    if isinstance(dim, bool) or (
+        isinstance(dim, Tensor) and (dim.dim() or dim.dtype == torch.bool)
+    ):
         raise TypeError(f"dim must be an int, but is {dim!r}")
     try:
         index, count = operator.index(dim), max(rank, 1)
     except TypeError:
         raise TypeError(f"dim must be an int, but is {dim!r}") from None
     if not -count <= index < count:
-        raise IndexError(f"dim must be from {-count} to {count - 1}, but is {index}")
+        error = IndexError if -(2**63) <= index < 2**63 else ValueError  # As in torch.
+        raise error(f"dim must be from {-count} to {count - 1}, but is {index}")
     return index % count
 
 

@@ -1,41 +1,67 @@
 """The public functions: each has its arguments planned, and runs an op."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gradops_utils import Plan
 from gradops_utils.arguments import KERNEL_DTYPES, is_channels_last
 
-from . import _ops, _plan
-from ._scan import Dims, Scan
+from . import _composed, _ops, _plan
+from ._scan import Dims
+from ._spellings import REQUIRED, into, with_aliases
+from ._tools import Detour, has_own_kernels, route_with_out, script
 
 __all__ = ["cumprod", "leave_one_out", "prod", "prod_backward", "segment_cumprod", "segment_prod"]
 
+_UNKNOWN_OP = NotImplementedError, TypeError
+"""What a subclass raises for an op that it has no rule for. Its rule for torch's op then runs."""
+
 
 def prod(
-    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+    input: Tensor = REQUIRED,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    **aliases: Any,
 ) -> Tensor:
     """`torch.prod`, over one dimension, a tuple of them, or all.
 
-    With `dtype`, the input is first cast to it. Integer and complex products are torch's own.
+    With `dtype` or `out`, the input is first cast to that dtype. Integer and complex products are
+    torch's own. `aliases` are NumPy's keywords, such as `axis`, which torch takes too.
     """
+    if aliases or out is not None:
+        options: dict[str, Any] = {"dim": dim, "keepdim": keepdim, "dtype": dtype, "out": out}
+        if aliases:
+            return with_aliases(prod, aliases, input=input, **options)
+        route = route_with_out("total", input, out, dim, keepdim) or into
+        return route(prod, input, **options)
+
     plan = _plan.total((input,), dim, keepdim, dtype)
+    if isinstance(plan, Detour):
+        return plan.take(prod, input, dim=dim, keepdim=keepdim, dtype=dtype)
     scan, output_dtype = plan.options
-    if output_dtype not in KERNEL_DTYPES:
-        for each in reversed(scan.dims):
-            input = torch.prod(input, each, keepdim, dtype=dtype)
-        return input
-    output = _ops.product.run(plan, input if input.dim() else input[None], None, None)
-    return _in_format_of(input, output) if keepdim else output
+    if output_dtype in KERNEL_DTYPES:
+        try:
+            return _ops.product.run(plan, input if input.dim() else input[None], None, None)
+        except _UNKNOWN_OP:
+            if not has_own_kernels(input):
+                raise
+    return _composed.prod(input, scan, dtype)
 
 
 def cumprod(
-    input: Tensor,
-    dim: int,
+    input: Tensor = REQUIRED,
+    dim: int = REQUIRED,
     *,
     exclusive: bool = False,
     reverse: bool = False,
     dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    **aliases: Any,
 ) -> Tensor:
     """`torch.cumprod`: output[i] is the product of input[:i + 1] along `dim`.
 
@@ -43,20 +69,38 @@ def cumprod(
         exclusive: leaves input[i] itself out, so the first output is 1.
         reverse: multiplies from the far end, so output[i] is the product of input[i:].
         dtype: what the input is first cast to. Integer and complex products are torch's own.
+        out: receives the result, and gives the dtype.
+        aliases: NumPy's keywords, such as `axis`, which torch takes too.
     """
+    if aliases or out is not None:
+        options: dict[str, Any] = {"dim": dim, "exclusive": exclusive, "reverse": reverse}
+        if aliases:
+            return with_aliases(cumprod, aliases, input=input, dtype=dtype, out=out, **options)
+        route = route_with_out("cumulative", input, out, dim, exclusive, reverse) or into
+        return route(cumprod, input, dtype=dtype, out=out, **options)
+
     plan = _plan.cumulative((input,), dim, exclusive, reverse, dtype)
+    if isinstance(plan, Detour):
+        return plan.take(cumprod, input, dim=dim, exclusive=exclusive, reverse=reverse, dtype=dtype)
     scan, output_dtype = plan.options
-    line = input if input.dim() else input[None]
+    line, output = input if input.dim() else input[None], None
     if output_dtype in KERNEL_DTYPES:
-        output = _ops.product.run(plan, line, None, None)
-    else:
-        output = _torch_cumprod(line, scan, dtype)
+        try:
+            output = _ops.product.run(plan, line, None, None).contiguous()
+        except _UNKNOWN_OP:
+            if not has_own_kernels(input):
+                raise
+    if output is None:
+        output = _composed.cumprod(line, scan, dtype)
     return output if line is input else output.squeeze(0)
 
 
 def leave_one_out(input: Tensor, dim: Dims) -> Tensor:
     """output[i] is the product of all the factors along `dim` but input[i]. Nothing is divided."""
-    return _backward(_plan.leave_one_out((input,), dim), input, None)
+    plan = _plan.leave_one_out((input,), dim)
+    if isinstance(plan, Detour):
+        return plan.take(leave_one_out, input, dim=dim)
+    return _backward(plan, input, None)
 
 
 def prod_backward(
@@ -67,7 +111,10 @@ def prod_backward(
     `grad_output` has that product's shape, and the input's dtype or, beside a 16-bit input,
     float32. The result has the input's dtype.
     """
-    return _backward(_plan.total_backward((input, grad_output), dim, keepdim), input, grad_output)
+    plan = _plan.total_backward((input, grad_output), dim, keepdim)
+    if isinstance(plan, Detour):
+        return plan.take(prod_backward, grad_output, input, dim=dim, keepdim=keepdim)
+    return _backward(plan, input, grad_output)
 
 
 def segment_prod(input: Tensor, offsets: Tensor) -> Tensor:
@@ -81,6 +128,8 @@ def segment_prod(input: Tensor, offsets: Tensor) -> Tensor:
         (S, ...).
     """
     plan = _plan.segment_total((input, offsets))
+    if isinstance(plan, Detour):
+        return plan.take(segment_prod, input, offsets)
     return _in_format_of(input, _ops.product.run(plan, input, None, offsets))
 
 
@@ -92,6 +141,8 @@ def segment_cumprod(
     A row before offsets[0] or from offsets[-1] on is in no segment: its output is 1.
     """
     plan = _plan.segment_cumulative((input, offsets), exclusive, reverse)
+    if isinstance(plan, Detour):
+        return plan.take(segment_cumprod, input, offsets, exclusive=exclusive, reverse=reverse)
     return _ops.product.run(plan, input, None, offsets)
 
 
@@ -107,11 +158,4 @@ def _in_format_of(input: Tensor, totals: Tensor) -> Tensor:
     return totals
 
 
-def _torch_cumprod(input: Tensor, scan: Scan, dtype: torch.dtype | None) -> Tensor:
-    (dim,) = scan.dims
-    input = input.flip(dim) if scan.reverse else input
-    if scan.readout == "exclusive" and input.shape[dim] > 0:
-        earlier = input.narrow(dim, 0, input.shape[dim] - 1)
-        input = torch.cat([torch.ones_like(input.narrow(dim, 0, 1)), earlier], dim)
-    output = torch.cumprod(input, dim, dtype=dtype)
-    return output.flip(dim) if scan.reverse else output
+script.register(prod, cumprod, leave_one_out, prod_backward, segment_prod, segment_cumprod)

@@ -1,0 +1,96 @@
+"""The functions for TorchScript, which can neither compile a planner nor trace its decisions.
+
+Each public function is also an op of the same name, whose body is that function. So a scripted or
+traced model plans when it runs, for any shape and dtype, and stays exact.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.jit.annotations import BroadcastingList1  # type: ignore[attr-defined]
+
+_PROD = "Tensor input, int[1]? dim, bool keepdim, *, ScalarType? dtype"
+_CUMPROD = "Tensor input, int dim, *, bool exclusive, bool reverse, ScalarType? dtype"
+_SCHEMAS = {
+    "prod": f"({_PROD}) -> Tensor",
+    "prod.out": f"({_PROD}, Tensor(a!) out) -> Tensor(a!)",
+    "cumprod": f"({_CUMPROD}) -> Tensor",
+    "cumprod.out": f"({_CUMPROD}, Tensor(a!) out) -> Tensor(a!)",
+    "leave_one_out": "(Tensor input, int[1]? dim) -> Tensor",
+    "prod_backward": "(Tensor grad_output, Tensor input, int[1]? dim, bool keepdim) -> Tensor",
+    "segment_prod": "(Tensor input, Tensor offsets) -> Tensor",
+    "segment_cumprod": "(Tensor input, Tensor offsets, *, bool exclusive, bool reverse) -> Tensor",
+}
+
+_library = torch.library.Library("prodgrad", "FRAGMENT")
+
+
+def register(*functions: Any) -> None:
+    """Defines each function's ops, and has `torch.jit.script` compile its twin below instead."""
+    for function in functions:
+        twin = globals()[function.__name__]
+        function.__prepare_scriptable__ = lambda twin=twin: twin
+        for name, schema in _SCHEMAS.items():
+            if name.removesuffix(".out") == function.__name__:
+                _library.define(name + schema)
+                _library.impl(name, function, "CompositeImplicitAutograd")
+
+
+def run(function: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> Tensor:
+    """Calls the function's op, which `torch.jit.trace` records without looking inside."""
+    output: Tensor = getattr(torch.ops.prodgrad, function.__name__)(*tensors, **options)
+    return output
+
+
+def prod(
+    input: Tensor,
+    dim: BroadcastingList1[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    if out is None:
+        return torch.ops.prodgrad.prod(input, dim, keepdim, dtype=dtype)
+    return torch.ops.prodgrad.prod(input, dim, keepdim, dtype=dtype, out=out)
+
+
+def cumprod(
+    input: Tensor,
+    dim: int,
+    exclusive: bool = False,
+    reverse: bool = False,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    if out is None:
+        return torch.ops.prodgrad.cumprod(
+            input, dim, exclusive=exclusive, reverse=reverse, dtype=dtype
+        )
+    return torch.ops.prodgrad.cumprod(
+        input, dim, exclusive=exclusive, reverse=reverse, dtype=dtype, out=out
+    )
+
+
+def leave_one_out(input: Tensor, dim: BroadcastingList1[int] | None) -> Tensor:
+    return torch.ops.prodgrad.leave_one_out(input, dim)
+
+
+def prod_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    dim: BroadcastingList1[int] | None = None,
+    keepdim: bool = False,
+) -> Tensor:
+    return torch.ops.prodgrad.prod_backward(grad_output, input, dim, keepdim)
+
+
+def segment_prod(input: Tensor, offsets: Tensor) -> Tensor:
+    return torch.ops.prodgrad.segment_prod(input, offsets)
+
+
+def segment_cumprod(
+    input: Tensor, offsets: Tensor, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    return torch.ops.prodgrad.segment_cumprod(input, offsets, exclusive=exclusive, reverse=reverse)
