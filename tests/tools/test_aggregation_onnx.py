@@ -48,13 +48,11 @@ class Functions(nn.Module):
 class Modules(nn.Module):
     def __init__(self):
         super().__init__()
-        self.unary = nn.ModuleList(
-            [
-                ag.Involution(4, 3, group_channels=2),
-                ag.Involution(4, 3, 2, group_channels=2),
-                ag.CARAFEPack(4, 2, 3, compressed_channels=4),
-                ag.Subtraction(padding=1),
-            ]
+        self.unary = nn.Sequential(
+            ag.Involution(4, 3, group_channels=2),
+            ag.Involution(4, 3, 2, group_channels=2),
+            ag.CARAFEPack(4, 2, 3, compressed_channels=4),
+            ag.Subtraction(padding=1),
         )
         self.aggregation, self.correlation = ag.Aggregation(padding=1), ag.Correlation(padding=1)
         self.carafe, self.convex = ag.CARAFE(3, 1, 2), ag.ConvexUpsample(2)
@@ -63,6 +61,9 @@ class Modules(nn.Module):
     def forward(self, x):
         return (
             *(layer(x) for layer in self.unary),
+            self.unary[2](
+                self.unary[1](self.unary[2](self.unary[0](x)))
+            ),  # Each layer then takes its sizes from another's result.
             self.aggregation(x, self.correlation(x.sin(), x.cos())),
             self.carafe(x, F.pixel_shuffle(channels(x, 36), 2)),
             self.convex(x, channels(x, 36)),

@@ -18,7 +18,7 @@ from ._window import Window
 def aggregate(input: Tensor, weight: Tensor, window: Window) -> Tensor:
     size = window.output_size(input.shape[2:])
     products = _times_weight(_gather(_widen(input), window), weight, size, window)
-    return products.sum(2).unflatten(2, size)
+    return _unflatten(products.sum(2), 2, size)
 
 
 def aggregate_transposed(
@@ -35,7 +35,7 @@ def correlate(grad_output: Tensor, input: Tensor, groups: int, window: Window) -
     if not window.phases_first or window.scale == 1:
         return weight
     scale, (height, width) = window.scale, grad_output.shape[2:]
-    pixels = weight.unflatten(3, (height // scale, scale, width // scale, scale))
+    pixels = _unflatten(weight, 3, (height // scale, scale, width // scale, scale))
     return pixels.permute(0, 1, 2, 4, 6, 3, 5).flatten(3)
 
 
@@ -90,7 +90,7 @@ def _gather(features: Tensor, window: Window) -> Tensor:
     taps = F.pad(features, (0, 1) * dims) if window.pad_mode == "zeros" else features
     for dim in reversed(range(dims)):
         sources = _sources(window, size, dim, features.device)
-        taps = taps.index_select(2 + dim, sources.flatten()).unflatten(2 + dim, sources.shape)
+        taps = _unflatten(taps.index_select(2 + dim, sources.flatten()), 2 + dim, sources.shape)
     taps = taps.permute(0, 1, *range(2, taps.dim(), 2), *range(3, taps.dim(), 2))
     return taps.flatten(2 + dims).flatten(2, 1 + dims)
 
@@ -100,7 +100,7 @@ def _scatter(taps: Tensor, size: Sequence[int], window: Window) -> Tensor:
     # Pixels are numbered from 1, so zero padding lands in a slot of its own.
     numbers = torch.arange(1, prod(size) + 1, device="cpu").view(1, 1, *size)
     sums = _sum_by_index(taps.flatten(2), _gather(numbers, window).flatten(), prod(size) + 1)
-    return sums[:, :, 1:].unflatten(2, size)
+    return _unflatten(sums[:, :, 1:], 2, size)
 
 
 def _sum_by_index(terms: Tensor, index: Tensor, count: int) -> Tensor:
@@ -117,7 +117,7 @@ def _times_weight(taps: Tensor, weight: Tensor, size: Sequence[int], window: Win
     """Multiplies (N, C, K, L) taps by their groups' weights, for an output map of `size`."""
     if window.phases_first and window.scale > 1:
         scale, (height, width) = window.scale, size
-        pixels = weight.unflatten(3, (scale, scale, height // scale, width // scale))
+        pixels = _unflatten(weight, 3, (scale, scale, height // scale, width // scale))
         weight = pixels.permute(0, 1, 2, 5, 3, 6, 4).flatten(3)
     by_group, members = _by_group(taps, weight.shape[1], window)
     return (by_group * weight.unsqueeze(members)).flatten(1, 2)
@@ -127,8 +127,13 @@ def _by_group(taps: Tensor, groups: int, window: Window) -> tuple[Tensor, int]:
     """Splits the channels into two dimensions, and says which one runs within a group."""
     members = taps.shape[1] // groups if groups else 0
     if window.share == "block":
-        return taps.unflatten(1, (groups, members)), 2
-    return taps.unflatten(1, (members, groups)), 1
+        return _unflatten(taps, 1, (groups, members)), 2
+    return _unflatten(taps, 1, (members, groups)), 1
+
+
+def _unflatten(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """After `Tensor.unflatten`, the TorchScript exporter takes the traced sizes for constants."""
+    return tensor.reshape(*tensor.shape[:dim], *sizes, *tensor.shape[dim + 1 :])
 
 
 def _widen(tensor: Tensor) -> Tensor:

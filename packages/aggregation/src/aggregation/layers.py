@@ -55,8 +55,10 @@ class Involution(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Proxy):
             check_tensor(input, "input", ("N", "C", "H", "W"))
-        k = self.kernel_size
-        weight = self.conv2(self.conv1(self.avgpool(input))).unflatten(1, (self.groups, k, k))
+        k, weight = self.kernel_size, self.conv2(self.conv1(self.avgpool(input)))
+        # After `unflatten`, the TorchScript exporter would take the traced sizes for constants.
+        size = weight.shape
+        weight = weight.reshape(size[0], self.groups, k, k, size[2], size[3])
         return involution(input, weight, self.stride, k // 2)
 
     def extra_repr(self) -> str:
@@ -104,9 +106,9 @@ class CARAFEPack(nn.Module):
         if not isinstance(input, Proxy):
             check_tensor(input, "input", ("N", "C", "H", "W"))
         logits = self.content_encoder(self.channel_compressor(input))
-        logits = logits.unflatten(
-            1, (self.up_group, self.up_kernel**2, self.scale_factor**2)
-        ).flatten(3)
+        size = logits.shape
+        pixels = self.scale_factor**2 * size[2] * size[3]
+        logits = logits.reshape(size[0], self.up_group, self.up_kernel**2, pixels)
         return _reassemble(input, logits, self.up_kernel, self.scale_factor)
 
     def extra_repr(self) -> str:

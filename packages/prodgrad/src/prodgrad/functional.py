@@ -73,11 +73,12 @@ def cumprod(
         aliases: NumPy's keywords, such as `axis`, which torch takes too.
     """
     if aliases or out is not None:
-        options: dict[str, Any] = {"dim": dim, "exclusive": exclusive, "reverse": reverse}
+        options: dict[str, Any] = {"dim": dim, "dtype": dtype, "out": out}
+        options.update(exclusive=exclusive, reverse=reverse)
         if aliases:
-            return with_aliases(cumprod, aliases, input=input, dtype=dtype, out=out, **options)
+            return with_aliases(cumprod, aliases, input=input, **options)
         route = route_with_out("cumulative", input, out, dim, exclusive, reverse) or into
-        return route(cumprod, input, dtype=dtype, out=out, **options)
+        return route(cumprod, input, **options)
 
     plan = _plan.cumulative((input,), dim, exclusive, reverse, dtype)
     if isinstance(plan, Detour):

@@ -4,12 +4,16 @@ Each public function is also an op of the same name, whose body is that function
 traced model plans when it runs, for any shape and dtype, and stays exact.
 """
 
+# TorchScript takes an int or a tuple of them only under this spelling, which is no Python type.
+# mypy: disable-error-code="valid-type"
+# ruff: noqa: UP045
+
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Optional
 
 import torch
 from torch import Tensor
-from torch.jit.annotations import BroadcastingList1  # type: ignore[attr-defined]
+from torch.jit.annotations import BroadcastingList1
 
 _PROD = "Tensor input, int[1]? dim, bool keepdim, *, ScalarType? dtype"
 _CUMPROD = "Tensor input, int dim, *, bool exclusive, bool reverse, ScalarType? dtype"
@@ -46,7 +50,7 @@ def run(function: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> Te
 
 def prod(
     input: Tensor,
-    dim: BroadcastingList1[int] | None = None,
+    dim: Optional[BroadcastingList1[int]] = None,
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
@@ -73,14 +77,14 @@ def cumprod(
     )
 
 
-def leave_one_out(input: Tensor, dim: BroadcastingList1[int] | None) -> Tensor:
+def leave_one_out(input: Tensor, dim: Optional[BroadcastingList1[int]]) -> Tensor:
     return torch.ops.prodgrad.leave_one_out(input, dim)
 
 
 def prod_backward(
     grad_output: Tensor,
     input: Tensor,
-    dim: BroadcastingList1[int] | None = None,
+    dim: Optional[BroadcastingList1[int]] = None,
     keepdim: bool = False,
 ) -> Tensor:
     return torch.ops.prodgrad.prod_backward(grad_output, input, dim, keepdim)
