@@ -70,6 +70,16 @@ def test_a_traced_model_serves_other_sizes_and_dtypes(tracer):
             assert_same(with_gradient(actual, x), with_gradient(expected, x))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@DROP_INS
+def test_tracers_take_every_spelling(name):
+    def call(x):
+        return getattr(prodgrad, name)(x, axis=x.size(0) - 2, dtype=float)
+
+    x = torch.rand(3, 4)
+    assert_same((fx.symbolic_trace(call)(x), torch.jit.trace(call, x)(x)), (call(x), call(x)))
+
+
 class Doubling(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -35,6 +36,15 @@ def as_dtype(dtype: Any) -> torch.dtype | None:
     if isinstance(dtype, type) and dtype in _PYTHON_TYPES:
         return _PYTHON_TYPES[dtype]
     raise TypeError(f"dtype must be a torch.dtype, but is {dtype!r}")
+
+
+def as_constant(option: Any) -> Any:
+    """The option as a tracer can record it, without NumPy's integers or Python's types."""
+    if isinstance(option, (tuple, list)):
+        return [as_constant(each) for each in option]
+    if isinstance(option, type):
+        return as_dtype(option)
+    return int(option) if isinstance(option, Integral) and not isinstance(option, bool) else option
 
 
 def with_aliases(

@@ -17,6 +17,7 @@ from gradops_utils._torch_internals.tracers import (
     is_jit_tracing,
 )
 
+from .._spellings import as_constant
 from . import dtensor, onnx, overrides, script
 
 Function = Callable[..., Tensor]
@@ -79,6 +80,7 @@ def _has_proxy(*arguments: object) -> bool:
 
 def _record(function: Function, *tensors: Tensor, **options: Any) -> Tensor:
     """Makes the call one node of an fx graph, which then runs our kernels."""
+    options = {name: as_constant(option) for name, option in options.items()}
     arguments: list[object] = []
     fx.node.map_aggregate((tensors, options), arguments.append)
     proxies = [each for each in arguments if isinstance(each, fx.Proxy)]

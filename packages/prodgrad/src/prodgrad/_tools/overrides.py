@@ -60,7 +60,9 @@ def _has_override(input: object) -> bool:
 
 
 def _has_mode() -> bool:
-    return torch._C._is_torch_function_mode_enabled() and has_function_mode()
+    # Torch 2.10's Dynamo cannot ask whether modes are switched off.
+    is_on = torch.compiler.is_dynamo_compiling() or torch._C._is_torch_function_mode_enabled()
+    return is_on and has_function_mode()
 
 
 def _beneath_the_modes(mode: TorchFunctionMode, call: Callable[[], Tensor]) -> Tensor:

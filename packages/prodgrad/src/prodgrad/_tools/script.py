@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList1
 
+from .._spellings import as_constant
+
 _PROD = "Tensor input, int[1]? dim, bool keepdim, *, ScalarType? dtype"
 _CUMPROD = "Tensor input, int dim, *, bool exclusive, bool reverse, ScalarType? dtype"
 _SCHEMAS = {
@@ -44,6 +46,9 @@ def register(*functions: Any) -> None:
 
 def run(function: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> Tensor:
     """Calls the function's op, which `torch.jit.trace` records without looking inside."""
+    options = {name: as_constant(option) for name, option in options.items()}
+    if isinstance(options.get("dim"), Tensor) and function.__name__ != "cumprod":
+        options["dim"] = [options["dim"]]  # A traced int is a tensor, which `int[1]` does not take.
     output: Tensor = getattr(torch.ops.prodgrad, function.__name__)(*tensors, **options)
     return output
 
