@@ -33,7 +33,7 @@ def is_justified(error, given, valid):
     if not torch.is_tensor(valid.get(name)):
         return False
     pairs = [(given[key], each) for key, each in valid.items() if torch.is_tensor(each)]
-    if isinstance(error, ValueError):
+    if isinstance(error, ValueError) and not isinstance(error, TypeError):
         return any(ours is not None and ours.dim() != each.dim() for ours, each in pairs)
     if any(ours is None or ours.is_floating_point() != e.is_floating_point() for ours, e in pairs):
         return True
