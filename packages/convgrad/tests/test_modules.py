@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.nn.utils import parametrize
 from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.nn.utils.parametrizations import weight_norm
@@ -330,6 +331,24 @@ def test_a_converted_model_compiles_whole():
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(step(compiled, x), step(model, x))
+
+
+def test_converted_blocks_share_one_compiled_graph():
+    def block():
+        layers = nn.Conv2d(2, 2, 3), nn.ConvTranspose2d(2, 2, 3), Cropped(2, 2, 1)
+        return convgrad.convert(nn.Sequential(*layers))
+
+    def run(model):
+        compiled = torch.compile(lambda x: model(x), fullgraph=True, backend=counter)
+        torch.testing.assert_close(compiled(x), model(x))
+        return counter.frame_count
+
+    torch.compiler.reset()
+    counter, x, borrower = CompileCounter(), torch.randn(2, 2, 6, 6), block()
+    assert [run(block()) for _ in range(3)] == [1, 1, 1]
+    borrower[1].forward = block()[1].forward
+    assert run(borrower) == 2
+    assert run(convgrad.revert(block())) == 3
 
 
 def test_padding_that_was_edited_to_wrap_one_axis():

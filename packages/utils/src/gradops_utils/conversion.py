@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
+from ._torch_internals.forward_guard import guard_by_type
 from ._torch_internals.tracers import script_within
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -121,6 +122,7 @@ def drop_method(module: nn.Module, name: str) -> None:
 
 def _bound(module: nn.Module, name: str, function: Callable[..., Any]) -> _Method:
     script_within(_as_stock)
+    guard_by_type(_Method)
     method = _Method(function, module)
     method.__name__ = name
     return method
