@@ -1,6 +1,7 @@
 """What `fuse` finds in a graph, what it leaves, and what it says of both."""
 
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -284,6 +285,14 @@ def test_a_converted_model_loses_nothing(mode):
     assert fused.fusion_report.fused == {"0.conv": WHOLE}
     ops = ops_of(fused, images().requires_grad_() * 1)
     assert (ops["aten::convolution"], ops["convgrad::_native_output"]) == (0, 1)
+
+
+@pytest.mark.parametrize("remake", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_one_converted_layer_stays_fused(remake):
+    convgrad, layer = pytest.importorskip("convgrad"), prepared(conv())
+    again = remake(fuse(convgrad.convert(copy.deepcopy(layer))))
+    assert_equivalent(again, layer)
+    assert "" in again.fusion_report.unfused
 
 
 def test_a_converted_model_stays_channels_last_between_its_layers():

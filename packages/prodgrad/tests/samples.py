@@ -117,8 +117,20 @@ def op(name, samples, tensor_names=("input",), saves=({0},), **traits):
 
 
 OPS = [
-    op("prod", dense(TOTALS, keepdim), takes_any_dtype=True, keeps_format=False),
-    op("cumprod", dense(LINES, direction), takes_any_dtype=True, keeps_format=False),
+    op(
+        "prod",
+        dense(TOTALS, keepdim),
+        takes_any_dtype=True,
+        keeps_format=False,
+        yields_to_torch=True,
+    ),
+    op(
+        "cumprod",
+        dense(LINES, direction),
+        takes_any_dtype=True,
+        keeps_format=False,
+        yields_to_torch=True,
+    ),
     op("leave_one_out", dense(TOTALS)),
     op(
         "prod_backward", dense(TOTALS, keepdim, with_total), ("input", "grad_output"), ({0, 1}, {0})

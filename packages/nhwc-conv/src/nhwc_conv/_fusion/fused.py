@@ -35,9 +35,10 @@ class Fused:
 
     __prepare_scriptable__ = _unfused
 
-    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+    @property  # A method would be hidden by the one that a converted layer has on its instance.
+    def __reduce_ex__(self: Any) -> Callable[[object], tuple[Any, ...]]:  # type: ignore[override]
         """Pickles the original, whose class pickle can find and which can copy its state."""
-        return _blank, (), {"model": self._unfused(), "engine": self._capture.engine}
+        return lambda _: (_blank, (), {"model": self._unfused(), "engine": self._capture.engine})
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         function, args, state = self.__reduce_ex__(None)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
 from . import constant_under_dynamo
 
 _C: Any = torch._C
-_PLAIN = Tensor, nn.Parameter, FakeTensor
+_PLAIN = Tensor, nn.Parameter, FakeTensor, FunctionalTensor
 
 
 @constant_under_dynamo  # Torch 2.10's Dynamo would take any compilation for an export.
