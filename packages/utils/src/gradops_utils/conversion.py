@@ -4,19 +4,23 @@ A converted layer keeps its class, because other tools go by exact type. Our met
 instance instead.
 """
 
+import importlib
+import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.utils import parametrize
+
+from ._torch_internals.forward_guard import guard_by_type
+from ._torch_internals.tracers import script_within
 
 Model = TypeVar("Model", bound=nn.Module)
 Twin = TypeVar("Twin")
 
-_REPLICATE = "_replicate_for_data_parallel"
 _undoers: list[Callable[[nn.Module], None]] = []
 
 
@@ -69,29 +73,110 @@ def on_revert(undo: Callable[[Any], None]) -> Callable[[Any], None]:
     return undo
 
 
+class _Method(partial[Any]):
+    """A function of ours, bound to one module in place of its class's method of that name."""
+
+    __name__: str
+
+    def replaced(self) -> Callable[..., Any]:
+        (module,) = self.args
+        return getattr(type(module), self.__name__).__get__(module)
+
+
 def set_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-    """Overrides a method on this one module. Unlike a bound method, a partial can be pickled."""
-    vars(module).update({name: partial(function, module), _REPLICATE: partial(_replicate, module)})
+    """Overrides a method on this one module, and on its copies, pickles and replicas."""
+    for each, body in {name: function, **_COPIERS}.items():
+        vars(module)[each] = _bound(module, each, body)
 
 
 def method_of(module: nn.Module, name: str) -> Callable[..., Any] | None:
-    """The function that `set_method` gave the module, or None."""
+    """The function that `set_method` gave the module, even under a wrapper, or None."""
     method = vars(module).get(name)
-    return method.func if isinstance(method, partial) else None
+    if method is not None:
+        method = inspect.unwrap(method, stop=lambda each: isinstance(each, _Method))
+    return method.func if isinstance(method, _Method) else None
+
+
+def is_set_method(method: object) -> bool:
+    """Whether `set_method` made this, so that it computes what the class's method does."""
+    return isinstance(method, _Method)
+
+
+def was_set(module: nn.Module) -> bool:
+    """Whether `set_method` was called on the module, even if its method was later replaced."""
+    return bool(_methods(module))
 
 
 def drop_method(module: nn.Module, name: str) -> None:
-    vars(module).pop(name, None)
-    vars(module).pop(_REPLICATE, None)
+    """Undoes `set_method`. Another's wrapper stays, and what it kept becomes the class's method."""
+    for key, method in _methods(module).items():
+        if key == name or key in _COPIERS:
+            del vars(module)[key]
+        elif method.__name__ == name:
+            vars(module)[key] = method.replaced()
+    wrapper = getattr(vars(module).get(name), "__dict__", {})
+    if isinstance(wrapper.get("__wrapped__"), _Method):
+        wrapper["__wrapped__"] = wrapper["__wrapped__"].replaced()
+
+
+def _bound(module: nn.Module, name: str, function: Callable[..., Any]) -> _Method:
+    script_within(_as_stock)
+    guard_by_type(_Method)
+    method = _Method(function, module)
+    method.__name__ = name
+    return method
+
+
+def _methods(module: nn.Module) -> dict[str, _Method]:
+    """Our methods by their attributes. Accelerate moves `forward` to another."""
+    return {key: each for key, each in vars(module).items() if isinstance(each, _Method)}
+
+
+@contextmanager
+def _as_stock(model: nn.Module) -> Iterator[None]:
+    """Hides our methods while TorchScript compiles the model, so that it reads those of torch."""
+    hidden = [(vars(module), _methods(module)) for module in model.modules()]
+    for attributes, methods in hidden:
+        for key in methods:
+            del attributes[key]
+    try:
+        yield
+    finally:
+        for attributes, methods in hidden:
+            attributes.update(methods)
 
 
 def _replicate(module: nn.Module) -> nn.Module:
     """DataParallel copies a module's attributes, whose methods must then be bound to the copy."""
     replica = type(module)._replicate_for_data_parallel(module)
-    for name, each in vars(module).items():
-        if type(each) is partial and len(each.args) == 1 and each.args[0] is module:
-            vars(replica)[name] = partial(each.func, replica, **each.keywords)
+    for key, method in _methods(module).items():
+        vars(replica)[key] = _bound(replica, method.__name__, method.func)
     return replica
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """Takes our methods out of the state, or `copy.copy` would leave them bound to the original."""
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    make, args, *rest = reduced
+    methods = _methods(module)
+    if rest and isinstance(rest[0], dict):
+        rest[0] = {key: value for key, value in rest[0].items() if key not in methods}
+    own = {key: (each.__name__, each.func) for key, each in methods.items() if key not in _COPIERS}
+    return _rebuild, (make, args, own), *rest
+
+
+def _rebuild(make: Callable[..., Model], args: Any, methods: dict[str, Any]) -> Model:
+    """Pickles name this function."""
+    module = make(*args)
+    for key, (name, function) in (methods | {k: (k, f) for k, f in _COPIERS.items()}).items():
+        vars(module)[key] = _bound(module, name, function)
+    return module
+
+
+_COPIERS: dict[str, Callable[..., Any]] = {
+    "_replicate_for_data_parallel": _replicate,
+    "__reduce_ex__": _reduce,
+}
 
 
 def has_own(module: nn.Module, stock: type, *methods: str) -> bool:
@@ -102,17 +187,6 @@ def has_own(module: nn.Module, stock: type, *methods: str) -> bool:
     )
 
 
-def swap_class(module: nn.Module, stock: type, ours: type) -> None:
-    """Gives `module`, an instance of `stock`, a class in which `ours` replaces `stock`."""
-    kind: Any = type(module)
-    if parametrize.is_parametrized(module):
-        # parametrize made this class for the module, and swaps it for its base on removal.
-        base = converted_class(kind.__base__, stock, ours)
-        module.__class__ = type(kind.__name__, (base,), dict(vars(kind)))
-    else:
-        module.__class__ = converted_class(kind, stock, ours)
-
-
 def twin_of(module: nn.Module, kind: type[Twin]) -> Twin:
     """An object of class `kind` that shares the module's `__dict__`, and so all its state."""
     twin = object.__new__(kind)
@@ -120,26 +194,18 @@ def twin_of(module: nn.Module, kind: type[Twin]) -> Twin:
     return twin
 
 
-@cache
-def converted_class(kind: type, stock: type, ours: type) -> type:
-    """A class that is both `kind`, a subclass of `stock`, and `ours`."""
-    if kind is stock:
-        return ours
-    if issubclass(kind, ours):
-        return kind
+def _blank(kind: type[nn.Module], stock: type, ours: type) -> nn.Module:
+    """Opens a pickle of format 1, whose converted subclass was a mix of `kind` and `ours`."""
+    module = object.__new__(kind)
 
-    # Pickle could not find the new class by its name, so it is told how to make it again.
-    def reduce(self: nn.Module, protocol: int) -> object:
-        if type(self) is not converted:
-            return object.__reduce_ex__(self, protocol)
-        return _blank, (kind, stock, ours), self.__getstate__()
+    def set_state(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        engine = state.pop("engine", "auto")
+        if issubclass(kind, nn.RNNBase):  # Format 1 left out this list, which torch reads.
+            state["_flat_weights"] = [*map(state["_parameters"].get, state["_flat_weights_names"])]
+        module.__setstate__(state)
+        importlib.import_module(ours.__module__.partition(".")[0]).convert(module)
+        vars(module)["engine"] = engine
 
-    # Ours must come before the stock class, and otherwise as late as it can.
-    bases = (kind, ours) if issubclass(ours, stock) else (ours, kind)
-    converted = type(kind.__name__, bases, {"__reduce_ex__": reduce, "__doc__": kind.__doc__})
-    return converted
-
-
-def _blank(kind: type, stock: type, ours: type) -> object:
-    """Pickles name this function, so it must stay here."""
-    return object.__new__(converted_class(kind, stock, ours))
+    vars(module)["__setstate__"] = set_state
+    return module
