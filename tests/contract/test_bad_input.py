@@ -69,7 +69,7 @@ def spoiled(argument, any_rank):
         return ["", "unknown"]
     if isinstance(argument, torch.dtype):
         return [torch.int8, torch.float64]
-    return [] if argument is None or isinstance(argument, bool) else [-1, 2**62]
+    return [] if argument is None or isinstance(argument, (bool, float)) else [-1, 2**62]
 
 
 @pytest.mark.kernels

@@ -21,10 +21,17 @@ def fresh_compiler():
         yield
 
 
-def as_leaf(argument):
+def as_leaf(argument, is_constant=False):
     if not torch.is_tensor(argument):
         return list(map(as_leaf, argument)) if isinstance(argument, list) else argument
-    return argument.detach().clone().requires_grad_(argument.is_floating_point())
+    is_variable = argument.is_floating_point() and not is_constant
+    return argument.detach().clone().requires_grad_(is_variable)
+
+
+def constants_of(raw_op):
+    """For each argument, whether the op has no derivative by it. An inner op has none at all."""
+    is_inner = raw_op.__name__.startswith("_")
+    return [is_inner or each.name in ("mean", "variance") for each in raw_op._schema.arguments]
 
 
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
@@ -36,7 +43,7 @@ def test_opcheck_of_every_op_in_a_training_step(op, layout, device):
         call(inputs[0].requires_grad_(), *inputs[1:]).sum().backward()
     assert len(recorder.calls) >= 4
     for raw_op, args, _ in recorder.calls:
-        torch.library.opcheck(raw_op, list(map(as_leaf, args)))
+        torch.library.opcheck(raw_op, list(map(as_leaf, args, constants_of(raw_op))))
 
 
 @pytest.mark.parametrize("layout", [contiguous, channels_last])

@@ -79,7 +79,10 @@ def test_without_cuda_kernels_the_reference_runs_with_one_warning(call, monkeypa
         for op, args, expected in recorded_calls(call):
             with torch.no_grad():
                 actual = op.redispatch(cuda, *args)
-            torch.testing.assert_close(actual if len(expected) > 1 else (actual,), expected)
+            pair = actual if len(expected) > 1 else (actual,), expected
+            if call.op.statistics:
+                pair = [[result.float() for result in each] for each in pair]
+            torch.testing.assert_close(*pair)
     (warning,) = (w for w in caught if w.category is MissingKernelsWarning)
     remedy = "GRADOPS_CUDA=on" if torch.version.cuda else "needs a CUDA build of torch"
     assert remedy in str(warning.message)

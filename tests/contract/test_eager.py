@@ -39,7 +39,9 @@ def test_a_function_mode_sees_the_public_op(call):
 def test_a_tensor_subclass_gets_the_op(call):
     first, second = call.inputs(), call.inputs()
     both = call(*map(TwoTensor, first, second))
-    torch.testing.assert_close((both.a, both.b), (call(*first), call(*second)), rtol=0, atol=0)
+    # nhwc-conv hands a subclass torch's own ops, which round otherwise.
+    bound = 1e-4 if call.op.package == "nhwc_conv" else 0
+    torch.testing.assert_close((both.a, both.b), (call(*first), call(*second)), rtol=0, atol=bound)
 
 
 def test_a_lazy_negation_is_resolved(call):

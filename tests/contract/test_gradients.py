@@ -53,7 +53,8 @@ def test_only_what_a_gradient_needs_is_kept(call, device):
         if call.op.recurrent and call.op.extension.backend(output.device) == "cuda":
             # cuDNN needs its output, which the adapter hides.
             positions |= dict.fromkeys(list(saved - set(positions))[:1], 0)
-        kept = {positions.get(address, "a copy") for address in saved}
+        assert len(saved - set(positions)) == call.op.saves_intermediates
+        kept = {positions[address] for address in saved & set(positions)}
         assert kept == needed | ({"output"} if call.op.saves_output else set())
         # `pack` kept nothing, so whatever lives on was held behind save_for_backward's back.
         assert not any(storage() is not None for storage in alive)

@@ -80,5 +80,6 @@ def test_a_non_finite_value_reaches_what_depends_on_it_and_no_more(call, value, 
             may_spread = k - 1 in call.op.filters or is_unpadded or got.is_cuda
             is_torchs_sum = may_spread and call.convolves_in_torch(got.device)
             assert index in call.op.filters or is_torchs_sum or finite[want.isfinite()].all()
-            if index not in unbatched and (k - 1) % len(clean) not in unbatched:
+            is_batched = index not in unbatched and (k - 1) % len(clean) not in unbatched
+            if is_batched and call.op.statistics != "batch":
                 assert finite[1:].all()

@@ -132,4 +132,6 @@ def test_random_arguments_of_registered_ops(calls, rng, monkeypatch):
         with WithoutKernels():
             return op(*("native" if isinstance(v, str) and v == "cudnn" else v for v in values))
 
+    if call.op.statistics and arguments[0].dtype != torch.float64:
+        actual = [t.float() if t.dtype == torch.float64 else t for t in tensors_in(actual)]
     assert_agree(actual, reference, arguments)

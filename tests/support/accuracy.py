@@ -42,6 +42,11 @@ def assert_accurate(call, inputs, grad_output, actual=None):
     if call.op.recurrent:
         assert_normwise(actual, exact)
         return actual
+    if call.op.bounds:
+        bounds = call.op.bounds(call, inputs, grad_output)
+        for name, got, want, bound in zip(names, actual, exact, bounds, strict=True):
+            assert_within_bound(got, want, *bound, name)
+        return actual
 
     factors, inherited = inputs, 0
     if call.op.softmax:

@@ -12,6 +12,7 @@ _WORDS = [
     ["valid", "same"],
     ["LSTM", "GRU", "RNN_TANH", "RNN_RELU"],
     ["total", "inclusive", "exclusive"],
+    ["relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish"],
 ]
 
 

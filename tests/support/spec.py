@@ -60,6 +60,16 @@ class Op:
     """Whether the output is a feature map, in the first tensor's memory format."""
 
     saves_output: bool = False
+    saves_intermediates: int = 0
+    """How many tensors it keeps that are neither inputs nor its output."""
+
+    statistics: str = ""
+    """If it is a norm: "batch", "sample" or "given". Its inner ops give float64 beside any dtype."""
+
+    bounds: Callable | None = None
+    """(call, inputs, grad_output): each result's magnitude and roundings, if it is not a plain sum.
+    `unsigned` then only tells what depends on what."""
+
     convolves_in_torch_on_cuda: bool = False
     """Its kernels there only go around torch's convolution, which has torch's accuracy."""
 

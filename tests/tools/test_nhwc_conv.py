@@ -170,17 +170,26 @@ class Literal(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(
             nhwc_conv.Conv2d(3, 8, 3, padding=1, activation="relu"),
-            nhwc_conv.Conv2d_NHWC(8, 8, 3, padding=1, groups=2, padding_mode="reflect"),
+            nhwc_conv.Conv2d_NHWC(
+                8, 8, 3, padding=1, groups=2, padding_mode="reflect", activation="silu"
+            ),
             nhwc_conv.Conv2d(8, 8, 2, padding="same", padding_mode="circular"),
             nhwc_conv.FrozenBatchNorm2d(8),
+            nhwc_conv.BatchNorm2d(8, activation="relu6"),
+            nhwc_conv.GroupNorm(2, 8, activation="leaky_relu", negative_slope=0.2),
+            nhwc_conv.SyncBatchNorm(8, momentum=None, activation="hardswish"),
             nhwc_conv.MaxPool2d(2),
             nhwc_conv.ConvTranspose2d(8, 4, 3, 2, 1, output_padding=1),
         )
         shapes = (4, 3, 3, 4), (4,), (4,)
         self.weight, self.bias, self.scale = (nn.Parameter(torch.randn(each)) for each in shapes)
+        self.mean, self.variance = nn.Buffer(torch.randn(4)), nn.Buffer(torch.rand(4) + 0.5)
 
     def forward(self, x):
         y = nhwc_conv.interpolate(self.layers(nhwc_conv.to_nhwc(x)), scale_factor=2)
+        state = self.mean, self.variance, self.scale, self.bias
+        y = nhwc_conv.batch_norm(y, *state, residual=y, activation="gelu")
+        y = nhwc_conv.group_norm(y, 2, residual=y, activation="gelu_tanh")
         options = {"scale": self.scale, "residual": y, "activation": "relu"}
         return nhwc_conv.to_nchw(nhwc_conv.conv2d(y, self.weight, self.bias, 1, "same", **options))
 
@@ -193,7 +202,8 @@ def test_literal_layers_in_onnx(dynamo):
     torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-5)
 
 
-def test_literal_layers_in_tracers():
-    model, x = Literal(), images(3, 20)
-    for traced in torch.jit.trace(model, images()), torch.fx.symbolic_trace(model):
+@pytest.mark.parametrize("training", [False, True])
+def test_literal_layers_in_tracers(training):
+    model, x = Literal().double().train(training), images(3, 20).double()
+    for traced in torch.jit.trace(model, images().double()), torch.fx.symbolic_trace(model):
         torch.testing.assert_close(traced(x), model(x))

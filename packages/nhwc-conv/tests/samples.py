@@ -7,6 +7,7 @@ from torch import nn
 
 import nhwc_conv
 from nhwc_conv import reference
+from support.norms import activated_bounds, norm_op
 from support.spec import Model, Op, Sample
 
 
@@ -66,7 +67,8 @@ def op(function, definition, tensor_names, saves, samples, shared, **traits):
     return Op(function, without_engine, unsigned, tensor_names, saves, samples, **traits)
 
 
-def conv2d(cases, draws, name="", **options):
+def conv2d(cases, draws, activation=None, **traits):
+    options = {"activation": activation} if activation else {}
     return op(
         nhwc_conv.conv2d,
         reference.conv2d,
@@ -78,10 +80,47 @@ def conv2d(cases, draws, name="", **options):
         },
         shared={1, 2, 3},
         filters={1, 3},
-        variant=name,
-        saves_output=bool(options),
-        has_own_non_finite_rule=bool(options),
+        variant=f"+{activation}" if activation else "",
+        saves_output=activation == "relu",
+        has_own_non_finite_rule=bool(activation),
+        **traits,
     )
+
+
+NORMED = {
+    "tiny": (2, 2, 1, 4),
+    "typical": (2, 7, 9, 38),
+    "resized": (3, 9, 6, 38),
+    "threaded": (3, 25, 31, 48),
+    "empty-batch": (0, 5, 5, 4),
+    "empty-map": (2, 0, 5, 4),
+    "sums-pixels": (3, 110, 100, 2),
+    "long-batch": (66000, 1, 2, 2),
+    "long-channels": (2, 1, 2, 66000),
+    "long-height": (1, 66000, 1, 2),
+    "huge": (1024, 513, 256, 16),
+}
+
+
+def norm(statistics, cases, activation=None, **others):
+    """With an activation it has a residual too. `others` are more cases, with other activations."""
+
+    def sample(x, activation):
+        if statistics == "sample":
+            options = {"num_groups": 2}
+        elif statistics == "batch":
+            options = {"running_mean": None, "running_var": None, "training": True}
+        else:  # The momentum is for the tests that turn training on, which must change nothing.
+            ramp = torch.linspace(0.5, 2, x[3])
+            options = {"running_mean": 1 - ramp, "running_var": ramp, "momentum": 0.0}
+        if activation is None:
+            return Sample((x, x[3:], x[3:]), options)
+        slope = {"negative_slope": 0.2} if activation == "leaky_relu" else {}
+        return Sample((x, x[3:], x[3:], x), options | slope | {"activation": activation})
+
+    samples = {case: sample(x, activation) for case, x in NORMED.items() if case.startswith(cases)}
+    samples |= {f"case-{name}": sample(x, name) for name, x in others.items()}
+    return norm_op(statistics, activation, samples)
 
 
 OPS = [
@@ -92,8 +131,15 @@ OPS = [
     conv2d(
         USUAL | SHAPES,
         lambda case: torch.randn if case == "tiny" else small_integers,
-        "+relu",
-        activation="relu",
+        "relu",
+    ),
+    conv2d(
+        {case: USUAL[case] for case in ("tiny", "typical", "resized", "empty-batch")},
+        lambda case: with_exact_scale if case == "typical" else torch.randn,
+        "gelu",
+        bounds=activated_bounds,
+        saves_intermediates=1,
+        composes_gradients=True,
     ),
     op(
         nhwc_conv.conv_transpose2d,
@@ -109,6 +155,12 @@ OPS = [
         shared={1, 2},
         filters={1},
     ),
+    norm("batch", tuple(NORMED), "gelu", relu=(2, 3, 5, 16), gelu_tanh=(5, 1, 1, 3)),
+    norm("batch", ("typical", "sums")),
+    norm("given", ("tiny", "typical", "resized", "empty")),
+    norm("given", ("typical", "threaded"), "hardswish", relu6=(1, 1, 1, 70)),
+    norm("sample", tuple(NORMED)),
+    norm("sample", ("typical", "threaded"), "silu", leaky_relu=(17, 2, 3, 2)),
 ]
 
 
@@ -135,4 +187,16 @@ def fused_blocks():
     return nhwc_conv.fuse(nhwc_conv.freeze_norms(nn.Sequential(Block(3, 9), Block(9, 4))))
 
 
-MODELS = [Model("mask-head", mask_head, (6, 7, 3)), Model("fused-blocks", fused_blocks, (3, 8, 7))]
+def normed_block():
+    return nn.Sequential(
+        nhwc_conv.Conv2d(3, 6, 3, activation="gelu"),
+        nhwc_conv.GroupNorm(2, 6, activation="silu"),
+        nhwc_conv.freeze_norms(nhwc_conv.BatchNorm2d(6, activation="leaky_relu")),
+    )
+
+
+MODELS = [
+    Model("mask-head", mask_head, (6, 7, 3)),
+    Model("fused-blocks", fused_blocks, (3, 8, 7)),
+    Model("normed-block", normed_block, (5, 4, 3)),
+]

@@ -35,8 +35,8 @@ def test_it_is_torchs_transposed_convolution_in_another_order(device):
     ("call", "message"),
     [
         (
-            lambda: conv2d(X, W, activation="gelu"),
-            "activation must be None or 'relu', but is 'gelu'",
+            lambda: conv2d(X, W, activation="tanh"),
+            "activation must be None or one of .*'gelu'.*, but is 'tanh'",
         ),
         (lambda: conv2d(X, W, engine="cudnn"), "engine must be one of"),
         (lambda: conv2d(X, W[..., :5]), r"x must have shape \(N, H, W, 5\) .* \(2, 7, 9, 6\)$"),

@@ -24,6 +24,15 @@ def _fused(module: ModuleType, *tensors: Tensor, **options: object) -> Tensor:
     return module.conv2d(*layer, scale=scale, residual=residual, activation="relu", **options)
 
 
+def _batch_norm(module: ModuleType, x: Tensor, *rest: Tensor) -> Tensor:
+    *affine, residual = rest
+    return module.batch_norm(x, None, None, *affine, True, residual=residual, activation="silu")
+
+
+def _group_norm(module: ModuleType, x: Tensor, *affine: Tensor) -> Tensor:
+    return module.group_norm(x, 3, *affine, activation="gelu")
+
+
 CHECKS = [
     Check(
         "conv2d",
@@ -45,5 +54,17 @@ CHECKS = [
         reference.conv_transpose2d,
         [_Y, _WEIGHT, (5,)],
         {"stride": 2},
+    ),
+    Check(
+        "batch_norm",
+        partial(_batch_norm, functional),
+        partial(_batch_norm, reference),
+        [_Y, (19,), (19,), _Y],
+    ),
+    Check(
+        "group_norm",
+        partial(_group_norm, functional),
+        partial(_group_norm, reference),
+        [(2, 7, 9, 21), (21,), (21,)],
     ),
 ]

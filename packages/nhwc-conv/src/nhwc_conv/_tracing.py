@@ -45,13 +45,13 @@ def batch_norm(
 ) -> Tensor:
     x, weight, bias, residual, mean, variance = tensors
     y = F.batch_norm(as_nchw(x).contiguous(), mean, variance, weight, bias, training, momentum, eps)
-    return _finished(as_nhwc(y), residual, epilogue)
+    return _finished(as_nhwc(y), residual, epilogue).to(x.dtype)
 
 
 def group_norm(tensors: Tensors, groups: int, eps: float, epilogue: Epilogue) -> Tensor:
     x, weight, bias, residual, *_ = tensors
     y = F.group_norm(as_nchw(x).contiguous(), groups, weight, bias, eps)
-    return _finished(as_nhwc(y), residual, epilogue)
+    return _finished(as_nhwc(y), residual, epilogue).to(x.dtype)
 
 
 def _finished(y: Tensor, residual: Tensor | None, epilogue: Epilogue) -> Tensor:

@@ -10,7 +10,7 @@ from gradops_utils.conv.geometry import Ints, Padding, make_geometry
 from gradops_utils.conv.padding import pad
 
 from . import _ops, _plan, _tracing
-from ._activations import Activation
+from ._activations import Activation, activate
 from ._norm import ops as _norm_ops
 from ._norm import plan as _norm_plan
 from ._norm import running as _running
@@ -56,6 +56,8 @@ def conv2d(
     if activation is None or activation == "relu":
         return y
     # The other derivatives need the activation's input, which must therefore be written too.
+    if engine == "torch" or (engine == "auto" and not y.is_cpu):
+        return activate(y, *epilogue)
     operands = y, None, None, None, None, None
     return _norm_ops.norm.run(_norm_plan.activation(operands, epilogue), *operands)[0]
 

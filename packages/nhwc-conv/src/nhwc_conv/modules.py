@@ -91,7 +91,7 @@ class _Convolution(nn.Module):
     @classmethod
     def from_torch(cls: type[Layer], layer: nn.Module, **options: Any) -> Layer:
         """Converts torch's `layer`, copying its parameters. `options` are our keyword-only ones."""
-        _check_kind(layer, cls._TORCH)
+        check_kind(layer, cls._TORCH)
         ours = cls(**_settings(layer, cls._SETTINGS), **options)
         source = cast(_ConvNd, layer)
         return _copy_state(source, ours, ours._laid_out(source.weight.detach()))
@@ -274,7 +274,7 @@ class MaxPool2d(nn.MaxPool2d):
 
     @classmethod
     def from_torch(cls, layer: nn.Module) -> "MaxPool2d":
-        _check_kind(layer, nn.MaxPool2d)
+        check_kind(layer, nn.MaxPool2d)
         settings = {name: getattr(layer, name) for name in cls.__constants__}
         return cls(**settings).train(layer.training)
 
@@ -298,7 +298,7 @@ class ConvTranspose2d_NHWC(ConvTranspose2d):
 MaxPool2d_NHWC = MaxPool2d
 
 
-def _check_kind(layer: object, kind: type[nn.Module]) -> None:
+def check_kind(layer: object, kind: type[nn.Module]) -> None:
     if not isinstance(layer, kind):
         raise TypeError(
             f"layer must be a torch.nn.{kind.__name__}, but is a {type(layer).__name__}"

@@ -14,6 +14,7 @@ from ._folding import fold_module, follows_mode, frozen_eps
 from ._shapes import check_channels
 from ._tracing import needs_torchs_ops
 from .layout import check_rank
+from .norm_layers import BatchNorm2d
 
 __all__ = ["FrozenBatchNorm2d", "FrozenBatchNorm2d_NHWC"]
 
@@ -65,7 +66,8 @@ class FrozenBatchNorm2d(nn.Module):
         variance = getattr(layer, "running_var", None)
         if variance is None:
             raise TypeError(f"layer must be a norm with a running_var, but is {layer!r}")
-        is_known = follows_mode(layer) or isinstance(layer, FrozenBatchNorm2d)
+        is_ours = type(layer).forward is BatchNorm2d.forward and layer.activation is None
+        is_known = is_ours or follows_mode(layer) or isinstance(layer, FrozenBatchNorm2d)
         eps = layer.eps if is_known else frozen_eps(layer)
         if eps is None or has_hooks(layer):
             raise TypeError(

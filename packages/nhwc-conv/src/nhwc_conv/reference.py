@@ -1,13 +1,14 @@
 """The definitions, in plain torch: unchecked, and slow. Tests compare against them."""
 
-import torch.nn.functional as F
+from typing import Any
+
 from torch import Tensor
 
 from gradops_utils.conv import reference
 from gradops_utils.conv.geometry import Ints, Padding
 
 from ._activations import activate
-from ._shapes import as_nchw, as_nhwc, for_torch
+from ._shapes import as_nhwc, for_torch
 
 __all__ = ["batch_norm", "conv2d", "conv_transpose2d", "group_norm"]
 
@@ -27,9 +28,7 @@ def conv2d(
     negative_slope: float = 0.01,
 ) -> Tensor:
     y = as_nhwc(reference.conv(*for_torch(x, weight), None, stride, padding, dilation, groups))
-    y = y if scale is None else scale * y
-    y = y if bias is None else y + bias
-    return activate(y if residual is None else y + residual, activation, negative_slope)
+    return _finish(y, scale, bias, residual, activation, negative_slope)
 
 
 def conv_transpose2d(
@@ -60,9 +59,16 @@ def batch_norm(
     activation: str | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    state = running_mean, running_var, weight, bias
-    y = as_nhwc(F.batch_norm(as_nchw(x).contiguous(), *state, training, momentum, eps))
-    return activate(y if residual is None else y + residual, activation, negative_slope)
+    mean: Any = running_mean
+    variance: Any = running_var
+    if training:
+        running, count = (mean, variance), x.shape[0] * x.shape[1] * x.shape[2]
+        mean, variance = _moments(x, (0, 1, 2))
+        if count and any(each is not None for each in running):
+            for old, new in zip(running, (mean, variance * count / (count - 1)), strict=True):
+                old.copy_((1 - momentum) * old.to(x.dtype) + momentum * new.detach().flatten())
+    y = (x - mean.to(x.dtype)) / (variance.to(x.dtype) + eps).sqrt()
+    return _finish(y, weight, bias, residual, activation, negative_slope)
 
 
 def group_norm(
@@ -76,5 +82,25 @@ def group_norm(
     activation: str | None = None,
     negative_slope: float = 0.01,
 ) -> Tensor:
-    y = as_nhwc(F.group_norm(as_nchw(x).contiguous(), num_groups, weight, bias, eps))
+    groups = x.unflatten(3, (num_groups, x.shape[3] // num_groups))
+    mean, variance = _moments(groups, (1, 2, 4))
+    y = ((groups - mean) / (variance + eps).sqrt()).flatten(3)
+    return _finish(y, weight, bias, residual, activation, negative_slope)
+
+
+def _moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    mean = x.mean(dims, keepdim=True)
+    return mean, (x - mean).square().mean(dims, keepdim=True)
+
+
+def _finish(
+    y: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    negative_slope: float,
+) -> Tensor:
+    y = y if scale is None else scale * y
+    y = y if bias is None else y + bias
     return activate(y if residual is None else y + residual, activation, negative_slope)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.aten import Optional
 
 from .._activations import activate, times_derivative
@@ -28,7 +29,7 @@ def normalize(x: Tensor, *rest: Any) -> Tensor:
 def gradient_sums(grad_output: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     weight, bias, residual, mean, variance, eps, activation, negative_slope, needs_residual = rest
     normalised, z = _forward(x, weight, bias, residual, mean, variance, eps)
-    dz = times_derivative(grad_output.to(z.dtype), z, activation, negative_slope)
+    dz = _through_activation(grad_output, z, activation, negative_slope)
     sums = torch.stack([dz.sum((1, 2)), (dz * normalised).sum((1, 2))])
     sums = sums.sum(1, keepdim=True) if mean is None or len(mean) == 1 else sums
     return sums.contiguous(), _like(x, dz) if needs_residual else x.new_empty(0)
@@ -37,7 +38,7 @@ def gradient_sums(grad_output: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, T
 def input_gradient(grad_output: Tensor, x: Tensor, *rest: Any) -> Tensor:
     weight, bias, residual, mean, variance, sums, eps, activation, negative_slope = rest
     normalised, z = _forward(x, weight, bias, residual, mean, variance, eps)
-    change = times_derivative(grad_output.to(z.dtype), z, activation, negative_slope)
+    change = _through_activation(grad_output, z, activation, negative_slope)
     change = change if weight is None else change * weight
     if mean is None:
         return _like(x, change)
@@ -68,6 +69,12 @@ def _forward(
     z = normalised if weight is None else normalised * weight
     z = z if bias is None else z + bias
     return normalised, z if residual is None else z + residual
+
+
+def _through_activation(grad: Tensor, z: Tensor, activation: str, negative_slope: float) -> Tensor:
+    """It is rounded as in the kernels, so that the residual's gradient can stand in for it."""
+    dz = times_derivative(grad.to(z.dtype), z, activation, negative_slope)
+    return dz.to(accumulator_dtype(grad)).to(z.dtype)
 
 
 def _like(x: Tensor, values: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ def statistics_dtype(x: Tensor) -> torch.dtype:
 
 
 def grouped(x: Tensor, groups: int) -> Tensor:
-    return x.unflatten(3, (groups, x.shape[3] // max(groups, 1)))
+    # The vmap behind `is_grads_batched` has no rule for `flatten` or `unflatten`.
+    return x.reshape(*x.shape[:3], groups, x.shape[3] // max(groups, 1))
 
 
 def over_groups(statistic: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class Forward:
                 centred = centred - over_groups(mean - centre).to(self._wide)
                 variance = over_groups(variance)
             self._inverse_deviation = (variance + setup.eps).rsqrt().to(self._wide)
-            self._normalised = (centred * self._inverse_deviation).flatten(3)
+            self._normalised = (centred * self._inverse_deviation).reshape(x.shape)
         self._z = _total(self._weighted(self._normalised), bias, residual)
 
     def output(self) -> Tensor:
@@ -106,7 +107,7 @@ class Forward:
             change = (
                 change - self._average(change) - normalised * self._average(change * normalised)
             )
-        return (change * self._inverse_deviation).flatten(3)
+        return (change * self._inverse_deviation).reshape(self._z.shape)
 
     def _weighted(self, features: Tensor) -> Tensor:
         return features if self._weight is None else features * self._weight

@@ -12,10 +12,8 @@ from .._native import extension
 from . import fallback
 from .formulas import Setup, statistics_dtype
 
-_TENSORS = (
-    "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mean, Tensor? variance"
-)
-_OPTIONS = "float eps, str activation, float negative_slope"
+TENSORS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mean, Tensor? variance"
+OPTIONS = "float eps, str activation, float negative_slope"
 
 
 def _empty_sums(grad_output: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -30,16 +28,16 @@ moments = extension.define_inner(
     "_native_moments(Tensor x, int groups, bool per_sample) -> (Tensor, Tensor)", fallback.moments
 )
 normalize = extension.define_inner(
-    f"_native_normalize({_TENSORS}, {_OPTIONS}) -> Tensor", fallback.normalize
+    f"_native_normalize({TENSORS}, {OPTIONS}) -> Tensor", fallback.normalize
 )
 gradient_sums = extension.define_inner(
-    f"_native_gradient_sums(Tensor grad_output, {_TENSORS}, {_OPTIONS}, bool needs_residual) "
+    f"_native_gradient_sums(Tensor grad_output, {TENSORS}, {OPTIONS}, bool needs_residual) "
     "-> (Tensor, Tensor)",
     fallback.gradient_sums,
     fake=_empty_sums,
 )
 input_gradient = extension.define_inner(
-    f"_native_input_gradient(Tensor grad_output, {_TENSORS}, Tensor? sums, {_OPTIONS}) -> Tensor",
+    f"_native_input_gradient(Tensor grad_output, {TENSORS}, Tensor? sums, {OPTIONS}) -> Tensor",
     fallback.input_gradient,
     fake=lambda grad_output, x, *_: x.new_empty(x.shape),
 )
@@ -60,19 +58,22 @@ def gradients(
     """Those of x, the weight, the bias and the residual. `reduce` joins other processes' sums."""
     x, weight, bias, residual, mean, variance = tensors
     activation, wide = setup.activation, accumulator_dtype(x)
-    writes_residual = needs[3] and activation != "none"
     needs_sums = setup.depends_on_x and (needs[0] or reduce is not None)
+    # Reading dz spares reading the residual, unless storing it has rounded it. The two ways may
+    # round differently, so the choice must not depend on whether the residual needs a gradient.
+    reads_dz = residual is not None and (x.dtype == wide or activation in ("relu", "relu6"))
+    writes_dz = activation != "none" and (needs[3] or (reads_dz and needs_sums and needs[0]))
     grads: list[Tensor | None] = [None, None, None, grad if needs[3] else None]
     sums = None
 
-    if needs_sums or needs[1] or needs[2] or writes_residual:
-        options = setup.eps, activation, setup.negative_slope, writes_residual
+    if needs_sums or needs[1] or needs[2] or writes_dz:
+        options = setup.eps, activation, setup.negative_slope, writes_dz
         sums, dz = gradient_sums(grad, *tensors, *options)
         for place, index in (1, 1), (2, 0):
             grads[place] = sums[index].sum(0).to(wide) if needs[place] else None
-        grads[3] = dz if writes_residual else grads[3]
-        # Reading dz spares reading the residual, unless storing it has rounded it.
-        if writes_residual and (x.dtype == wide or activation in ("relu", "relu6")):
+        if writes_dz and needs[3]:
+            grads[3] = dz
+        if writes_dz and reads_dz:
             grad, activation, residual = dz, "none", None
         sums = sums if reduce is None else reduce(sums)
     if needs[0]:

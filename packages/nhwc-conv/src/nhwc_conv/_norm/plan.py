@@ -19,6 +19,9 @@ from .._shapes import check_channels, check_shape
 from .._tracing import ON_TORCH, needs_torchs_ops
 from .formulas import Setup
 
+TOO_FEW_VALUES = "Expected more than 1 value per channel when training"
+"""Torch's words, which people search for."""
+
 
 @cached
 def batch_norm(tensors: Tensors, training: bool, eps: float, epilogue: Epilogue) -> Plan:
@@ -79,14 +82,17 @@ def _check_batch_norm(tensors: Tensors, training: bool) -> None:
     for name, tensor in ("running_mean", mean), ("running_var", variance):
         if tensor is None and not (training and mean is None and variance is None):
             raise ValueError(f"{name} must be a tensor, unless both are None in training")
-        _check_per_channel(tensor, name, x)
+        _check_per_channel(tensor, name, x)  # Any dtype will do, since they are used in float64.
 
 
 def _check_operands(tensors: Tensors) -> None:
     x, weight, bias, residual = tensors[:4]
     check_tensor(x, "x", ("N", "H", "W", "C"))
-    _check_per_channel(weight, "weight", x)
-    _check_per_channel(bias, "bias", x)
+    for name, tensor in ("weight", weight), ("bias", bias):
+        _check_per_channel(tensor, name, x)
+        # As in torch, it may be float32 beside a 16-bit x.
+        if tensor is not None and tensor.dtype != accumulator_dtype(x):
+            check_alike(tensor, name, x, "x")
     if residual is not None:
         check_tensor(residual, "residual", ("N", "H", "W", "C"))
         check_shape(residual, "residual", x.shape)
@@ -94,17 +100,11 @@ def _check_operands(tensors: Tensors) -> None:
 
 
 def _check_per_channel(values: Tensor | None, name: str, x: Tensor) -> None:
-    """As in torch, it may be float32 beside a 16-bit x."""
     if values is not None:
         check_tensor(values, name, ("C",))
         check_channels(x.shape, values.shape[0], values.shape, name=name)
         check_same_device(values, name, x, "x")
-        if values.dtype != accumulator_dtype(x):
-            check_alike(values, name, x, "x")
 
 
 def _too_few_values(x: Tensor) -> ValueError:
-    """It begins with torch's words, which people search for."""
-    return ValueError(
-        f"Expected more than 1 value per channel when training, but x has shape {tuple(x.shape)}"
-    )
+    return ValueError(f"{TOO_FEW_VALUES}, but x has shape {tuple(x.shape)}")

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from gradops_utils import Plan, Tensors
-from gradops_utils._torch_internals import is_plain_eager
+from gradops_utils._torch_internals import is_plain_eager, saved_tensor_packer
 from gradops_utils.errors import ArgumentTypeError
 
 from .ops import norm
@@ -13,14 +14,24 @@ from .ops import norm
 def batch_norm(plan: Plan, tensors: Tensors, momentum: float | Tensor) -> Tensors:
     """Runs the op, and in training updates the last two tensors. Returns all the op's results."""
     x, weight, bias, residual, running_mean, running_var = tensors
-    if plan.options[0].statistics == "given":
+    if plan.options[0].statistics == "given" or running_mean is None:
         return norm.run(plan, *tensors)
-    if running_mean is not None and not isinstance(momentum, (int, float, torch.SymFloat, Tensor)):
-        raise ArgumentTypeError(f"momentum must be a number, but is {momentum!r}")
+    if type(momentum) is not float:
+        check_momentum(momentum)
     y, mean, variance = norm.run(plan, x, weight, bias, residual, None, None)
-    if running_mean is not None and (count := x.shape[0] * x.shape[1] * x.shape[2]) > 0:
+    if (count := x.shape[0] * x.shape[1] * x.shape[2]) > 0:
         update((running_mean, running_var), (mean, variance), count, momentum)
+    if y.requires_grad and not is_dynamo_compiling() and saved_tensor_packer():
+        # A checkpoint's replay stops at the last tensor that is saved. In torch that follows the
+        # update, which the replay therefore repeats. So one more is saved here.
+        torch.empty(0, device="cpu", requires_grad=True).exp()
     return y, mean, variance
+
+
+def check_momentum(momentum: object) -> None:
+    is_scalar = isinstance(momentum, Tensor) and momentum.dim() == 0 and not momentum.requires_grad
+    if not (is_scalar or isinstance(momentum, (int, float, torch.SymFloat))):
+        raise ArgumentTypeError(f"momentum must be a number, but is {momentum!r}")
 
 
 def update(
@@ -30,11 +41,13 @@ def update(
     momentum: float | Tensor,
 ) -> None:
     """Moves the running mean and variance towards those of `count` values, rounding once."""
-    factors = momentum, momentum * count / (count - 1)
-    is_plain = is_plain_eager(running) and not isinstance(factors[1], Tensor)
+    if isinstance(momentum, Tensor):
+        momentum = momentum.to(batch[0].dtype)
+    factors, is_plain = (momentum, momentum * count / (count - 1)), is_plain_eager(running)
     for old, new, factor in zip(running, batch, factors, strict=True):
-        if is_plain:
-            # Like torch's own update, this must not count as a change to a saved tensor.
-            torch.add(new[0] * factor, old, alpha=1 - momentum, out=old.data)  # type: ignore[arg-type]
+        # Like torch's own update, this must not count as a change to a saved tensor.
+        target = old.data if is_plain else old
+        if is_plain and not isinstance(momentum, Tensor):
+            torch.add(new[0] * factor, target, alpha=1 - momentum, out=target)
         else:
-            old.copy_(new[0] * factor + old.to(new.dtype) * (1 - momentum))
+            target.copy_(new[0] * factor + target.to(new.dtype) * (1 - momentum))
