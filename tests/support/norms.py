@@ -11,7 +11,7 @@ from .accuracy import C, exact_results, staged_roundings
 from .spec import Op
 
 OWN_ROUNDINGS = 8
-"""Three make the activation's input, and a slope of up to 1.5 magnifies them. The rest are its own."""
+"""Three make the activation's input, which a slope of up to 1.5 magnifies. The rest are its own."""
 
 
 def norm_op(statistics, activation, samples):

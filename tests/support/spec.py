@@ -64,7 +64,7 @@ class Op:
     """How many tensors it keeps that are neither inputs nor its output."""
 
     statistics: str = ""
-    """If it is a norm: "batch", "sample" or "given". Its inner ops give float64 beside any dtype."""
+    """If it is a norm: "batch", "sample" or "given". Its kernels give float64 beside any dtype."""
 
     bounds: Callable | None = None
     """(call, inputs, grad_output): each result's magnitude and roundings, if it is not a plain sum.

@@ -135,7 +135,9 @@ OPS = [
     ),
     conv2d(
         {case: USUAL[case] for case in ("tiny", "typical", "resized", "empty-batch")},
-        lambda case: with_exact_scale if case == "typical" else torch.randn,
+        lambda case: {"typical": with_exact_scale, "resized": small_integers}.get(
+            case, torch.randn
+        ),
         "gelu",
         bounds=activated_bounds,
         saves_intermediates=1,
