@@ -57,7 +57,9 @@ def test_inductor(op, layout, device):
 def test_dynamic_shapes_compile_once(op, device):
     model, counter = op.call("typical").module().to(device), CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    with torch.fx.experimental._config.patch(use_duck_shape=False):
+    # Dynamo would trace a norm a second time to fix its eps, as it does with torch's.
+    floats = torch._dynamo.config.patch(specialize_float=bool(op.statistics))
+    with torch.fx.experimental._config.patch(use_duck_shape=False), floats:
         for call in op.calls("typical", "resized"):
             inputs, grad_output = call.inputs(device), call.grad_output(device)
             assert_accurate(call, inputs, grad_output, results(compiled, inputs, grad_output))

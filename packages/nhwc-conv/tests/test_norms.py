@@ -263,7 +263,10 @@ X, C = torch.zeros(2, 3, 5, 4), torch.ones(4)
         (lambda: group_norm(X, 0), "num_groups must be at least 1"),
         (lambda: group_norm(X, 2, eps="0"), "eps must be a number"),
         (lambda: group_norm(X, 2, activation="swish"), "activation must be None or one of"),
-        (lambda: group_norm(X, 2, negative_slope=None), "negative_slope must be a number"),
+        (
+            lambda: group_norm(X, 2, activation="leaky_relu", negative_slope=None),
+            "negative_slope must",
+        ),
     ],
 )
 def test_errors(call, message):

@@ -30,7 +30,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def check_activation(activation: object, negative_slope: Any = 0.01) -> None:
     if activation is not None and not (isinstance(activation, str) and activation in NAMES):
         raise ValueError(f"activation must be None or one of {NAMES}, but is {activation!r}")
-    if not isinstance(negative_slope, (int, float)):
+    # With dynamic shapes, looking at a float makes Dynamo trace everything twice.
+    if activation == "leaky_relu" and not isinstance(negative_slope, (int, float)):
         raise TypeError(f"negative_slope must be a number, but is {negative_slope!r}")
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from gradops_utils import Plan, Tensors
 from gradops_utils.arguments import (
@@ -72,18 +71,10 @@ def _plan(tensors: Tensors, statistics: str, groups: int, eps: Any, epilogue: Ep
     if not eps >= 0:
         raise ValueError(f"eps must not be negative, but is {eps}")
     x, (name, negative_slope) = tensors[0], epilogue
-    setup = Setup(statistics, groups, _constant(eps), name or "none", _constant(negative_slope))
+    slope = float(negative_slope) if name == "leaky_relu" else 0.0
+    setup = Setup(statistics, groups, float(eps), name or "none", slope)
     wide = accumulator_dtype(x)
     return Plan(setup, casts=casts(tensors[:4], x.dtype, wide, wide, x.dtype))
-
-
-def _constant(value: float) -> float:
-    """Dynamo may have made it symbolic, and would trace everything again on finding it in an op."""
-    if is_dynamo_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar  # It is slow to import.
-
-        value = guard_scalar(value)
-    return float(value)
 
 
 def _check_batch_norm(tensors: Tensors, training: bool) -> None:
