@@ -177,7 +177,7 @@ class Literal(nn.Module):
             nhwc_conv.FrozenBatchNorm2d(8),
             nhwc_conv.BatchNorm2d(8, activation="relu6"),
             nhwc_conv.GroupNorm(2, 8, activation="leaky_relu", negative_slope=0.2),
-            nhwc_conv.SyncBatchNorm(8, momentum=None, activation="hardswish"),
+            nhwc_conv.SyncBatchNorm(8, activation="hardswish"),
             nhwc_conv.MaxPool2d(2),
             nhwc_conv.ConvTranspose2d(8, 4, 3, 2, 1, output_padding=1),
         )
@@ -199,7 +199,8 @@ def test_literal_layers_in_onnx(dynamo):
     model, x = Literal().eval(), images(3, 20)
     operators, run = in_onnx(model, images(), [0, 2, 3], dynamo)
     assert (operators.count("Conv"), operators.count("ConvTranspose")) == (4, 1)
-    torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-5)
+    exact = model.double()(x.double())
+    torch.testing.assert_close(run(x).double(), exact, rtol=0, atol=1e-5 * exact.abs().max().item())
 
 
 @pytest.mark.parametrize("training", [False, True])

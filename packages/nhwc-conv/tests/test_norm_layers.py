@@ -165,6 +165,18 @@ def test_an_fx_graph_counts_and_follows_the_mode(momentum):
         torch.fx.symbolic_trace(ours.train())
 
 
+@each_momentum
+def test_buffers_that_are_passed_to_a_transform_are_updated(momentum):
+    (ours, stock), x = twins(momentum=momentum), images().requires_grad_()
+
+    def loss(x, buffers):
+        return torch.func.functional_call(ours, buffers, x).sin().sum()
+
+    actual = torch.func.grad(loss)(x, dict(ours.named_buffers())), ours.state_dict()
+    expected = *torch.autograd.grad(stock(x).sin().sum(), x), stock.norm.state_dict()
+    torch.testing.assert_close(actual, expected)
+
+
 def test_update_bn():
     ours, stock = twins()
     batches = [images(), images(5)]

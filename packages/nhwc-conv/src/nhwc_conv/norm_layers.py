@@ -197,7 +197,7 @@ class SyncBatchNorm(BatchNorm2d):
         elif isinstance(module, BatchNorm2d):
             raise TypeError(f"a {type(module).__name__} would lose its own class")
         elif isinstance(module, _BatchNorm):
-            return nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)  # type: ignore[no-untyped-call]
+            return nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
         else:
             for name, child in module.named_children():
                 module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
