@@ -1,45 +1,86 @@
-// Means and variances (norm.h), in one pass. Each tile is summed in float64 about the mean so far,
-// so that neither a large mean nor a long sum costs any accuracy.
+// Means and variances (norm.h), in one pass. Each tile is summed about the mean so far, and then
+// merged in float64, so that neither a large mean nor a long sum costs any accuracy.
 #include "pixel_tiles.h"
 
 namespace gradops::nhwc_conv {
 namespace {
 
-using V = cpu::Vec<double>;
-
-// A task's running results, for each channel.
+// A task's results, for each channel.
 struct Running {
   double* mean;
   double* squares;  // The sum of the squared distances from the mean.
 };
 
-// `scratch` has room for two sums for each channel.
-template <class Acc>
-void add_tile(Running running, int64_t seen, Rows<Acc> x, int64_t pixels, int64_t channels,
-              double* scratch) {
-  double *const sums = scratch, *const squares = scratch + round_up(channels, cpu::kLanes<V>);
-  std::fill(sums, squares + channels, 0.);
-  if (seen == 0) std::copy_n(x.data, channels, running.mean);
-
-  const auto add = [=](auto count, int64_t pixel, int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
-    const V pivot = lanes.load(running.mean + k);
-    V sum{}, square{};
-    cpu::unroll<count>([&](auto j) GRADOPS_INLINE_LAMBDA {
-      const V distance = load_ahead(lanes, x, pixel + j, k) - pivot;
-      sum += distance;
-      square += distance * distance;
-    });
-    lanes.store(sums + k, lanes.load(sums + k) + sum);
-    lanes.store(squares + k, lanes.load(squares + k) + square);
-  };
-  for_each_strip<V>(pixels, channels, add);
-
-  const double share = 1. / (seen + pixels);
-  for (int64_t k = 0; k < channels; ++k) {
-    running.mean[k] += sums[k] * share;
-    running.squares[k] += squares[k] - sums[k] * (sums[k] * share);
+// Sums a task's tiles in `Sum`. It takes five rows of float64 scratch, `padded` apart.
+template <class Sum>
+class Welford {
+ public:
+  Welford(double* scratch, int64_t channels, int64_t padded)
+      : running{scratch, scratch + padded},
+        channels_(channels),
+        pivots_(new (scratch + 2 * padded) Sum[padded]{}),
+        sums_(new (scratch + 3 * padded) Sum[padded]),
+        squares_(new (scratch + 4 * padded) Sum[padded]) {
+    std::fill_n(scratch, 2 * padded, 0.);
   }
-}
+
+  const Running running;
+
+  template <class Acc>
+  void add(const Rows<Acc>& x, int64_t pixels) {
+    if (count_ == 0) {
+      // The first pixel could be an outlier, so it only serves to find the tile's mean.
+      std::copy_n(x.data, channels_, pivots_);
+      sum(x, pixels);
+      for (int64_t k = 0; k < channels_; ++k) running.mean[k] = pivots_[k] += sums_[k] / pixels;
+    }
+    sum(x, pixels);
+    count_ += pixels;
+    merge(pixels, running.mean, running.squares, pivots_);
+  }
+
+  bool is_finite() const {
+    return std::all_of(running.squares, running.squares + channels_,
+                       [](double each) { return std::isfinite(each); });
+  }
+
+ private:
+  using V = cpu::Vec<Sum>;
+
+  template <class Acc>
+  void sum(const Rows<Acc> x, int64_t pixels) const {
+    Sum *const pivots = pivots_, *const sums = sums_, *const squares = squares_;
+    std::fill_n(sums, round_up(channels_, cpu::kLanes<V>), Sum{});
+    std::fill_n(squares, round_up(channels_, cpu::kLanes<V>), Sum{});
+    const auto add = [=](auto count, int64_t pixel, int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
+      const V pivot = cpu::load<V>(pivots + k);
+      V sum{}, square{};
+      cpu::unroll<count>([&](auto j) GRADOPS_INLINE_LAMBDA {
+        const V distance = x.load(lanes, pixel + j, k) - pivot;
+        sum += distance;
+        square += distance * distance;
+      });
+      cpu::store(sums + k, cpu::load<V>(sums + k) + sum);
+      cpu::store(squares + k, cpu::load<V>(squares + k) + square);
+    };
+    for_each_strip<V, 4>(pixels, channels_, add);
+  }
+
+  // A pivot is the mean rounded to `Sum`, so the tile's sums first move by the difference.
+  void merge(double pixels, double* __restrict mean, double* __restrict squares,
+             Sum* __restrict pivots) const {
+    const double share = 1 / count_;
+    for (int64_t k = 0; k < channels_; ++k) {
+      const double rest = mean[k] - pivots[k], sum = sums_[k] - pixels * rest;
+      squares[k] += squares_[k] - rest * (sums_[k] + sum) - sum * (sum * share);
+      pivots[k] = mean[k] += sum * share;
+    }
+  }
+
+  int64_t channels_;
+  Sum *pivots_, *sums_, *squares_;
+  double count_ = 0;
+};
 
 // Merges a group's tasks and channels, by the formula of Chan, Golub and LeVeque.
 template <class F>
@@ -64,23 +105,25 @@ template <class Acc>
 void moments_as(const MomentsParams& p) {
   const Tiling tiling(p.x, p.grouping);
   const Features<Acc> x(p.x, tiling);
-  const int64_t channels = p.grouping.width(), padded = round_up(channels, cpu::kLanes<V>);
-  const cpu::Scratch<double> scratch(tiling.workers, 4 * padded);
+  const int64_t channels = p.grouping.width();
+  const int64_t padded = round_up(channels, cpu::kLanes<cpu::Vec<Acc>>);
+  const cpu::Scratch<double> scratch(tiling.workers, 5 * padded);
   const cpu::Scratch<double> results(1, tiling.tasks() * 2 * channels);
   const auto running_of = [&](int64_t task) {
     return Running{results[0] + 2 * task * channels, results[0] + (2 * task + 1) * channels};
   };
 
   tiling.for_each_task([&](const Task& task) {
-    // The results of neighbouring tasks share cache lines, so they are written only once.
-    const Running own{scratch[task.worker], scratch[task.worker] + padded};
-    std::fill_n(own.mean, 2 * padded, 0.);
-    tiling.for_each_tile(task, [&](const PixelTile& tile) {
-      add_tile(own, tile.first - task.begin, x.read(tile), tile.pixels, channels,
-               own.squares + padded);
-    });
-    std::copy_n(own.mean, channels, running_of(task.index).mean);
-    std::copy_n(own.squares, channels, running_of(task.index).squares);
+    const auto attempt = [&]<class Sum>(Sum) {
+      Welford<Sum> own(scratch[task.worker], channels, padded);
+      tiling.for_each_tile(task,
+                           [&](const PixelTile& tile) { own.add(x.read(tile), tile.pixels); });
+      std::copy_n(own.running.mean, channels, running_of(task.index).mean);
+      std::copy_n(own.running.squares, channels, running_of(task.index).squares);
+      return own.is_finite();
+    };
+    // The square of a finite float32 may overflow.
+    if (!attempt(Acc{}) && sizeof(Acc) < sizeof(double)) attempt(double{});
   });
   const int64_t groups = p.grouping.groups,
                 workers = cpu::workers_for(8. * tiling.tasks() * channels);

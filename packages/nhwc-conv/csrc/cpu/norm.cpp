@@ -51,15 +51,10 @@ struct Forward {
     V centred, z;
   };
 
-  // Calls f(pixel, values) for `Count` pixels of one vector of channels.
-  template <int Count, class F>
-  GRADOPS_INLINE void for_each(int64_t first, int64_t k, cpu::Prefix<V> lanes, F&& f) const {
-    const V centre = lanes.load(table.centre + k), scale = lanes.load(table.scale + k);
-    const V shift = lanes.load(table.shift + k);
-    cpu::unroll<Count>([&](auto j) GRADOPS_INLINE_LAMBDA {
-      const V centred = load_ahead(lanes, x, first + j, k) - centre, z = centred * scale + shift;
-      f(first + j, Values{centred, residual ? z + load_ahead(lanes, residual, first + j, k) : z});
-    });
+  GRADOPS_INLINE Values at(cpu::Prefix<V> lanes, int64_t pixel, int64_t k) const {
+    const V centred = x.load(lanes, pixel, k) - lanes.load(table.centre + k);
+    const V z = centred * lanes.load(table.scale + k) + lanes.load(table.shift + k);
+    return {centred, residual ? z + residual.load(lanes, pixel, k) : z};
   }
 };
 
@@ -90,13 +85,10 @@ void normalize_as(const NormalizeParams& p, const Activate activate) {
     pass.tiling.for_each_tile(task, [&](const PixelTile& tile) {
       const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
       const Rows<Acc> y = outputs.open(tile);
-      const auto write = [=](auto count, int64_t first, auto k, auto lanes) GRADOPS_INLINE_LAMBDA {
-        forward.template for_each<count>(first, k, lanes,
-                                         [&](auto pixel, auto in) GRADOPS_INLINE_LAMBDA {
-                                           lanes.store(y.at(pixel, k), activate(in.z));
-                                         });
+      const auto write = [=](auto, int64_t pixel, int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
+        y.store(lanes, pixel, k, activate(forward.at(lanes, pixel, k).z));
       };
-      for_each_strip<cpu::Vec<Acc>>(tile.pixels, pass.channels, write);
+      for_each_strip<cpu::Vec<Acc>, 1>(tile.pixels, pass.channels, write);
       outputs.commit(tile);
     });
   });
@@ -144,18 +136,18 @@ void gradient_sums_as(const GradientSumsParams& p, const Activate activate) {
       const Rows<Acc> dy = gradients.read(tile), grad_residual = outputs.open(tile);
       const auto add = [=](auto count, int64_t first, auto k, auto lanes) GRADOPS_INLINE_LAMBDA {
         V gradient{}, product{};
-        forward.template for_each<count>(
-            first, k, lanes, [&](auto pixel, auto in) GRADOPS_INLINE_LAMBDA {
-              const V dz = activate.backward(load_ahead(lanes, dy, pixel, k), in.z);
-              gradient += dz;
-              product += dz * in.centred;
-              if (grad_residual) lanes.store(grad_residual.at(pixel, k), dz);
-            });
+        cpu::unroll<count>([&](auto j) GRADOPS_INLINE_LAMBDA {
+          const auto [centred, z] = forward.at(lanes, first + j, k);
+          const V dz = activate.backward(dy.load(lanes, first + j, k), z);
+          gradient += dz;
+          product += dz * centred;
+          if (grad_residual) grad_residual.store(lanes, first + j, k, dz);
+        });
         cpu::store(run + k, cpu::load<V>(run + k) + gradient);
         cpu::store(run + padded + k, cpu::load<V>(run + padded + k) + product);
       };
       std::fill_n(run, 2 * padded, Acc{});
-      for_each_strip<V>(tile.pixels, channels, add);
+      for_each_strip<V, 2>(tile.pixels, channels, add);
       for (int64_t k = 0; k < 2 * padded; ++k) total[k] += run[k];
       outputs.commit(tile);
     });
@@ -176,18 +168,16 @@ void input_gradient_as(const InputGradientParams& p, const Activate activate) {
     pass.tiling.for_each_tile(task, [&](const PixelTile& tile) {
       const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
       const Rows<Acc> dy = gradients.read(tile), dx = outputs.open(tile);
-      const auto write = [=](auto count, int64_t first, auto k, auto lanes) GRADOPS_INLINE_LAMBDA {
-        const V scale = lanes.load(table.scale + k), slope = lanes.load(table.slope + k);
-        const V offset = lanes.load(table.offset + k);
-        forward.template for_each<count>(
-            first, k, lanes, [&](auto pixel, auto in) GRADOPS_INLINE_LAMBDA {
-              const V direct = scale * activate.backward(load_ahead(lanes, dy, pixel, k), in.z);
-              // With fixed statistics, an infinite x must not reach its gradient.
-              lanes.store(dx.at(pixel, k),
-                          has_own_statistics ? direct + (slope * in.centred + offset) : direct);
-            });
+      const auto write = [=](auto, int64_t pixel, int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
+        const auto [centred, z] = forward.at(lanes, pixel, k);
+        V sum = lanes.load(table.scale + k) * activate.backward(dy.load(lanes, pixel, k), z);
+        // With fixed statistics, an infinite x must not reach its gradient.
+        if (has_own_statistics) {
+          sum += lanes.load(table.slope + k) * centred + lanes.load(table.offset + k);
+        }
+        dx.store(lanes, pixel, k, sum);
       };
-      for_each_strip<V>(tile.pixels, pass.channels, write);
+      for_each_strip<V, 1>(tile.pixels, pass.channels, write);
       outputs.commit(tile);
     });
   });

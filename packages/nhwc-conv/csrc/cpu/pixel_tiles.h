@@ -14,6 +14,7 @@ namespace gradops::nhwc_conv {
 
 struct PixelTile {
   int64_t worker, first, pixels;
+  bool is_last;  // Of its task.
 };
 
 struct Task {
@@ -54,13 +55,13 @@ class Tiling {
   GRADOPS_INLINE void for_each_tile(const Task& task, F&& f) const {
     for (int64_t first = task.begin; first < task.end;) {
       const int64_t pixels = std::min({tile_pixels, task.end - first, row_ - first % row_});
-      f(PixelTile{task.worker, first, pixels});
+      f(PixelTile{task.worker, first, pixels, first + pixels == task.end});
       first += pixels;
     }
   }
 
  private:
-  static constexpr int64_t kTileElements = 8192;
+  static constexpr int64_t kTileElements = 32768;
 
   Grouping grouping_;
   int64_t row_;
@@ -71,10 +72,19 @@ template <class Acc>
 struct Rows {
   Acc* data;
   int64_t stride;
+  bool bypasses_cache = false;
 
   explicit operator bool() const { return data; }
-  GRADOPS_INLINE Acc* at(int64_t pixel, int64_t channel) const {
-    return data + pixel * stride + channel;
+
+  template <class V>
+  GRADOPS_INLINE V load(cpu::Prefix<V> lanes, int64_t pixel, int64_t channel) const {
+    return lanes.load(data + pixel * stride + channel);
+  }
+
+  template <class V>
+  GRADOPS_INLINE void store(cpu::Prefix<V> lanes, int64_t pixel, int64_t channel, V value) const {
+    Acc* const to = data + pixel * stride + channel;
+    bypasses_cache ? cpu::stream(to, value) : lanes.store(to, value);
   }
 };
 
@@ -83,22 +93,33 @@ template <class Acc>
 class Features {
  public:
   Features(const View<4>& view, const Tiling& tiling)
-      : view_(view), stage_(view, tiling.workers, view.data ? 1 : 0, tiling.tile_pixels) {}
+      : view_(view),
+        stage_(view, tiling.workers, view.data ? 1 : 0, tiling.tile_pixels),
+        bypasses_cache_(stage_.in_place() && view.numel() * sizeof(Acc) >= kUncachedBytes &&
+                        view.size[3] * sizeof(Acc) % cpu::kVectorBytes == 0 &&
+                        reinterpret_cast<uintptr_t>(view.data) % cpu::kVectorBytes == 0) {}
 
   Rows<Acc> read(const PixelTile& tile) const {
     return view_.data ? rows(stage_.read(tile.worker, part(tile))) : Rows<Acc>{};
   }
 
-  // Call `commit` once the rows are written.
+  // For a result, which is contiguous. Call `commit` once the rows are written.
   Rows<Acc> open(const PixelTile& tile) const {
-    return view_.data ? rows(stage_.open(tile.worker, part(tile))) : Rows<Acc>{};
+    if (!view_.data) return {};
+    Rows<Acc> result = rows(stage_.open(tile.worker, part(tile)));
+    result.bypasses_cache = bypasses_cache_;
+    return result;
   }
 
   void commit(const PixelTile& tile) const {
     if (view_.data && !stage_.in_place()) stage_.commit(tile.worker, part(tile));
+    if (tile.is_last && bypasses_cache_) cpu::stream_fence();
   }
 
  private:
+  // A result this large would not stay in the cache, so its lines need not be read to be written.
+  static constexpr size_t kUncachedBytes = 16 << 20;
+
   static Rows<Acc> rows(cpu::Tile<Acc> tile) { return {tile.data, tile.row_stride}; }
 
   View<3> part(const PixelTile& tile) const {
@@ -109,27 +130,21 @@ class Features {
 
   View<4> view_;
   cpu::Stage<Acc> stage_;
+  bool bypasses_cache_;
 };
 
-// Calls f(Int<count>, first pixel, channel, lanes) to cover a tile, a few pixels at a time. These
-// share each load of what belongs to a channel.
-template <class V, class F>
+// Calls f(Int<count>, first pixel, channel, lanes) to cover a tile, up to `Most` pixels at a time.
+// A sum takes several, to store less often. Other loops are fastest with one stream for each
+// tensor.
+template <class V, int Most, class F>
 GRADOPS_INLINE void for_each_strip(int64_t pixels, int64_t channels, F f) {
-  cpu::for_each_block<4, 1>(pixels, [&](auto count, int64_t pixel) GRADOPS_INLINE_LAMBDA {
+  const auto strip = [&](auto count, int64_t pixel) GRADOPS_INLINE_LAMBDA {
     cpu::for_each_vector_split<V>(
         channels, [&](int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA { f(count, pixel, k, lanes); });
-  });
-}
-
-// How far ahead of its loads a kernel prefetches. The hardware stops at the end of each page.
-inline constexpr int64_t kPrefetchBytes = 4096;
-
-template <class V, class Acc>
-GRADOPS_INLINE V load_ahead(const cpu::Prefix<V>& lanes, const Rows<Acc>& rows, int64_t pixel,
-                            int64_t channel) {
-  const Acc* const from = rows.at(pixel, channel);
-  cpu::prefetch(from, greater(kPrefetchBytes / sizeof(Acc), 4 * rows.stride));
-  return lanes.load(from);
+  };
+  int64_t pixel = 0;
+  for (; Most > 1 && pixel + Most <= pixels; pixel += Most) strip(Int<Most>{}, pixel);
+  for (; pixel < pixels; ++pixel) strip(Int<1>{}, pixel);
 }
 
 }  // namespace gradops::nhwc_conv

@@ -31,8 +31,9 @@ class NormChain:
     epilogue: Epilogue | None = None
 
     def __str__(self) -> str:
-        norm, add = self.kind != "activation" and "norm", self.residual is not None and "add"
-        return " -> ".join(filter(None, [norm, add, self.epilogue and self.epilogue[0]]))
+        steps = {"norm": self.kind != "activation", "add": self.residual is not None}
+        names = [step for step, is_present in steps.items() if is_present]
+        return " -> ".join([*names, *(self.epilogue or ())[:1]])
 
 
 def find_norm_chains(graph: Graph, convolutions: Container[Node], engine: str) -> list[NormChain]:
