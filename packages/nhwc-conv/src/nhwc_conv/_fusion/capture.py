@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradops_utils._torch_internals import dynamo, has_hooks
+from gradops_utils._torch_internals import dynamo, has_hooks, is_checkpointing
 from gradops_utils._torch_internals.autograd_graph import running_backward_pass
 
 from .backend import Backend
@@ -58,7 +58,7 @@ class Capture:
     def _veto(self, modules: list[nn.Module]) -> str | None:
         """Why not to fuse this call. A checkpoint's rerun must match, even if a hook is gone."""
         veto = dynamo.why_ops_must_stay()
-        if not dynamo.is_checkpointing():
+        if not is_checkpointing():
             return veto
         if running_backward_pass() is None:
             hooks = "it had hooks within a checkpoint" if any(map(has_hooks, modules[1:])) else None

@@ -6,12 +6,13 @@ of torch's, gets a `Recipe` through autograd's hooks for saved tensors.
 
 import weakref
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradops_utils._torch_internals import saved_tensor_packer, version_of
+from gradops_utils._torch_internals import as_kernel, saved_tensor_packer, saved_version
 
 # A recipe's residual may be a recipe too. Such a run is made all at once, so its length is limited.
 _LONGEST_RUN = 8
@@ -28,8 +29,9 @@ class Recipe:
 
     def result(self) -> Tensor:
         if self._result is None:
-            with torch.no_grad():
-                self._result = self._make(*(each and each.unpack() for each in self._inputs))
+            inputs = [each and each.unpack() for each in self._inputs]
+            with as_kernel():
+                self._result = self._make(*inputs)
         return self._result
 
 
@@ -47,10 +49,10 @@ class Kept:
     def __init__(self, tensor: Tensor) -> None:
         # A result would form a cycle with its own node. An offloader may swap a leaf's `.data`.
         self._tensor = tensor if tensor.is_leaf else tensor.detach()
-        self._version = version_of(tensor)
+        self._version = saved_version(tensor)
 
     def unpack(self) -> Tensor:
-        if version_of(self._tensor) != self._version:
+        if saved_version(self._tensor) != self._version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: a tensor of shape {tuple(self._tensor.shape)}"
@@ -67,11 +69,11 @@ class _Packer:
         """By the result's storage, with its version and dtype."""
 
     def __call__(self, tensor: Tensor) -> Saved:
-        is_dense = type(tensor) is Tensor and tensor.layout == torch.strided
-        recipe, *state = self.recipes.get(tensor.untyped_storage(), [None]) if is_dense else [None]
-        if recipe is None or state != [version_of(tensor), tensor.dtype]:
-            return Kept(tensor)
-        return Recomputed(recipe, tensor)
+        if type(tensor) is Tensor and tensor.requires_grad and tensor.layout == torch.strided:
+            recipe, *state = self.recipes.get(tensor.untyped_storage(), [None])
+            if recipe is not None and state == [saved_version(tensor), tensor.dtype]:
+                return Recomputed(recipe, tensor)
+        return Kept(tensor)
 
 
 def with_recipes(run: Callable[..., object]) -> Callable[..., object]:
@@ -80,7 +82,7 @@ def with_recipes(run: Callable[..., object]) -> Callable[..., object]:
             return run(*args)
         packer = _Packer()
         try:
-            with torch.autograd.graph.saved_tensors_hooks(packer, lambda saved: saved.unpack()):
+            with torch.autograd.graph.saved_tensors_hooks(packer, methodcaller("unpack")):
                 return run(*args)
         finally:
             packer.recipes.clear()
@@ -92,7 +94,8 @@ def offer(result: Tensor, make: Callable[..., Tensor], inputs: Sequence[Tensor |
     """Says that `make(*inputs)` gives the new tensor `result` again, bit for bit."""
     if result.requires_grad and isinstance(packer := saved_tensor_packer(), _Packer):
         # Vectors are copied, since a Parameter may be changed or offloaded before they are needed.
-        copies = [t.detach().clone() if t is not None and t.dim() == 1 else t for t in inputs]
+        with as_kernel():
+            copies = [t.clone() if t is not None and t.dim() == 1 else t for t in inputs]
         recipe = Recipe(make, [None if each is None else packer(each) for each in copies])
         if recipe.run <= _LONGEST_RUN:
-            packer.recipes[result.untyped_storage()] = recipe, version_of(result), result.dtype
+            packer.recipes[result.untyped_storage()] = recipe, saved_version(result), result.dtype

@@ -69,8 +69,10 @@ def gradients(
     if needs_sums or needs[1] or needs[2] or writes_dz:
         options = setup.eps, activation, setup.negative_slope, writes_dz
         sums, dz = gradient_sums(grad, *tensors, *options)
-        for place, index in (1, 1), (2, 0):
-            grads[place] = sums[index].sum(0).to(wide) if needs[place] else None
+        if needs[1] or needs[2]:
+            totals = (sums if sums.shape[1] == 1 else sums.sum(1)).flatten(1)
+            for place, index in (1, 1), (2, 0):
+                grads[place] = totals[index].to(wide, copy=True) if needs[place] else None
         if writes_dz and needs[3]:
             grads[3] = dz
         if writes_dz and reads_dz:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradops_utils import Plan, Tensors
-from gradops_utils._torch_internals import is_plain_eager, saved_tensor_packer
+from gradops_utils._torch_internals import is_checkpointing, is_plain_eager
 from gradops_utils.errors import ArgumentTypeError
 
 from .ops import norm
@@ -21,7 +21,7 @@ def batch_norm(plan: Plan, tensors: Tensors, momentum: float | Tensor) -> Tensor
     y, mean, variance = norm.run(plan, x, weight, bias, residual, None, None)
     if (count := x.shape[0] * x.shape[1] * x.shape[2]) > 0:
         update((running_mean, running_var), (mean, variance), count, momentum)
-    if y.requires_grad and not is_dynamo_compiling() and saved_tensor_packer():
+    if y.requires_grad and not is_dynamo_compiling() and is_checkpointing():
         # A checkpoint's replay stops at the last tensor that is saved. In torch that follows the
         # update, which the replay therefore repeats. So one more is saved here.
         torch.empty(0, device="cpu", requires_grad=True).exp()

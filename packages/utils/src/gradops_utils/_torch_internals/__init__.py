@@ -210,6 +210,11 @@ def saved_tensor_packer() -> Any:
     return hooks and hooks[0]
 
 
+def is_checkpointing() -> bool:
+    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
+    return getattr(saved_tensor_packer(), "__module__", None) == "torch.utils.checkpoint"
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that `tensor` is a view of, or None."""
     return tensor._base
@@ -218,6 +223,10 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def version_of(tensor: Tensor) -> int:
     """The tensor's version counter, which grows with each change in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+saved_version = operator.attrgetter("_version")
+"""`version_of` without a Python frame, for a tensor that autograd can save."""
 
 
 def is_transformed() -> bool:

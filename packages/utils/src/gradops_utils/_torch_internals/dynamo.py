@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._device import DeviceContext
 
-from . import has_global_hooks, saved_tensor_packer
+from . import has_global_hooks
 from .exact_tracing import SharedEffects, exact_tracing
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
@@ -117,11 +117,6 @@ def why_ops_must_stay() -> str | None:
     if torch._C._is_tracing() or fx._symbolic_trace.is_fx_symbolic_tracing():
         return "torch.jit or torch.fx was tracing"
     return "a global module hook was registered" if has_global_hooks() else None
-
-
-def is_checkpointing() -> bool:
-    """Whether a non-reentrant checkpoint is running its function, for the first time or again."""
-    return getattr(saved_tensor_packer(), "__module__", None) == "torch.utils.checkpoint"
 
 
 def example_of(node: object) -> Any:
