@@ -118,7 +118,7 @@ class Features {
 
  private:
   // A result this large would not stay in the cache, so its lines need not be read to be written.
-  static constexpr size_t kUncachedBytes = 16 << 20;
+  static constexpr size_t kUncachedBytes = 8 << 20;
 
   static Rows<Acc> rows(cpu::Tile<Acc> tile) { return {tile.data, tile.row_stride}; }
 
