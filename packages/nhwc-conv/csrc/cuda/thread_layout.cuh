@@ -1,4 +1,4 @@
-// How the epilogue's kernels lay a block's threads over a (pixels, channels) matrix. A column of
+// How the kernels lay a block's threads over a (pixels, channels) matrix. A column of
 // threads keeps to one pack of adjacent channels, so it reads their scale and bias once. The rows
 // of threads take successive pixels.
 #pragma once
@@ -29,9 +29,9 @@ struct ThreadLayout {
   int64_t packs;      // The packs in a pixel.
   int columns, rows;  // The shape of a block of threads.
 
-  static ThreadLayout of(const View<4>& features, int64_t packs) {
+  static ThreadLayout of(const View<4>& features, int64_t packs, int most_columns = kThreads) {
     const int64_t* const size = features.size;
-    const int columns = even_part(packs, kThreads);
+    const int columns = even_part(packs, most_columns);
     return {size[1], size[2], size[0] * size[1] * size[2], packs, columns, kThreads / columns};
   }
 
