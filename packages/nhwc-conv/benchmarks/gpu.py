@@ -1,23 +1,32 @@
 """What `ci/gpu-check` times, most valuable first. A size of -1 is fitted to the card."""
 
+import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from cases import Layer, head, with_relu, with_residual
 from harness import Case
 from harness.gpu import Card, Trial, Workload, images, main
 from networks import resnet50
-from torch import bfloat16, float16, float32, nn
+from torch import Tensor, bfloat16, float16, float32, nn
 
 import nhwc_conv
+from gradops_utils.routes import Decision, Route
+from gradops_utils.tuning.recording import TemporaryPolicy
+from nhwc_conv import to_nchw, to_nhwc
+from nhwc_conv._cudnn import DeclinedWarning
 
 ENGINES: dict[str, dict[str, Any]] = {
     "auto": {"engine": "auto"},
     "native": {"engine": "native"},
     "torch": {"engine": "torch"},
     "unpadded": {"engine": "native", "pad_channels": False},  # Recent cuDNN may pad by itself.
+    "cudnn": {"engine": "auto"},  # Only a route can name it.
 }
 
 Kind = Callable[[Layer], Case]
@@ -41,6 +50,76 @@ RARER: list[tuple[str, Kind, Layer]] = [
 # Here the host's time decides.
 SMALL = [Layer((2, 8, 8, 16), 16, 3), Layer((2, 50, 84, 256), 256, 3)]
 
+# x, the groups of a group norm, the activation, and whether there is a residual.
+NORMS = [
+    ((-1, 56, 56, 256), None, "relu", True),
+    ((-1, 112, 112, 96), None, "relu6", False),
+    ((-1, 14, 14, 672), None, "silu", False),
+    ((-1, 64, 64, 320), 32, "silu", False),
+]
+
+
+class OnCudnn(TemporaryPolicy):
+    def route(self, decision: Decision) -> Route:
+        if decision.result != "output":
+            return decision.default
+        if "cudnn" not in decision.engines:
+            raise ValueError("engine='cudnn' cannot run this layer")
+        return Route("cudnn", "it is being timed")
+
+
+def on_cudnn(case: Case) -> Case:
+    """If cuDNN fails its probe, the engine declines, so that no other is timed under its name."""
+    policy, is_probed = OnCudnn(), False
+
+    def ours(*tensors: Tensor) -> Any:
+        nonlocal is_probed
+        with policy.in_force():
+            if is_probed:
+                return case.ours(*tensors)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", DeclinedWarning)
+                try:
+                    result, is_probed = case.ours(*tensors), True
+                except DeclinedWarning as warning:
+                    raise ValueError(f"engine='cudnn' cannot run this layer: {warning}") from None
+            return result
+
+    return replace(case, ours=ours)
+
+
+def norm_trial(
+    card: Card, dtype: torch.dtype, x: Any, groups: int | None, activation: Any, adds: bool
+) -> Trial:
+    shape, groups = card.fit(x, dtype), groups and card.size(groups)
+
+    def ours(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
+        fused = {"residual": residual, "activation": activation}
+        if groups:
+            return nhwc_conv.group_norm(x, groups, weight, bias, **fused)
+        return nhwc_conv.batch_norm(x, None, None, weight, bias, True, **fused)
+
+    def torchs(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
+        if groups:
+            z = F.group_norm(to_nchw(x), groups, weight, bias)
+        else:
+            z = F.batch_norm(to_nchw(x), None, None, weight, bias, True)
+        z = z if residual is None else z.add_(to_nchw(residual))
+        return to_nhwc(getattr(F, activation)(z, inplace=True))
+
+    notes = [str(shape), *["residual"] * adds, activation, str(dtype).removeprefix("torch.")]
+    case = Case(
+        name=", ".join(notes),
+        shapes=[shape, shape[3:], shape[3:], *[shape] * adds],
+        ours=ours,
+        peers={"torch": torchs},
+        flops=20 * math.prod(shape),
+        backward_reads_inputs=True,
+        dtype=dtype,
+    )
+    group = "group norm" if groups else "batch norm"
+    return Trial.of(group, case, groups=groups, activation=activation)
+
 
 def fitted(layer: Layer, card: Card) -> Layer:
     growth = max(layer.outputs / layer.x[3] / layer.stride**2, 1)
@@ -52,17 +131,24 @@ def trials(card: Card) -> Iterator[Trial]:
     def trial(group: str, kind: Kind, layer: Layer, **changes: Any) -> Trial:
         layer = fitted(replace(layer, **changes), card)
         is_ragged = layer.x[3] % 8 or layer.outputs % 8 or 1 < layer.groups < layer.x[3]
+        skipped = {"unpadded": not is_ragged, "cudnn": kind is head}
+
+        def case(engine: str) -> Case:
+            own = kind(replace(layer, **ENGINES[engine]))
+            return on_cudnn(own) if engine == "cudnn" else own
+
         return Trial(
             group,
             str(layer),
             {key: value for key, value in asdict(layer).items() if key not in ENGINES["unpadded"]},
-            lambda engine: kind(replace(layer, **ENGINES[engine])),
-            [engine for engine in ENGINES if is_ragged or engine != "unpadded"],
+            case,
+            [engine for engine in ENGINES if not skipped.get(engine)],
             tensor_cores=True,
             profiled=group != "call overhead",
         )
 
     yield from (trial(*row, dtype=bfloat16) for row in COMMON)
+    yield from (norm_trial(card, dtype, *row) for dtype in (bfloat16, float32) for row in NORMS)
     yield from (trial("call overhead", with_relu, layer) for layer in SMALL)
     yield from (trial(*row, dtype=dtype) for dtype in (float32, float16) for row in COMMON)
     yield from (trial(*row, dtype=dtype) for dtype in (bfloat16, float32) for row in RARER)

@@ -14,12 +14,13 @@ from gradops_utils.arguments import (
     check_tensor,
 )
 from gradops_utils.conv.aten import Kernel, Optional
-from gradops_utils.conv.cuda_routes import tensor_core_multiple
+from gradops_utils.conv.cuda_routes import fused_route, tensor_core_multiple
 from gradops_utils.conv.geometry import Geometry, Shape, check_op_arguments
 from gradops_utils.conv.problem import Problem, Result
 from gradops_utils.plans import on_first_use
 
 from . import _native
+from ._cudnn import Cudnn
 from ._native import Native, router
 from ._shapes import channels_last, channels_second, check_shape, y_shape
 from ._staged import Empty, Staged, as_gradients
@@ -145,12 +146,19 @@ def _steps(scale: bool, bias: bool, residual: bool, relu: bool) -> tuple[str, ..
     return tuple(compress(("scale", "bias", "residual", "relu"), (scale, bias, residual, relu)))
 
 
-def _engine(problem: Problem, setup: Setup, results: Sequence[Result]) -> Native | Staged | Empty:
+def _engine(problem: Problem, setup: Setup, results: Sequence[Result]) -> Any:
+    """Each has the methods of `Staged`, as far as it can be routed to for these results."""
     engine = router.choose_fused(results, problem, setup.engine)
     if problem.is_empty:
         return Empty(problem)
     if engine == "native":
         return Native(problem)
+    if engine == "cudnn":
+        return Cudnn(problem, _staged(problem, setup, fused_route(results, problem).engine))
+    return _staged(problem, setup, engine)
+
+
+def _staged(problem: Problem, setup: Setup, engine: str) -> Staged:
     if engine == "aten":
         return Staged(problem)
     multiple = tensor_core_multiple(problem) if engine == "padded" and setup.pad_channels else 1

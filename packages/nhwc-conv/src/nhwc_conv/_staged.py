@@ -98,7 +98,7 @@ class Staged:
             return None, None, grad_bias, None, grad_residual
 
         features = None if x is None else self._features(x, self._padded_inputs)
-        scaled = None if weight is None else self._weight(_scaled(weight, late, grad))
+        scaled = None if weight is None else self._weight(scaled_weight(weight, late, grad))
         dx, dw, _ = self._gradients(
             as_nchw(grad), features, scaled, (needs_x, needs_unscaled, False)
         )
@@ -108,7 +108,7 @@ class Staged:
             own = as_nhwc(dw)[..., : self._inputs // self._groups]
             unscaled = resize_groups(own, self._outputs, self._groups, dim=0)
             if needs_weight:
-                grad_weight = _scaled(unscaled, late, grad).contiguous()
+                grad_weight = scaled_weight(unscaled, late, grad).contiguous()
             if needs_scale and weight is not None:
                 grad_scale = (unscaled.to(accumulator_dtype(grad)) * weight).sum((1, 2, 3))
                 grad_scale = grad_scale if early is None else grad_scale / early
@@ -192,5 +192,5 @@ def _gradient_dtypes(grad: Tensor) -> Sequence[torch.dtype]:
     return own, own, wide, wide, own
 
 
-def _scaled(weight: Tensor, scale: Optional, like: Tensor) -> Tensor:
+def scaled_weight(weight: Tensor, scale: Optional, like: Tensor) -> Tensor:
     return (weight if scale is None else weight * scale.view(-1, 1, 1, 1)).to(like.dtype)

@@ -5,10 +5,12 @@ or its machine code shows that it takes at most half the time of ATen's. Nothing
 cuDNN's kernels, which are closed.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 
+from .._torch_internals import is_cudnn_deterministic, is_cudnn_enabled, is_deterministic
 from ..arguments import cudnn_allows_tf32
 from ..routes import Route
 from .problem import Problem, Result
@@ -81,6 +83,24 @@ def fused_engines(problem: Problem) -> list[str]:
     multiple = tensor_core_multiple(problem)
     is_ragged = problem.group_inputs % multiple or problem.group_outputs % multiple
     return ["aten", "staged", "padded"] if is_ragged else ["aten", "staged"]
+
+
+def suits_fused_cudnn(problem: Problem) -> bool:
+    """Whether ATen's `cudnn_convolution_relu` and its kin compute this forward pass."""
+    steps, padding = problem.epilogue, problem.geometry.padding
+    has_cudnn = torch.backends.cudnn.is_available() and torch.version.hip is None
+    # They take no scale, so it goes into the weight, for which float16 has too little range.
+    dtypes = torch.float32, torch.bfloat16, *([] if "scale" in steps else [torch.float16])
+    return (
+        problem.device.type == "cuda"
+        and has_cudnn
+        and is_cudnn_enabled()
+        and not (is_cudnn_deterministic() or is_deterministic())  # They ignore those flags.
+        and "relu" in steps
+        and problem.dtype in dtypes
+        and padding[:2] == padding[2:]
+        and max(map(math.prod, (problem.input, problem.weight, problem.output))) < 2**31
+    )
 
 
 def suits_native(problem: Problem) -> bool:

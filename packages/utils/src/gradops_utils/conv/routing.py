@@ -37,7 +37,8 @@ class Router:
         """The engine of one pass of a layer with an epilogue.
 
         "native" does it all. "staged" is ATen's convolution and our epilogue, "padded" the same on
-        channels padded for tensor cores, and "aten" has no kernel of ours.
+        channels padded for tensor cores, and "aten" has no kernel of ours. "cudnn" is cuDNN's own
+        fused forward pass.
         """
         check_engine(engine, problem.device)
         backend = self._extension.backend(problem.device)
@@ -88,4 +89,6 @@ class Router:
         table = cuda_routes if self._is_cuda(problem) else cpu_routes
         name = results[0] if len(results) == 1 else "gradients"
         engines = table.fused_engines(problem)
+        if table is cuda_routes and name == "output" and cuda_routes.suits_fused_cudnn(problem):
+            engines = [*engines, "cudnn"]
         return self._extension.decision(problem.device, str(problem), name, default, *engines)
