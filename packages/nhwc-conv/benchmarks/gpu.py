@@ -1,6 +1,5 @@
 """What `ci/gpu-check` times, most valuable first. A size of -1 is fitted to the card."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -8,8 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from cases import Layer, head, with_relu, with_residual
+from cases import Layer, head, norm, with_relu, with_residual
 from harness import Case
 from harness.gpu import Card, Trial, Workload, images, main
 from networks import resnet50
@@ -18,7 +16,6 @@ from torch import Tensor, bfloat16, float16, float32, nn
 import nhwc_conv
 from gradops_utils.routes import Decision, Route
 from gradops_utils.tuning.recording import TemporaryPolicy
-from nhwc_conv import to_nchw, to_nhwc
 from nhwc_conv._cudnn import DeclinedWarning
 
 ENGINES: dict[str, dict[str, Any]] = {
@@ -50,12 +47,12 @@ RARER: list[tuple[str, Kind, Layer]] = [
 # Here the host's time decides.
 SMALL = [Layer((2, 8, 8, 16), 16, 3), Layer((2, 50, 84, 256), 256, 3)]
 
-# x, the groups of a group norm, the activation, and whether there is a residual.
+# x, the activation, the groups of a group norm, and whether there is a residual.
 NORMS = [
-    ((-1, 56, 56, 256), None, "relu", True),
-    ((-1, 112, 112, 96), None, "relu6", False),
-    ((-1, 14, 14, 672), None, "silu", False),
-    ((-1, 64, 64, 320), 32, "silu", False),
+    ((-1, 56, 56, 256), "relu", 0, True),
+    ((-1, 112, 112, 96), "relu6", 0, False),
+    ((-1, 14, 14, 672), "silu", 0, False),
+    ((-1, 64, 64, 320), "silu", 32, False),
 ]
 
 
@@ -89,36 +86,14 @@ def on_cudnn(case: Case) -> Case:
 
 
 def norm_trial(
-    card: Card, dtype: torch.dtype, x: Any, groups: int | None, activation: Any, adds: bool
+    card: Card, dtype: torch.dtype, x: Any, activation: str, groups: int, has_residual: bool
 ) -> Trial:
-    shape, groups = card.fit(x, dtype), groups and card.size(groups)
-
-    def ours(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
-        fused = {"residual": residual, "activation": activation}
-        if groups:
-            return nhwc_conv.group_norm(x, groups, weight, bias, **fused)
-        return nhwc_conv.batch_norm(x, None, None, weight, bias, True, **fused)
-
-    def torchs(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
-        if groups:
-            z = F.group_norm(to_nchw(x), groups, weight, bias)
-        else:
-            z = F.batch_norm(to_nchw(x), None, None, weight, bias, True)
-        z = z if residual is None else z.add_(to_nchw(residual))
-        return to_nhwc(getattr(F, activation)(z, inplace=True))
-
-    notes = [str(shape), *["residual"] * adds, activation, str(dtype).removeprefix("torch.")]
-    case = Case(
-        name=", ".join(notes),
-        shapes=[shape, shape[3:], shape[3:], *[shape] * adds],
-        ours=ours,
-        peers={"torch": torchs},
-        flops=20 * math.prod(shape),
-        backward_reads_inputs=True,
-        dtype=dtype,
-    )
-    group = "group norm" if groups else "batch norm"
-    return Trial.of(group, case, groups=groups, activation=activation)
+    x, groups = card.fit(x, dtype), card.size(groups)
+    case = norm(x, activation, groups, has_residual)
+    name = f"{case.name}, {str(dtype).removeprefix('torch.')}"
+    peers = {"torch": case.peers["channels_last"]}
+    case = replace(case, name=name, dtype=dtype, peers=peers, planar_peers=())
+    return Trial.of("norm", case, activation=activation, groups=groups)
 
 
 def fitted(layer: Layer, card: Card) -> Layer:

@@ -29,6 +29,16 @@ SHAPES = {
 EPILOGUES = ["", "bias", "scale bias", "residual", "scale bias residual"]
 
 
+@pytest.fixture(autouse=True)
+def nondeterministic():
+    """The suite runs in deterministic mode, where this engine is not offered."""
+    before = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(False)
+    yield
+    torch.use_deterministic_algorithms(before, warn_only=warn_only)
+
+
 class PrefersCudnn(routes.Policy):
     def route(self, decision):
         return routes.Route("cudnn", "") if "cudnn" in decision.engines else decision.default
@@ -127,11 +137,14 @@ class TestWithoutGpu:
     def test_it_is_offered_only_where_it_is_right(self, layer, is_offered, engines):
         assert engines(**layer) == ["output"] * is_offered
 
-    def test_it_needs_cudnn_and_is_not_deterministic(self, engines, monkeypatch):
+    def test_it_needs_cudnn_and_is_not_deterministic(self, engines):
         for flags in {"enabled": False}, {"enabled": True, "deterministic": True}:
             with torch.backends.cudnn.flags(**flags):
                 assert not engines()
-        monkeypatch.setattr(torch.version, "hip", "7.0")
+        with mock.patch.object(torch.version, "hip", "7.0"):
+            assert not engines()
+        assert engines()
+        torch.use_deterministic_algorithms(True)
         assert not engines()
 
     @pytest.mark.parametrize("lay_out", [layouts.contiguous, layouts.unaligned, layouts.stepped])
