@@ -145,6 +145,7 @@ def test_random_norms(rng, device):
     ("shape", "groups", "dtype"),
     [
         pytest.param((600, 1, 3, 8), 2, torch.float16, id="many small sets"),
+        pytest.param((2050, 1, 35, 6), 2, torch.float32, id="few rows of threads"),
         pytest.param((1, 1, 1101, 136), 1, torch.bfloat16, id="more parts than a block loads"),
     ],
 )
@@ -165,8 +166,9 @@ class TestStatistics:
     SHAPE = 2, 37, 61, 8
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
-    def test_a_large_mean(self, groups, per_sample, dtype, device):
-        x, grad, *rest = random_operands(self.SHAPE, dtype, device)
+    @pytest.mark.parametrize("shape", [SHAPE, (2, 1, 5, 8)], ids=["many pixels", "few"])
+    def test_a_large_mean(self, groups, per_sample, shape, dtype, device):
+        x, grad, *rest = random_operands(shape, dtype, device)
         assert_accurate_passes(x / 2 + 1000, groups, per_sample, "silu", grad, *rest)
 
     @pytest.mark.parametrize("dtype", DTYPES)

@@ -9,6 +9,8 @@
 
 namespace gradops::nhwc_conv {
 
+using cuda::kWarpSize;
+
 struct Tile {
   int64_t set, split;
   int64_t first_pixel, first_channel;
@@ -34,9 +36,13 @@ struct Tiling {
 
   Tiling(const View<4>& x, const Grouping& grouping)
       : grouping(grouping), layout(ThreadLayout::of(x, grouping.width() / Width, kMostColumns)) {
-    layout.rows = lesser(layout.rows, ceil_div(grouping.pixels, kFewestPixels / 2));
     strips = layout.strips();
     const int64_t wanted_splits = greater(kEnoughTiles / (grouping.sets * strips), 1);
+    // Starting and merging a row of threads costs several pixels' work. So where small sets alone
+    // fill the GPU, each gets only a few long rows, though no fewer than fit in a warp.
+    const int64_t of_row = grouping.sets * strips >= 4 * kEnoughTiles ? 32 : 4;
+    const int64_t rows = greater(ceil_div(grouping.pixels, of_row), kWarpSize / layout.columns);
+    layout.rows = lesser(layout.rows, lesser(rows, grouping.pixels));
     const int64_t of_thread = ceil_div(grouping.pixels, wanted_splits * layout.rows);
     const int64_t most = lesser(greater(of_thread, kFewestPixels), kTermsPerRun) * layout.rows;
     split_pixels = round_up(even_part(grouping.pixels, most), layout.rows);
