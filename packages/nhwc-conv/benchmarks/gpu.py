@@ -143,9 +143,9 @@ def regnet() -> nn.Module:
 
 
 def workloads(card: Card) -> Iterator[Workload]:
-    def fine_tuning(title: str, build: Any, batch: int, **rest: Any) -> Workload:
+    def fused(title: str, build: Any, batch: int, **rest: Any) -> Workload:
         return Workload(
-            f"{title}, frozen norms, batch {batch}",
+            f"{title}, batch {batch}",
             build,
             partial(images, batch, card.size(224, tiny=16)),
             {"auto": nhwc_conv.fuse, "native": partial(nhwc_conv.fuse, engine="native")},
@@ -154,11 +154,15 @@ def workloads(card: Card) -> Iterator[Workload]:
         )
 
     def resnet() -> nn.Module:
-        return frozen(resnet50(card.size(64, tiny=4), most_blocks=card.size(6, tiny=1)))
+        return resnet50(card.size(64, tiny=4), most_blocks=card.size(6, tiny=1))
 
-    yield fine_tuning("ResNet-50", resnet, card.batch(128))
-    yield fine_tuning("ResNet-50", resnet, card.size(16, tiny=2), dtype=float32)
-    yield fine_tuning("RegNetY-1.6GF", regnet, card.batch(128), needs=["timm"])
+    def frozen_resnet() -> nn.Module:
+        return frozen(resnet())
+
+    yield fused("ResNet-50, frozen norms", frozen_resnet, card.batch(128))
+    yield fused("ResNet-50, training norms", resnet, card.batch(128))
+    yield fused("ResNet-50, frozen norms", frozen_resnet, card.size(16, tiny=2), dtype=float32)
+    yield fused("RegNetY-1.6GF, frozen norms", regnet, card.batch(128), needs=["timm"])
 
 
 if __name__ == "__main__":

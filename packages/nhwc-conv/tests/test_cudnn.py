@@ -158,6 +158,18 @@ class TestWithoutGpu:
             assert_exact(tensors)
         assert op.call_count == 1  # It is probed only once.
 
+    @pytest.mark.parametrize("epilogue", ["bias", "residual"])
+    def test_the_real_ops_take_these_arguments(self, epilogue):
+        """Only arguments that fit the schema get as far as the missing CPU kernel."""
+        names = "cudnn_convolution_relu", "cudnn_convolution_add_relu"
+        real = {name: getattr(torch, name) for name in names}
+        with (
+            stand_ins(),
+            mock.patch.multiple(torch, **real),
+            pytest.warns(DeclinedWarning, match="Could not run 'aten::cudnn_convolution_"),
+        ):
+            assert_exact(operands(epilogue))
+
     @pytest.mark.parametrize(
         ("fault", "relu"),
         [

@@ -48,12 +48,12 @@ class Cudnn:
         return self._fused(x, scaled_weight(weight, scale, x), bias, residual)
 
     def _fused(self, x: Tensor, weight: Tensor, bias: Optional, residual: Optional) -> Tensor:
-        operands = _dense(x), _dense(weight)
+        x, weight = _dense(x), _dense(weight)
         bias = None if bias is None else _aligned(bias.to(x.dtype).contiguous())
         if residual is None:
-            y = torch.cudnn_convolution_relu(*operands, bias, *self._steps)
+            y = torch.cudnn_convolution_relu(x, weight, bias, *self._steps)
         else:
-            y = torch.cudnn_convolution_add_relu(*operands, _dense(residual), 1, bias, *self._steps)
+            y = torch.cudnn_convolution_add_relu(x, weight, _dense(residual), 1, bias, *self._steps)
         return as_nhwc(in_format(y, channels_last=True))
 
     def _is_trusted(self, x: Tensor) -> bool:
