@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "cpu/layer.h"
-#include "operands.h"
+#include "norm_operands.h"
 
 namespace gradops::nhwc_conv {
 namespace {
@@ -104,6 +104,78 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, bool> conv2d_backward_op(
   return {dx, dw, db, ds, dr, leaves_range(layer.tensors.scale, [&] { backward(layer, grads); })};
 }
 
+// A batch norm, as the prologue of the layer that reads its result.
+class NormPrologue {
+ public:
+  NormPrologue(const Tensor& x, const Norm& norm) : coefficients_(3 * norm.x.size[3]) {
+    check(norm.x.dtype == DType::kFloat32 && x.is_contiguous() && norm.grouping.sets == 1,
+          "a prologue takes a contiguous float32 x, with one set of statistics");
+    const int64_t channels = norm.x.size[3];
+    float *const centre = coefficients_.data(), *const scale = centre + channels;
+    float* const shift = scale + channels;
+    for (int64_t k = 0; k < channels; ++k) {
+      const auto statistics = norm.statistics<float>(0, k / norm.grouping.channels, nullptr);
+      const auto own = norm.coefficients<float>(statistics, k);
+      std::tie(centre[k], scale[k], shift[k]) = std::tie(own.centre, own.scale, own.shift);
+    }
+    prologue_ = {norm.x.at<float>(),        channels, centre, scale, shift, norm.activation,
+                 float(norm.negative_slope)};
+  }
+
+  const conv::Prologue* get() const { return &prologue_; }
+
+ private:
+  std::vector<float> coefficients_;
+  conv::Prologue prologue_;
+};
+
+Tensor norm_conv2d_op(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, Tensor mean,
+                      Tensor variance, Tensor weight, OptionalTensor bias, double eps,
+                      Text activation, double negative_slope, Sizes stride, Sizes padding,
+                      Sizes dilation, int64_t groups) {
+  const Operands operands(x, "x");
+  check(weight.defined(), "weight must be a tensor, but is None");
+  auto [layer, shape] = describe(x.sizes(), weight.sizes(), stride, padding, dilation, groups);
+  const NormPrologue prologue(x, describe_norm(x, norm_weight, norm_bias, {}, mean, variance, eps,
+                                               activation, negative_slope));
+  layer.prologue = prologue.get();
+  layer.tensors.x = operands.first();
+  layer.tensors.weight = operands.features(weight, "weight", weight.sizes());
+  layer.tensors.bias = operands.per_channel(bias, "bias", shape[3]);
+  layer.tensors.residual = operands.features({}, "residual", shape);
+  Tensor y;
+  std::tie(y, layer.tensors.y) = operands.new_features(shape);
+  forward(layer);
+  return y;
+}
+
+// Returns the gradients of the norm's result, the weight and the bias.
+std::tuple<Tensor, Tensor, Tensor> norm_conv2d_backward_op(
+    Tensor grad_output, Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, Tensor mean,
+    Tensor variance, Tensor weight, double eps, Text activation, double negative_slope,
+    Sizes stride, Sizes padding, Sizes dilation, int64_t groups, bool needs_x, bool needs_weight,
+    bool needs_bias) {
+  const Operands operands(x, "x");
+  check(weight.defined() && grad_output.defined(), "weight and grad_output must be tensors");
+  auto [layer, shape] = describe(x.sizes(), weight.sizes(), stride, padding, dilation, groups);
+  const NormPrologue prologue(x, describe_norm(x, norm_weight, norm_bias, {}, mean, variance, eps,
+                                               activation, negative_slope));
+  layer.prologue = prologue.get();
+  layer.tensors.x = operands.first();
+  layer.tensors.weight = operands.features(weight, "weight", weight.sizes());
+  layer.tensors.y = operands.features({}, "y", shape);
+
+  Tensors grads{};
+  grads.y = operands.features(grad_output, "grad_output", shape);
+  grads.residual = layer.tensors.y;
+  Tensor dx, dw, db;
+  std::tie(dx, grads.x) = operands.new_features(x.sizes(), needs_x);
+  std::tie(dw, grads.weight) = operands.new_features(weight.sizes(), needs_weight);
+  std::tie(db, grads.bias) = operands.new_per_channel(shape[3], needs_bias);
+  backward(layer, grads);
+  return {dx, dw, db};
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(nhwc_conv, CPU, library) {
@@ -111,6 +183,8 @@ STABLE_TORCH_LIBRARY_IMPL(nhwc_conv, CPU, library) {
   library.impl("_native_conv2d", TORCH_BOX(&conv2d_op));
   library.impl("_native_conv_transpose2d", TORCH_BOX(&conv_transpose2d_op));
   library.impl("_native_conv2d_backward", TORCH_BOX(&conv2d_backward_op));
+  library.impl("_native_norm_conv2d", TORCH_BOX(&norm_conv2d_op));
+  library.impl("_native_norm_conv2d_backward", TORCH_BOX(&norm_conv2d_backward_op));
 }
 
 }  // namespace gradops::nhwc_conv

@@ -45,7 +45,8 @@ void write_epilogue_gradients(const View<4>& y, const Tensors& grads) {
 void write_gradients(const Layer& layer, Tensors grads) {
   const Tensors& t = layer.tensors;
   const conv::Convolution whole = convolution(layer, t.x, t.weight, grads.y);
-  conv::Fusion fusion{.scale = t.scale, .relu_output = channels_second(t.y)};
+  conv::Fusion fusion{
+      .scale = t.scale, .relu_output = channels_second(t.y), .prologue = layer.prologue};
   if (conv::has_fused_backward(whole, fusion)) {
     conv::write_gradients(whole, fusion,
                           {.input = channels_second(grads.x),
@@ -78,7 +79,10 @@ void write_gradients(const Layer& layer, Tensors grads) {
 void forward(const Layer& layer) {
   const Tensors& t = layer.tensors;
   conv::write_output(convolution(layer, t.x, t.weight, t.y, t.bias),
-                     {t.scale, channels_second(t.residual), layer.relu});
+                     {.scale = t.scale,
+                      .residual = channels_second(t.residual),
+                      .relu = layer.relu,
+                      .prologue = layer.prologue});
 }
 
 void transposed(const Layer& layer) {

@@ -2,6 +2,7 @@
 // Views are as in params.h. Those without data still have their shapes.
 #pragma once
 
+#include <gradops/conv/fusion.h>
 #include <gradops/conv/problem.h>
 
 #include "../params.h"
@@ -19,6 +20,7 @@ struct Layer {
   conv::Convolution geometry;  // Only its axes and groups are set.
   Tensors tensors;
   bool relu;
+  const conv::Prologue* prologue = nullptr;
 };
 
 // Writes y.

@@ -72,7 +72,7 @@ def conv2d(
     setup: Setup,
 ) -> tuple[Kernel, Callable[..., Gradients]]:
     """Checks the arguments, and binds the layer's forward and backward kernels."""
-    problem = _problem(x, x.shape, weight.shape, setup)
+    problem = problem_of(x, x.shape, weight.shape, setup)
     y = channels_last(problem.output)
     _check(x, weight=(weight, weight.shape), residual=(residual, y))
     _check(x, bias=(bias, y[3:]), scale=(scale, y[3:]))
@@ -87,7 +87,7 @@ def conv_transpose2d(
     x: Tensor, weight: Tensor, bias: Optional, shape: Shape, setup: Setup
 ) -> tuple[Kernel, Callable[..., Gradients]]:
     """Checks the arguments, and binds the layer's forward and backward kernels."""
-    problem = _problem(x, shape, weight.shape, setup)
+    problem = problem_of(x, shape, weight.shape, setup)
     _check(x, x=(x, channels_last(problem.output)), weight=(weight, weight.shape))
     _check(x, bias=(bias, shape[3:]))
     forward = _engine(problem, setup, ["grad_input"]).conv_transpose2d
@@ -105,7 +105,7 @@ def conv2d_backward(
     needs: Wanted,
     setup: Setup,
 ) -> Kernels:
-    problem = _problem(grad_output, x_shape, weight_shape, setup)
+    problem = problem_of(grad_output, x_shape, weight_shape, setup)
     shape = channels_last(problem.output)
     _check(grad_output, grad_output=(grad_output, shape), y=(y, shape), x=(x, x_shape))
     _check(grad_output, weight=(weight, weight_shape), scale=(scale, shape[3:]))
@@ -165,7 +165,7 @@ def _staged(problem: Problem, setup: Setup, engine: str) -> Staged:
     return Staged(problem, multiple, _native.epilogue, _native.epilogue_backward)
 
 
-def _problem(first: Tensor, x: Shape, weight: Shape, setup: Setup) -> Problem:
+def problem_of(first: Tensor, x: Shape, weight: Shape, setup: Setup) -> Problem:
     check_tensor(first, "the first tensor", ("N", "H", "W", "C"))
     if len(x) != 4 or len(weight) != 4:
         raise ValueError(f"x and weight must have 4 dimensions, but have shapes {x} and {weight}")

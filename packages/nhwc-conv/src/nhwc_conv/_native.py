@@ -22,7 +22,7 @@ extension = Extension("nhwc_conv")
 router = Router(extension)
 
 NEEDS = "bool needs_x, bool needs_weight, bool needs_bias, bool needs_scale, bool needs_residual"
-_STEPS = "int[] stride, int[] padding, int[] dilation, int groups"
+STEPS = "int[] stride, int[] padding, int[] dilation, int groups"
 
 
 class Native:
@@ -106,17 +106,17 @@ _FLAGS = NEEDS.split(",")
 
 _conv2d = extension.define_inner(
     "_native_conv2d(Tensor x, Tensor weight, Tensor? bias, Tensor? scale, Tensor? residual, "
-    f"{_STEPS}, bool relu) -> (Tensor, bool left_range)",
+    f"{STEPS}, bool relu) -> (Tensor, bool left_range)",
     _conv2d_on_aten,
 )
 _conv_transpose2d = extension.define_inner(
     "_native_conv_transpose2d(Tensor x, Tensor weight, Tensor? bias, int[] shape, "
-    f"{_STEPS}) -> Tensor",
+    f"{STEPS}) -> Tensor",
     _conv_transpose2d_on_aten,
 )
 _conv2d_backward = extension.define_inner(
     "_native_conv2d_backward(Tensor grad_output, Tensor? x, Tensor? weight, Tensor? scale, "
-    f"Tensor? y, int[] x_shape, int[] weight_shape, {_STEPS}, {NEEDS}) "
+    f"Tensor? y, int[] x_shape, int[] weight_shape, {STEPS}, {NEEDS}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, bool left_range)",
     _conv2d_backward_on_aten,
 )

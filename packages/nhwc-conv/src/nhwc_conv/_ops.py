@@ -98,7 +98,7 @@ class Conv2d(Operator):
         saved = x, _saved_weight(ctx, weight), scale, y
         wanted = *needs[:RESIDUAL], needs[RESIDUAL] and relu
         if kernel is None or not any(wanted):
-            grads = _gradients(grad, saved, ctx.shapes, wanted, setup)
+            grads = gradients(grad, saved, ctx.shapes, wanted, setup)
         else:
             grads = _only_needed(kernel(grad, *saved, wanted), wanted)
         return grads if relu else [*grads[:RESIDUAL], grad if needs[RESIDUAL] else None]
@@ -163,11 +163,11 @@ class ConvTranspose2d(Operator):
             grads[X] = conv2d(grad, weight, None, None, None, False, setup)
         if needs[WEIGHT]:
             shapes, operands = (shape, ctx.weight_shape), (grad, None, None, None)
-            grads[WEIGHT] = _gradients(x, operands, shapes, ONLY_WEIGHT, setup)[WEIGHT]
+            grads[WEIGHT] = gradients(x, operands, shapes, ONLY_WEIGHT, setup)[WEIGHT]
         if needs[BIAS]:
             # The bias's gradient is that of any layer with this output, such as a 1x1 one.
             shapes = shape, (shape[3], 1, 1, shape[3])
-            grads[BIAS] = _gradients(grad, [None] * 4, shapes, ONLY_BIAS, setup.pointwise())[BIAS]
+            grads[BIAS] = gradients(grad, [None] * 4, shapes, ONLY_BIAS, setup.pointwise())[BIAS]
         return grads
 
     jvp = staticmethod(jvp_with_bias)
@@ -284,7 +284,7 @@ def _saved_weight(ctx: Context, saved: Tensor) -> Tensor:
     return as_nhwc(ctx.parameter)
 
 
-def _gradients(
+def gradients(
     grad_output: Tensor, saved: Tensors, shapes: Shapes, needs: Needs, setup: Setup
 ) -> list[Optional]:
     """Runs the backward op on `saved`: x, the weight, the scale and y."""
@@ -320,7 +320,7 @@ def _gradient_tangents(
         if move is not None:
             others = [needs[k] and k in FACTORS and k != FACTORS[index] for k in range(5)]
             saved = *_replaced(factors, index, move), y
-            totals = list(map(_sum, totals, _gradients(grad_output, saved, shapes, others, setup)))
+            totals = list(map(_sum, totals, gradients(grad_output, saved, shapes, others, setup)))
     return totals
 
 

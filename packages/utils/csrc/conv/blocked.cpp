@@ -9,6 +9,8 @@
 
 #include <algorithm>
 
+#include "prologue.h"
+
 namespace gradops::conv {
 namespace {
 
@@ -210,6 +212,13 @@ int64_t Buffer::lay_out(std::initializer_list<Dim> order, std::initializer_list<
 
 void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups) {
   for_each_tile(tensor, buffer, groups, [](const View<3>& view, auto tile) { copy(view, tile); });
+}
+
+void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups, const Prologue* prologue) {
+  if (!prologue) return pack(tensor, buffer, groups);
+  for_each_tile(tensor, buffer, groups, [&]<class Acc>(const View<3>& view, cpu::Tile<Acc> tile) {
+    if constexpr (std::is_same_v<Acc, float>) copy_through(*prologue, view, tile);
+  });
 }
 
 void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups) {

@@ -2,6 +2,7 @@
 // are packed into.
 #pragma once
 
+#include <gradops/conv/fusion.h>
 #include <gradops/cpu/prefetcher.h>
 #include <gradops/cpu/runtime.h>
 
@@ -78,6 +79,9 @@ class Buffer {
 // These copy the first `groups` groups, converting the dtype. `tensor` gives the other sizes.
 void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups);
 void unpack(const Blocked& buffer, const Blocked& tensor, int64_t groups);
+
+// Like `pack`, through the prologue if there is one.
+void pack(const Blocked& tensor, const Blocked& buffer, int64_t groups, const Prologue* prologue);
 
 // These update `buffer` elementwise. `tensor` holds the factors or the ReLU's output, and is
 // indexed as in `pack`.

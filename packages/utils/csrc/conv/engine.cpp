@@ -8,7 +8,8 @@
 namespace gradops::conv {
 
 void write_output(const Convolution& p, const Fusion& all) {
-  const Fusion fusion{.scale = all.scale, .residual = all.residual, .relu = all.relu};
+  const Fusion fusion{
+      .scale = all.scale, .residual = all.residual, .relu = all.relu, .prologue = all.prologue};
   if (fusion.is_plain() && planes::suits_features(p)) {
     planes::write_features(p, false);
   } else if (pointwise::suits_output(p, fusion)) {

@@ -111,7 +111,7 @@ Blocked Patch::load(int64_t worker, const Blocked& source, const Blocked& relu_o
 void Patch::fill(const Blocked& patch, const Blocked& source, const Blocked& relu_output,
                  int64_t groups, const Box& box, int axis) const {
   if (axis == kAxes) {
-    pack(source, patch, groups);
+    pack(source, patch, groups, plan_.prologue);
     if (relu_output.data) apply_relu_backward(relu_output, patch, groups);
     return;
   }

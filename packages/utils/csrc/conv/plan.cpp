@@ -83,7 +83,8 @@ bool has_few_taps(const Plan& plan) {
 
 // Whether the source must be widened or masked on its way to the products.
 bool converts_source(const Plan& plan) {
-  return plan.source.dtype != plan.dtype || (!plan.for_weights && plan.relu_output.data);
+  return plan.source.dtype != plan.dtype || plan.prologue ||
+         (!plan.for_weights && plan.relu_output.data);
 }
 
 // Whether a window can slide over the source itself. The window's bounds then supply the padding.
@@ -173,6 +174,7 @@ Plan::Plan(const Convolution& p, Result result, const Fusion& fusion, Algorithm 
   target = blocked_features(to, groups, block_groups);
   relu_output = blocked_features(fusion.relu_output, groups, block_groups);
   residual = blocked_features(fusion.residual, groups, block_groups);
+  prologue = fusion.prologue;
 
   terms = count_terms(*this);
   workers = choose_workers(*this, to.numel());

@@ -37,6 +37,7 @@ struct Plan {
   Blocked source, target;
   // The fusion's tensors. `relu_output` masks the source or, for a weight gradient, the target.
   Blocked relu_output, residual;
+  const Prologue* prologue;
   double terms;  // The average number of terms in a target element's sum.
   int64_t workers;
 

@@ -79,6 +79,7 @@ class Backward {
  public:
   Backward(const Convolution& p, const Fusion& fusion, const Gradients& gradients)
       : gradients_(gradients),
+        prologue_(fusion.prologue),
         lanes_(cpu::lanes_of(accumulator_of(p.output.dtype))),
         pixels_(p.output.size[0] * p.pixels()),
         along_outputs_(gradients.weight.data && vectors_run_along_outputs(p)),
@@ -86,7 +87,7 @@ class Backward {
         tiling_(p, {input_, p.output, fusion.relu_output, gradients.input, gradients.residual}),
         workers_(tiling_.workers()),
         x_(input_, tiling_, workers_,
-           along_outputs_ || loads_vectors_in_place(p.input, p.output.size[1])),
+           !prologue_ && (along_outputs_ || loads_vectors_in_place(p.input, p.output.size[1]))),
         y_(or_empty(fusion.relu_output, p.output), tiling_, 0),
         dx_(or_empty(gradients.input, p.input), tiling_, workers_),
         // The ReLU's mask is applied to a copy.
@@ -163,7 +164,7 @@ class Backward {
     const auto add_tile = [&](int64_t worker, int64_t tile, const Blocked& sum, bool accumulate) {
       cpu::Prefetcher prefetcher = prefetcher_after(tile);
       const Blocked dy = process_tile(worker, tile, prefetcher);
-      const Blocked x = x_.read(worker, tile);
+      const Blocked x = x_.read(worker, tile, prologue_);
       cpu::multiply(cpu::Product{.dtype = dy.dtype,
                                  .a = (along_outputs_ ? x : dy).data,
                                  .b = (along_outputs_ ? dy : x).data,
@@ -185,6 +186,7 @@ class Backward {
   }
 
   const Gradients& gradients_;
+  const Prologue* prologue_;
   int64_t lanes_, pixels_;
   bool along_outputs_;
   View<5> input_;  // It has data only if the weight gradient reads it.
@@ -218,7 +220,7 @@ bool input_shares_tiles(const Convolution& p, const Fusion& fusion) {
 void write_output(const Convolution& p, const Fusion& fusion) {
   const Tiling tiling = full_tiling(p, fusion);
   const int64_t workers = tiling.workers();
-  const TiledFeatures x(p.input, tiling, workers), y(p.output, tiling, workers);
+  const TiledFeatures x(p.input, tiling, workers, !fusion.prologue), y(p.output, tiling, workers);
   const TiledFeatures residuals(or_empty(fusion.residual, p.output), tiling, 0);
   const PackedMatrix weights(p, fusion.scale, false, tiling, x, y);
 
@@ -233,7 +235,8 @@ void write_output(const Convolution& p, const Fusion& fusion) {
     const auto next_y = weights.is_non_temporal() ? cpu::Prefetcher::Region{} : y.next_region(tile);
     cpu::Prefetcher prefetcher({x.next_region(tile), next_y, residuals.next_region(tile)},
                                weights.work());
-    weights.multiply(x.read(worker, tile), sums, residual.data, fusion.relu, prefetcher);
+    weights.multiply(x.read(worker, tile, fusion.prologue), sums, residual.data, fusion.relu,
+                     prefetcher);
     y.commit(worker, tile);
   });
 }

@@ -153,9 +153,10 @@ class TiledFeatures {
     return scratch_[worker].slice(kChannel, 0, channels()).slice(kWidth, 0, part.size[kWidth]);
   }
 
-  Blocked read(int64_t worker, int64_t tile) const {
+  // With a prologue, the features must not be in place.
+  Blocked read(int64_t worker, int64_t tile, const Prologue* prologue = nullptr) const {
     const Blocked matrix = open(worker, tile);
-    if (!in_place_) pack((*this)[tile], matrix, 1);
+    if (!in_place_) pack((*this)[tile], matrix, 1, prologue);
     return matrix;
   }
 

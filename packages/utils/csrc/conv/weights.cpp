@@ -44,7 +44,8 @@ class WeightGradient {
   WeightGradient(const Convolution& p, const Fusion& fusion, Algorithm algorithm)
       : p_(p),
         grad_bias_(fusion.grad_bias),
-        plan_(p, Result::kWeight, {.relu_output = fusion.relu_output}, algorithm),
+        plan_(p, Result::kWeight, {.relu_output = fusion.relu_output, .prologue = fusion.prologue},
+              algorithm),
         piece_channels_(choose_piece_channels()),
         boxes_(plan_.boxes(piece_channels_, pieces())),
         run_(lesser(cpu::longest_run(terms()), kRunBytes / panel_bytes())),

@@ -52,7 +52,9 @@ class Backend:
         places = [(each, [graph_inputs[node] for node in nodes]) for each, nodes in found]
         graph_break = dynamo.graph_break_of(module)
         if self.compiler is None:
-            has_norms = any(node.target is layers.norm for node in module.graph.nodes)
+            has_norms = any(
+                node.target in (layers.norm, layers.norm_and_conv2d) for node in module.graph.nodes
+            )
             compiled = with_modes_restored(
                 with_recipes(module.forward) if has_norms else module.forward
             )
@@ -130,6 +132,8 @@ class Backend:
         layout.skip_permutes(ours.keys() | ends)
         _recompute_joins(graph, ends)
         copied = set(filter(is_planar, restored))
+        if self.compiler is None:
+            _join_prologues(ends)
 
         def outcome(chain: Chain) -> Outcome:
             if (norm := after.get(chain.nodes[-1])) is None:
@@ -178,6 +182,32 @@ def _fuse_norm(chain: NormChain) -> None:
     for node in reversed(chain.nodes[:-1]):
         node.graph.erase_node(node)
     layout.avoid_writing_to_view(last)
+
+
+def _join_prologues(norms: set[Node]) -> None:
+    """Gives a batch norm to the plain convolution that comes next, if that alone reads it."""
+    for norm in norms:
+        conv = norm.next
+        while conv.op == "placeholder":
+            conv = conv.next
+        is_pair = (
+            list(norm.users) == [conv]
+            and conv.target is layers.conv2d
+            and "stays_nhwc" in norm.kwargs
+        )
+        if (
+            not is_pair
+            or norm.kwargs["kind"] != "batch_norm"
+            or norm.kwargs["residual"]
+            or len(conv.args) != 7
+        ):
+            continue
+        if conv.args[0] is norm and not any(
+            conv.kwargs[step] for step in ("norm", "residual", "relu")
+        ):
+            conv.target = layers.norm_and_conv2d
+            conv.args = norm.args, norm.kwargs["epilogue"], *conv.args[1:]
+            norm.graph.erase_node(norm)
 
 
 def _recompute_joins(graph: Graph, norms: set[Node]) -> None:

@@ -9,14 +9,15 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from gradops_utils import Tensors
+from gradops_utils._torch_internals import is_checkpointing
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.geometry import Sides, make_geometry
 from gradops_utils.conv.padding import pad
 
-from .. import functional
+from .. import _plan, functional
 from .._activations import Epilogue
 from .._folding import fold_steps
-from .._norm import kernels, running
+from .._norm import kernels, prologue, running
 from .._norm import ops as norm_ops
 from .._norm import plan as norm_plan
 from .._shapes import as_nchw, as_nhwc
@@ -100,6 +101,31 @@ def norm(
         operands = *plan.cast(tensors)[:4], *statistics
         recompute.offer(y, lambda *inputs: kernels.output(inputs, *plan.options), operands)
     return _result(y, stays_nhwc)
+
+
+def norm_and_conv2d(
+    first: tuple[Any, ...], epilogue: Epilogue, *second: Any, **options: Any
+) -> Image:
+    """A batch norm's arguments, and then those of the plain convolution that alone reads it."""
+    image, mean, variance, norm_weight, norm_bias, training, momentum, eps = first
+    x, (weight, bias, *steps), engine = _nhwc(image), second, options["engine"]
+    tensors, operands = (
+        (x, norm_weight, norm_bias, None, mean, variance),
+        (x, as_nhwc(weight), bias, None, None),
+    )
+    # A checkpoint's replay must update the statistics where torch's would.
+    if not is_checkpointing():
+        plans = (
+            norm_plan.batch_norm(tensors, training, eps, epilogue),
+            _plan.conv2d(operands, tuple(steps), (None, 0.0), engine, True),
+        )
+        if prologue.suits(x, operands[1], *plans):
+            y = prologue.run(*plans, tensors, momentum, weight, bias)
+            return _result(y, options.get("stays_nhwc", False))
+    between = norm(
+        Nhwc(x), *first[1:], kind="batch_norm", residual=None, epilogue=epilogue, stays_nhwc=True
+    )
+    return conv2d(between, *second, **options)
 
 
 def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -35,8 +35,8 @@ def check_momentum(momentum: object) -> None:
 
 
 def update(
-    running: tuple[Tensor, Tensor],
-    batch: tuple[Tensor, Tensor],
+    running: Tensors,
+    batch: Tensors,
     count: int | Tensor,
     momentum: float | Tensor,
 ) -> None:

@@ -1,9 +1,21 @@
 // What a fused layer adds to a convolution:  output = relu(scale * convolution + bias + residual).
 #pragma once
 
+#include <gradops/core/activation.h>
 #include <gradops/core/view.h>
 
 namespace gradops::conv {
+
+// Replaces the input with activation((input - centre) * scale + shift) as it is packed, so that
+// this never goes to memory. Zero padding stays zero. The input must be float32, dense and
+// channels-last: an element's address then gives its channel.
+struct Prologue {
+  const float* input;
+  int64_t channels;
+  const float *centre, *scale, *shift;
+  Activation activation;
+  float negative_slope;
+};
 
 // Any view may have no data. Those of one dimension are per channel, in the accumulator's type, and
 // the others have the shape and dtype of the output.
@@ -22,8 +34,12 @@ struct Fusion {
   // The weight gradient writes this too, if the batch is one set.
   View<1> grad_bias{};
 
+  // For the output and the weight gradient, which read the input.
+  const Prologue* prologue = nullptr;
+
   bool is_plain() const {
-    return !scale.data && !residual.data && !relu && !relu_output.data && !grad_bias.data;
+    return !prologue && !scale.data && !residual.data && !relu && !relu_output.data &&
+           !grad_bias.data;
   }
 };
 
