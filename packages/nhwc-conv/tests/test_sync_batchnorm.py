@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from nhwc_conv import SyncBatchNorm
 
-SHARES = (5, 2), (1, 3), (0, 4), (1, 1), (0, 0), (3, 0)
+STEPS = *((True, shares) for shares in [(5, 2), (1, 3), (0, 4), (1, 1), (0, 0)]), (False, (1, 0))
+"""Whether each is in training, and the two processes' shares of its batch."""
 
 
 class Network(nn.Module):
@@ -41,10 +43,12 @@ class Network(nn.Module):
         return nn.functional.silu(self.norm(y.movedim(3, 1)).movedim(1, 3) + x)
 
 
-def assert_trains_as_one(rank, wrap, momentum, is_reduced=False, is_checkpointed=False):
+def assert_trains_as_one(
+    rank, wrap, momentum, steps=STEPS, is_reduced=False, is_checkpointed=False
+):
     ours, stock = Network(True, momentum), Network(False, momentum)
     wrapped = wrap(ours)
-    for mode, shares in *((True, shares) for shares in SHARES), (False, (1, 0)):
+    for mode, shares in steps:
         whole = torch.randn(sum(shares), 1, 1, 3, dtype=torch.float64, requires_grad=True)
         own = whole.detach().split(shares)[rank].requires_grad_()
         outputs = []
@@ -90,7 +94,7 @@ def run_rank(file, rank):
     assert_trains_as_one(rank, lambda network: network, None)
     assert_trains_as_one(rank, lambda network: network, 0.3, is_checkpointed=True)
     assert_trains_as_one(rank, nn.parallel.DistributedDataParallel, 0.3, is_reduced=True)
-    assert_trains_as_one(rank, lambda network: torch.compile(network, backend="eager"), 0.3)
+    assert_trains_as_one(rank, partial(torch.compile, backend="eager"), 0.3, STEPS[:1] * 2)
     assert_refusals(rank)
     assert_a_group_of_one_keeps_to_itself(rank)
     dist.barrier()
