@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gradops_utils import plans
 from nhwc_conv import fuse
+from nhwc_conv._norm import prologue
 from support.blocks import WHOLE, Block, conv, images, ops_of, prepared, residual, step, unit
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::nhwc_conv.FusionWarning")]
@@ -203,3 +205,41 @@ def test_a_result_that_is_dropped_frees_its_graph():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.fixture
+def small_prologues(monkeypatch):
+    monkeypatch.setattr(prologue, "_LEAST_BYTES", 0)
+    plans.clear()
+    yield
+    plans.clear()
+
+
+@pytest.mark.parametrize(
+    ("layers", "training"),
+    [
+        (lambda: (nn.BatchNorm2d(24), nn.SiLU(), nn.Conv2d(24, 32, 1)), True),
+        (lambda: (nn.BatchNorm2d(24), nn.ReLU6(), nn.Conv2d(24, 24, 3, 2, 1, groups=24)), True),
+        (lambda: (nn.BatchNorm2d(24, affine=False), nn.ReLU(), nn.Conv2d(24, 16, 3, 1, 1)), False),
+    ],
+)
+def test_a_convolution_normalises_as_it_packs(layers, training, small_prologues):
+    model = prepared(nn.Sequential(*layers())).train(training)
+    x = torch.randn(2, 24, 9, 11).contiguous(memory_format=torch.channels_last)
+    fused = fuse(copy.deepcopy(model).float())
+    for _ in range(2):
+        actual, expected = step(fused, x), step(model, x.double())
+        state = fused.state_dict(), model.state_dict()
+        torch.testing.assert_close(
+            [actual, state[0]], [expected, state[1]], rtol=1e-4, atol=1e-3, check_dtype=False
+        )
+    ops = ops_of(step, fused, x)
+    assert (ops["nhwc_conv::_native_norm_conv2d"], ops["nhwc_conv::_native_normalize"]) == (1, 0)
+
+    def penalty(model, x):
+        (grad,) = torch.autograd.grad(model(x).sin().mean(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), model[2].weight)[0].double()
+
+    x.requires_grad_()
+    exact = penalty(model, x.double())
+    assert torch.dist(penalty(fused, x), exact) < 1e-4 * exact.norm()

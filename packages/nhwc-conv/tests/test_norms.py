@@ -272,3 +272,16 @@ X, C = torch.zeros(2, 3, 5, 4), torch.ones(4)
 def test_errors(call, message):
     with pytest.raises(RuntimeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("size", [1e22, 1e30])
+def test_a_deviation_whose_square_overflows_is_right_or_nan(size):
+    x, grad = torch.randn(3, 5, 5, 4) * size, torch.randn(3, 5, 5, 4)
+    results = []
+    for module, values in (nhwc_conv, x), (reference, x.double()):
+        y = module.batch_norm(values.requires_grad_(), None, None, training=True)
+        results.append([y, torch.autograd.grad(y, values, grad.to(y.dtype))[0] * size])
+    if nhwc_conv._native.extension.backend(x.device) == "cuda":
+        assert all(each.isnan().all() for each in results[0])
+    else:
+        torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5, check_dtype=False)

@@ -6,6 +6,13 @@
 namespace gradops::nhwc_conv {
 namespace {
 
+// The slope goes as the inverse square of the deviation, which may underflow. So it is kept without
+// one of those factors.
+template <class Acc>
+struct CoefficientRows : Coefficients<Acc*> {
+  Acc* inverse_deviation;
+};
+
 // Each worker's coefficients for the set that it is working on, as one row of channels for each.
 template <class Acc>
 class CoefficientTable {
@@ -13,12 +20,12 @@ class CoefficientTable {
   CoefficientTable(const Norm& norm, const Tiling& tiling)
       : norm_(norm),
         stride_(round_up(norm.grouping.width(), cpu::kLanes<cpu::Vec<Acc>>)),
-        scratch_(tiling.workers, 5 * stride_) {}
+        scratch_(tiling.workers, 6 * stride_) {}
 
-  Coefficients<Acc*> fill(const Task& task, const double* sums = nullptr) const {
+  CoefficientRows<Acc> fill(const Task& task, const double* sums = nullptr) const {
     Acc* const row = scratch_[task.worker];
-    const Coefficients<Acc*> rows{row, row + stride_, row + 2 * stride_, row + 3 * stride_,
-                                  row + 4 * stride_};
+    const auto at = [&](int index) { return row + index * stride_; };
+    const CoefficientRows<Acc> rows{{at(0), at(1), at(2), at(3), at(4)}, at(5)};
     for (int64_t group = 0, k = 0; group < norm_.grouping.groups; ++group) {
       const GroupStatistics statistics = norm_.statistics<Acc>(task.set, group, sums);
       for (const int64_t end = k + norm_.grouping.channels; k < end; ++k) {
@@ -26,7 +33,8 @@ class CoefficientTable {
         rows.centre[k] = own.centre;
         rows.scale[k] = own.scale;
         rows.shift[k] = own.shift;
-        rows.slope[k] = own.slope;
+        rows.slope[k] = -statistics.inverse_deviation * statistics.mean_product;
+        rows.inverse_deviation[k] = statistics.inverse_deviation;
         rows.offset[k] = own.offset;
       }
     }
@@ -164,7 +172,7 @@ void input_gradient_as(const InputGradientParams& p, const Activate activate) {
   const Features<Acc> gradients(p.grad_output, pass.tiling), outputs(p.grad_x, pass.tiling);
   const bool has_own_statistics = p.sums;
   pass.tiling.for_each_task([&](const Task& task) {
-    const Coefficients<Acc*> table = pass.table.fill(task, p.sums);
+    const CoefficientRows<Acc> table = pass.table.fill(task, p.sums);
     pass.tiling.for_each_tile(task, [&](const PixelTile& tile) {
       const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
       const Rows<Acc> dy = gradients.read(tile), dx = outputs.open(tile);
@@ -173,7 +181,8 @@ void input_gradient_as(const InputGradientParams& p, const Activate activate) {
         V sum = lanes.load(table.scale + k) * activate.backward(dy.load(lanes, pixel, k), z);
         // With fixed statistics, an infinite x must not reach its gradient.
         if (has_own_statistics) {
-          sum += lanes.load(table.slope + k) * centred + lanes.load(table.offset + k);
+          const V normalised = centred * lanes.load(table.inverse_deviation + k);
+          sum += lanes.load(table.slope + k) * normalised + lanes.load(table.offset + k);
         }
         dx.store(lanes, pixel, k, sum);
       };

@@ -248,7 +248,9 @@ PrefetchPlan::PrefetchPlan(const Plan& plan, int64_t tasks, const Footprint& typ
   // The kernels of cpu/slide_blocks.h do their own prefetching of the tensors that
   // they use in place.
   const bool is_prefetched[] = {plan.source_in_place, plan.target_in_place, false};
-  for (int k = 0; k < 3; ++k) {
+  // A strided depthwise layer has too few products to hide its source behind. A prologue can.
+  const bool hides_loads = plan.prologue && is_depthwise(plan) && plan.stencil[3].stride > 1;
+  for (int k = hides_loads ? 1 : 0; k < 3; ++k) {
     if (!(plan.joins_blocks && is_prefetched[k])) lines_[k] = cache_lines(typical[k]);
   }
 }

@@ -188,7 +188,7 @@ def _join_prologues(norms: set[Node]) -> None:
     """Gives a batch norm to the plain convolution that comes next, if that alone reads it."""
     for norm in norms:
         conv = norm.next
-        while conv.op == "placeholder":
+        while conv.op == "placeholder" or conv.target is layers.with_contiguous_gradient:
             conv = conv.next
         is_pair = (
             list(norm.users) == [conv]

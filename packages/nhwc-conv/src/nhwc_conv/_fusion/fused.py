@@ -36,7 +36,7 @@ class Fused:
     __prepare_scriptable__ = _unfused
 
     @property  # A method would be hidden by the one that a converted layer has on its instance.
-    def __reduce_ex__(self: Any) -> Callable[[object], tuple[Any, ...]]:  # type: ignore[override]
+    def __reduce_ex__(self: Any) -> Callable[[object], tuple[Any, ...]]:
         """Pickles the original, whose class pickle can find and which can copy its state."""
         return lambda _: (_blank, (), {"model": self._unfused(), "engine": self._capture.engine})
 

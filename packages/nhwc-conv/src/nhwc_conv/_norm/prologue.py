@@ -49,14 +49,16 @@ def suits(x: Tensor, weight: Tensor, norm: Plan, conv: Plan) -> bool:
     if "takes_prologue" not in vars(conv):  # The plan's key has all that this reads.
         problem = _kernels.problem_of(x, x.shape, weight.shape, conv.options[1])
         vars(conv)["takes_prologue"] = _takes_prologue(problem, conv.options[1].engine)
-    return vars(conv)["takes_prologue"]
+    # A depthwise layer's halos would repeat more exponentials than the pass over memory costs.
+    is_costly = weight.shape[3] == 1 and norm.options[0].activation in ("silu", "gelu", "gelu_tanh")
+    return vars(conv)["takes_prologue"] and not is_costly
 
 
 def _takes_prologue(problem: Problem, engine: str) -> bool:
     is_large = 4 * torch.Size(problem.input).numel() >= _LEAST_BYTES and not problem.is_empty
-    is_depthwise = problem.group_inputs == problem.group_outputs == 1
+    is_small_depthwise = problem.group_inputs == problem.group_outputs == 1 and problem.taps <= 9
     # With fewer channels the engine may put pixels in its vectors, which are slow to gather.
-    fills_vectors = is_depthwise or min(problem.group_inputs, problem.group_outputs) >= 16
+    fills_vectors = is_small_depthwise or min(problem.group_inputs, problem.group_outputs) >= 16
     return (
         extension.backend(problem.device) == "cpu"
         and problem.dtype == torch.float32
