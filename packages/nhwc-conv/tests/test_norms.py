@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from nhwc_conv import batch_norm, conv2d, group_norm, reference
+from nhwc_conv._native import extension
 from support.accuracy import assert_accurate, results
 from support.frames import own_frames
 from support.layouts import LAYOUTS
@@ -278,10 +279,10 @@ def test_errors(call, message):
 def test_a_deviation_whose_square_overflows_is_right_or_nan(size):
     x, grad = torch.randn(3, 5, 5, 4) * size, torch.randn(3, 5, 5, 4)
     results = []
-    for module, values in (nhwc_conv, x), (reference, x.double()):
-        y = module.batch_norm(values.requires_grad_(), None, None, training=True)
+    for function, values in (batch_norm, x), (reference.batch_norm, x.double()):
+        y = function(values.requires_grad_(), None, None, training=True)
         results.append([y, torch.autograd.grad(y, values, grad.to(y.dtype))[0] * size])
-    if nhwc_conv._native.extension.backend(x.device) == "cuda":
+    if extension.backend(x.device) == "cuda":
         assert all(each.isnan().all() for each in results[0])
     else:
         torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5, check_dtype=False)

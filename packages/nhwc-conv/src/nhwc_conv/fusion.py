@@ -1,4 +1,4 @@
-"""Fuses the convolutions of an ordinary torch model with the norms, adds and ReLUs behind them."""
+"""Fuses the convolutions of an ordinary torch model with the norms, adds and activations."""
 
 from typing import TypeVar
 
@@ -16,11 +16,11 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def fuse(model: Model, *, engine: Engine = "auto") -> Model:
-    """The same model, in which each conv -> frozen norm -> add -> ReLU runs as one call.
+    """The same model, with each conv -> norm -> add -> activation fused, in training too.
 
     It is an instance of `model`'s class, and the two share all their state: submodules, mode and
-    hooks. Calling `model` still runs its own code. A norm is frozen while it is in eval mode, or
-    after `freeze_norms`.
+    hooks. Calling `model` still runs its own code. A norm in eval mode, or after `freeze_norms`, is
+    folded into its convolution. Another's result is recomputed for the backward pass, and not kept.
 
     Dynamo captures it at the first call. After a call, `fusion_report` says what became of each
     convolution. If the first fused nothing, so does a `FusionWarning`.

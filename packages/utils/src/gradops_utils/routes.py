@@ -94,13 +94,17 @@ def choose(default: Route, describe: Callable[[Route], Decision]) -> str:
 def load_routes(path: str | os.PathLike[str] | None) -> None:
     """Makes "auto" follow a file that `tune` wrote, in place of any other. None unloads it."""
     global policy, digest
-    if policy is not None and not isinstance(policy, _Loaded):
+    if is_tuning():
         raise RuntimeError("routes cannot be loaded within tune(): load them before it, or after")
     if path is None:
         policy = digest = None
     else:
         entries = _routes_file.read(Path(path))
         policy, digest = _Loaded(Path(path), entries), _routes_file.digest(entries)
+
+
+def is_tuning() -> bool:
+    return policy is not None and not isinstance(policy, _Loaded)
 
 
 def stamp_graph() -> None:

@@ -108,24 +108,17 @@ def norm_and_conv2d(
 ) -> Image:
     """A batch norm's arguments, and then those of the plain convolution that alone reads it."""
     image, mean, variance, norm_weight, norm_bias, training, momentum, eps = first
-    x, (weight, bias, *steps), engine = _nhwc(image), second, options["engine"]
-    tensors, operands = (
-        (x, norm_weight, norm_bias, None, mean, variance),
-        (x, as_nhwc(weight), bias, None, None),
-    )
-    # A checkpoint's replay must update the statistics where torch's would.
-    if not is_checkpointing():
-        plans = (
-            norm_plan.batch_norm(tensors, training, eps, epilogue),
-            _plan.conv2d(operands, tuple(steps), (None, 0.0), engine, True),
-        )
-        if prologue.suits(x, operands[1], *plans):
-            y = prologue.run(*plans, tensors, momentum, weight, bias)
+    x, (weight, bias, *steps) = _nhwc(image), second
+    if not is_checkpointing():  # Its replay must update the statistics where torch's would.
+        tensors = x, norm_weight, norm_bias, None, mean, variance
+        of_norm = norm_plan.batch_norm(tensors, training, eps, epilogue)
+        operands = x, as_nhwc(weight), bias, None, None
+        of_conv = _plan.conv2d(operands, tuple(steps), (None, 0.0), options["engine"], True)
+        if prologue.suits(x, operands[1], of_norm, of_conv):
+            y = prologue.run(of_norm, of_conv, tensors, momentum, weight, bias)
             return _result(y, options.get("stays_nhwc", False))
-    between = norm(
-        Nhwc(x), *first[1:], kind="batch_norm", residual=None, epilogue=epilogue, stays_nhwc=True
-    )
-    return conv2d(between, *second, **options)
+    alone: Any = {"kind": "batch_norm", "residual": None, "epilogue": epilogue, "stays_nhwc": True}
+    return conv2d(norm(Nhwc(x), *first[1:], **alone), *second, **options)
 
 
 def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -44,11 +44,11 @@ def settle_formats(
             for user in node.users
         )
 
-    relaid, restored = Origins(), Origins()
+    relaid, restored, origins = Origins(), Origins(), Origins()
     for node in graph.nodes:
         sources = [source] if (source := returned_input(node)) else node.all_input_nodes
         if (node in ours or relaid.keys() & sources) and isinstance(example_of(node), Tensor):
-            origin = _origin(node, sources, relaid | restored, node in convolutions)
+            origin = origins[node] = _origin(node, sources, origins, node in convolutions)
             if is_planar(node) or origin is not None:
                 (relaid if can_stay(node) else restored)[node] = origin
     return set(relaid), restored

@@ -15,7 +15,7 @@ from gradops_utils.arguments import KERNEL_DTYPES
 
 from .._activations import Epilogue
 from .chains import ADDS, CONVOLUTIONS, is_alike, norm_state, operands_may_change, other_operand
-from .nodes import argument, has_usual_format, name_of, written_by
+from .nodes import argument, has_usual_format, is_planar, name_of, written_by
 
 
 @dataclass
@@ -43,7 +43,7 @@ def find_norm_chains(graph: Graph, convolutions: Container[Node], engine: str) -
         chain = None if node in taken else _started(node, convolutions)
         while chain and chain.epilogue is None and (longer := _extended(chain, taken)):
             chain = longer
-        if chain and _is_worthwhile(chain, engine) and _keeps_precision(chain):
+        if chain and _is_worthwhile(chain, convolutions, engine) and _keeps_precision(chain):
             taken.update(chain.nodes)
             chains.append(chain)
     return chains
@@ -98,17 +98,17 @@ def _epilogue_of(node: Node) -> Epilogue | None:
     return (name, 0.0) if name in ("relu", "relu6", "silu", "hardswish") else None
 
 
-def _is_worthwhile(chain: NormChain, engine: str) -> bool:
+def _is_worthwhile(chain: NormChain, convolutions: Container[Node], engine: str) -> bool:
     """Whether our op makes fewer passes than torch's, or keeps less for the backward pass."""
-    output = example_of(chain.nodes[-1])
+    x, output = chain.arguments[0], example_of(chain.nodes[-1])
     if engine == "torch" or not (output.is_cpu or output.is_cuda):
         return False
-    is_frozen = chain.kind == "batch_norm" and not chain.arguments[5]
-    if len(chain.nodes) > 1:
-        return True
-    if output.is_cuda and engine == "auto":
-        return False
-    return output.requires_grad or not (is_frozen or chain.kind == "activation")
+    if output.is_cuda and engine == "auto":  # Its threads read adjacent channels.
+        return len(chain.nodes) > 1 and (x in convolutions or not is_planar(x))
+    finds_statistics = chain.kind == "group_norm" or (
+        chain.kind == "batch_norm" and chain.arguments[5]
+    )
+    return len(chain.nodes) > 1 or output.requires_grad or bool(finds_statistics)
 
 
 def _keeps_precision(chain: NormChain) -> bool:

@@ -31,7 +31,7 @@ class FusionReport:
     """What the model's latest call fused. A convolution is named after its weight's module."""
 
     fused: dict[str, str] = field(default_factory=dict)
-    """For a convolution, its chain, such as "conv -> norm -> add -> relu"."""
+    """For a convolution, or a norm that follows none, its chain: "conv -> norm -> add -> relu"."""
 
     unfused: dict[str, str] = field(default_factory=dict)
     """For a convolution, why it has no chain, or why that ends early."""
@@ -43,7 +43,7 @@ class FusionReport:
     """The convolutions whose results were transposed back, which a channels_last model spares."""
 
     def __str__(self) -> str:
-        lines = [f"Fused {len(self.fused)} convolutions."]
+        lines = [f"Fused {len(self.fused)} layers."]
         lines += [f"Not traced: {place}: {why}" for place, why in self.untraced.items()]
         lines += [
             f"Not fully fused: {name or 'the model'}: {why}" for name, why in self.unfused.items()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils import Gradients, Plan, Tensors
+from gradops_utils import Gradients, Plan, Tensors, routes
 from gradops_utils._torch_internals import as_kernel, is_differentiated, is_plain_eager
 from gradops_utils.conv.aten import Optional
 from gradops_utils.conv.problem import Problem
@@ -64,8 +64,8 @@ def _takes_prologue(problem: Problem, engine: str) -> bool:
         and problem.dtype == torch.float32
         and is_large
         and fills_vectors
-        and router.choose_fused(["output"], problem._replace(epilogue=("prologue",)), engine)
-        == "native"
+        and not routes.is_tuning()  # Tuning must see the convolution's own calls.
+        and router.choose_fused(["grad_input", "grad_weight"], problem, engine) == "native"
     )
 
 
