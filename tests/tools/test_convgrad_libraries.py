@@ -34,10 +34,13 @@ def test_lightnings_count_of_flops(way):
     assert ours == stock > 0
 
 
-@pytest.mark.parametrize(("way", "strict"), [("converted", False), *((way, True) for way in WAYS)])
+@pytest.mark.parametrize(
+    ("way", "strict"),
+    [("converted", False), ("constructed", False), *((way, True) for way in WAYS)],
+)
 @pytest.mark.parametrize("is_trained", [False, True])
 def test_pt2e_quantization(way, strict, is_trained):
-    """After a non-strict export this quantizer finds neither subclasses nor `F.conv2d`."""
+    """After a non-strict export this quantizer does not find `F.conv2d`."""
     x, prepare = (
         images(),
         quantize_pt2e.prepare_qat_pt2e if is_trained else quantize_pt2e.prepare_pt2e,

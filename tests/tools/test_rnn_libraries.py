@@ -134,9 +134,7 @@ def test_lightnings_summary(way, kind):
 @each_way
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
 def test_quantize_dynamic(way, kind):
-    """It goes by exact type, so like any subclass a constructed layer must be reverted first."""
     model, stock = (Holder(layer.float()) for layer in twins_by(kind, way=way))
-    model = model if way == "converted" else cudnn_rnn.revert(model)
     actual, expected = map(torch.ao.quantization.quantize_dynamic, (model, stock))
     assert type(actual.layer) is type(expected.layer) is not type(stock.layer)
     x = torch.randn(3, 2, 4)
@@ -146,7 +144,6 @@ def test_quantize_dynamic(way, kind):
 @each_way
 def test_prepare_qat(way):
     model, stock = (Holder(layer.float()) for layer in twins_by("lstm", way=way))
-    model = model if way == "converted" else cudnn_rnn.revert(model)
     for each in (model, stock):
         each.qconfig = torch.ao.quantization.get_default_qat_qconfig()
     actual, expected = map(torch.ao.quantization.prepare_qat, (model, stock))

@@ -1,5 +1,6 @@
 """The modules, and `convert`."""
 
+import abc
 import copy
 import io
 import pickle
@@ -96,7 +97,7 @@ def test_a_module_is_torchs_with_an_engine(stock, device):
     torch.manual_seed(0)
     ours = COUNTERPARTS[stock](4, 6, 3, **options, engine="native").to(device)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
-    assert repr(ours) == f"{repr(theirs)[:-1]}, engine='native')"
+    assert (type(ours), repr(ours)) == (stock, repr(theirs))
 
     blank = nn.utils.skip_init(COUNTERPARTS[stock], 4, 6, 3, **options, device=device)
     blank.load_state_dict(theirs.state_dict())
@@ -104,6 +105,7 @@ def test_a_module_is_torchs_with_an_engine(stock, device):
     for module in (ours, blank, *copies(ours)):
         torch.testing.assert_close(step(module, x), step(theirs, x))
         assert runs_on_convgrad(module, x)
+        assert isinstance(module, COUNTERPARTS[stock])
     assert [module.engine for module in copies(ours)] == ["native"] * 2
 
 
@@ -187,14 +189,42 @@ def test_a_subclass_that_ends_in_torchs_method_is_converted(kind):
 
 
 def test_a_subclass_of_ours_stays_on_our_kernels():
-    class Shifted(convgrad.ConvTranspose1d):
+    class Shifted(convgrad.ConvTranspose1d, abc.ABC):
         def forward(self, x):
             return super().forward(x) + 1
 
     layer = Shifted(2, 2, 3)
-    with pytest.warns(convgrad.ConversionWarning, match="Shifted .* cannot be reverted"):
+    with pytest.warns(convgrad.ConversionWarning, match=r"not reverted: the model \(Shifted\)$"):
         convgrad.revert(layer)
-    assert runs_on_convgrad(layer, torch.randn(1, 2, 4))
+    for each in layer, copy.deepcopy(layer):
+        assert type(each) is Shifted
+        assert runs_on_convgrad(each, torch.randn(1, 2, 4))
+    assert not isinstance(convgrad.ConvTranspose1d(2, 2, 3), Shifted)
+
+
+def test_our_classes_instances_are_the_converted_layers():
+    layer = nn.Conv2d(2, 2, 3)
+    assert not isinstance(layer, convgrad.Conv2d)
+    assert isinstance(weight_norm(convgrad.convert(layer)), convgrad.Conv2d)
+    assert not isinstance(layer, convgrad.Conv1d)
+    assert not isinstance(convgrad.revert(layer), convgrad.Conv2d)
+
+
+@pytest.mark.parametrize(
+    "kinds", [convgrad.Conv2d, (nn.Linear, convgrad.Conv2d), nn.Linear | convgrad.Conv2d], ids=str
+)
+def test_isinstance_compiles(kinds):
+    class Asks(nn.Sequential):
+        def forward(self, x):
+            return x + isinstance(self[0], kinds)
+
+    torch.compiler.reset()
+    model, x = Asks(convgrad.Conv2d(2, 2, 3)), torch.zeros(())
+    assert torch.export.export(model, (x,), strict=True).module()(x) == 1
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert compiled(x) == 1
+    convgrad.revert(model)
+    assert compiled(x) == 0
 
 
 def test_the_report_says_why_a_layer_was_left_alone():
@@ -298,6 +328,7 @@ def test_stored_layers_run_on_our_kernels_and_revert():
     with Recorder("convgrad") as recorder:
         model(x)
     assert len(recorder.calls) == 3
+    assert [*map(type, (model[0], *model[1]))] == [nn.Conv2d, nn.ConvTranspose2d, nn.Conv2d]
     assert not needs_gradops(convgrad.revert(model))
     torch.testing.assert_close(model(x), case["results"][0])
 

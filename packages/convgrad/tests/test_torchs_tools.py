@@ -222,9 +222,10 @@ def quantized(model, x, how):
 
 
 @pytest.mark.parametrize("how", ["dynamic", "static", "training", "trained"])
-def test_eager_quantization(how):
+@each_kind_of_layer
+def test_eager_quantization(way, how):
     x = images()
-    stock, ours = (quantized(model, x, how) for model in networks("converted"))
+    stock, ours = (quantized(model, x, how) for model in networks(way))
     assert [*map(type, ours.modules())] == [*map(type, stock.modules())]
     assert not any(type(module) is nn.Conv2d for module in ours.modules())
     torch.testing.assert_close(ours(x), stock(x))

@@ -70,8 +70,9 @@ class OwnLoop(nn.RNN):
 @each_kind
 def test_ours_are_torchs(way, kind):
     ours, theirs = twins_by(kind, way=way)
-    assert isinstance(ours, type(theirs))
-    assert (type(ours) is type(theirs)) == (way == "converted")
+    assert type(ours) is type(theirs)
+    assert isinstance(ours, getattr(cudnn_rnn, type(theirs).__name__))
+    assert not isinstance(theirs, (cudnn_rnn.LSTM, cudnn_rnn.GRU, cudnn_rnn.RNN))
     assert runs_ours(ours, X)
     assert not runs_ours(theirs, X)
 
@@ -137,12 +138,32 @@ def test_a_parametrized_layer_is_copied_and_reverted(way):
     assert type(nn.utils.parametrize.remove_parametrizations(ours, "weight_hh_l0")) is nn.GRU
 
 
-def test_a_subclass_of_ours_cannot_be_reverted():
-    class Mine(cudnn_rnn.GRU):
-        pass
+class Mine(cudnn_rnn.GRU):
+    def forward(self, x):
+        return super().forward(x, lengths=[3, 1])
 
-    with pytest.warns(cudnn_rnn.ConversionWarning, match="Mine subclasses"):
-        assert runs_ours(cudnn_rnn.revert(Mine(4, 5).double()), X)
+
+def test_a_subclass_of_ours_keeps_its_class():
+    mine, plain = Mine(4, 5).double(), cudnn_rnn.GRU(4, 5).double()
+    plain.load_state_dict(mine.state_dict())
+    expected = plain(X, lengths=[3, 1])
+    with pytest.warns(
+        cudnn_rnn.ConversionWarning, match=r"reverted: 0 \(Mine\), 2 \(Mine"
+    ) as caught:
+        cudnn_rnn.revert(nn.Sequential(mine, plain, Mine(4, 5)))
+    assert [each.filename for each in caught] == [__file__]
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(mine, backend="eager", fullgraph=True)(X), expected)
+    for each in (mine, copy.deepcopy(mine), pickle.loads(pickle.dumps(mine))):
+        assert type(each) is Mine
+        assert runs_ours(each, X)
+        torch.testing.assert_close(each(X), expected)
+
+
+def test_skip_init():
+    layer = nn.utils.skip_init(cudnn_rnn.LSTM, 4, 5, dtype=torch.float64, engine="native")
+    assert (type(layer), layer.engine) == (nn.LSTM, "native")
+    assert runs_ours(layer, X)
 
 
 def replica(module):
@@ -218,6 +239,8 @@ def test_layers_of_format_1_open_and_revert():
     torch.testing.assert_close(cudnn_rnn.revert(module)(x[:, 0])[0], expected[0][:, 0])
 
     for case in torch.load(Path(__file__).with_name("stored-1.pt"), weights_only=False).values():
-        module = cudnn_rnn.revert(case["module"])
+        module = case["module"]
         assert type(module) in (nn.LSTM, nn.GRU, nn.RNN)
+        assert runs_ours(module, *case["inputs"])
+        assert not runs_ours(cudnn_rnn.revert(module), *case["inputs"])
         torch.testing.assert_close(module(*case["inputs"])[0], case["results"][0])

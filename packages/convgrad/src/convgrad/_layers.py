@@ -3,9 +3,7 @@
 Each gives way to the class's own while someone has patched that, or the function that it calls.
 """
 
-import inspect
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
 import torch.nn.functional as F
@@ -127,25 +125,3 @@ class _Rerouting(TorchFunctionMode):
         if function in _BUILTINS:
             return _DROP_INS[_BUILTINS.index(function)](*args, **kwargs or {}, engine=self.engine)
         return function(*args, **kwargs or {})
-
-
-def ends_in_torchs(layer: Any, name: str) -> bool:
-    """Whether each override of the method, or a method that it calls, names torch's in its code."""
-    kinds = type(layer).__mro__
-    own = [vars(kind) for kind in kinds[: kinds.index(stock_of(layer))]]
-    members = {key: value for each in reversed(own) for key, value in each.items()}
-    methods = [each[name] for each in own if name in each]
-    return all({"forward", "_conv_forward"} & _names_in(each, members) for each in methods)
-
-
-def _names_in(method: Any, members: dict[str, Any]) -> set[str]:
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    names = set(_names_of(code) if code else ())
-    others = {key: value for key, value in members.items() if key not in names}
-    helpers = [members[key] for key in names & members.keys() if inspect.isfunction(members[key])]
-    return names.union(*(_names_in(helper, others) for helper in helpers))
-
-
-def _names_of(code: CodeType) -> list[str]:
-    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names_of(each))]

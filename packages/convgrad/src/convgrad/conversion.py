@@ -1,29 +1,25 @@
 """Moves a model's convolutions onto convgrad, in place, and back. Each keeps its class."""
 
 import inspect
-import warnings
 from typing import Any
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from gradops_utils import conversion
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conversion import (
     ConversionReport,
-    ConversionWarning,
     Model,
     check_model,
     on_revert,
     was_set,
 )
+from gradops_utils.subclasses import replacer_of
 
 from . import _layers
-from .modules import COUNTERPARTS
+from .modules import COUNTERPARTS, Convolution
 
 __all__ = ["conversion_report", "convert"]
-
-_STOCK = {ours: stock for stock, ours in COUNTERPARTS.items()}
 
 
 def convert(model: Model, *, engine: Engine | None = None) -> Model:
@@ -68,6 +64,7 @@ def _convolutions(model: nn.Module) -> dict[str, Any]:
 
 def _obstacle(layer: Any) -> str | None:
     """Why a layer cannot be converted, or None."""
+    stock: Any = _layers.stock_of(layer)
     name = _layers.method_name(layer)
     own = vars(layer).get(name)
     # Removing a wrapper leaves the class's method on the instance.
@@ -76,10 +73,10 @@ def _obstacle(layer: Any) -> str | None:
         return f"its {name} was replaced on the instance; convert it before that"
     if name != "forward" and not _may_wrap(vars(layer).get("forward")):
         return "its forward was replaced on the instance"
-    if hasattr(layer, "engine") and not isinstance(layer, tuple(_STOCK)):
+    if hasattr(layer, "engine") and not isinstance(layer, Convolution):
         return "it has an attribute `engine` of its own"
     for method in dict.fromkeys(["forward", name]):
-        if not _layers.ends_in_torchs(layer, method):
+        if replacer_of(layer, stock, method):
             return f"its own {method} does not call torch's"
     return None
 
@@ -91,18 +88,7 @@ def _may_wrap(forward: object) -> bool:
 
 @on_revert
 def _revert(layer: Any) -> None:
-    if _layers.stock_of(layer) is None:
-        return
-    kind, own = type(layer), parametrize.type_before_parametrizations(layer)
-    if own in _STOCK:
-        # parametrize made a class for this one layer, and swaps it for its base on removal.
-        stock = _STOCK[own]
-        layer.__class__ = stock if kind is own else type(kind.__name__, (stock,), dict(vars(kind)))
-    elif issubclass(own, tuple(_STOCK)):
-        message = f"{own.__name__} subclasses a layer of convgrad, so it cannot be reverted"
-        warnings.warn(message, ConversionWarning, stacklevel=3)
-        return
-    if was_set(layer):
+    if _layers.stock_of(layer) and was_set(layer) and not isinstance(layer, Convolution):
         _layers.uninstall(layer)
 
 

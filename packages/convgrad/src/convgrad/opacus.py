@@ -8,9 +8,9 @@ from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.geometry import padding_of
 
 from . import _ops
+from ._layers import KINDS
 from ._plan import Gradient
 from .gradients import weight_gradient
-from .modules import COUNTERPARTS
 
 __all__ = ["register"]
 
@@ -26,7 +26,7 @@ def register() -> None:
         raise ImportError(
             "convgrad.opacus needs Opacus 1.6 or later: pip install opacus"
         ) from error
-    add_samplers([*COUNTERPARTS, *COUNTERPARTS.values()], _gradients, _norms)
+    add_samplers(KINDS, _gradients, _norms)
 
 
 def _gradients(

@@ -1,11 +1,12 @@
 """A layer's `forward`: on our engines, or in a form that the tool that is watching knows.
 
-The layer is an instance of torch's, either constructed from our classes or converted.
+The layer is an instance of torch's: a converted one, or of a user's subclass of our classes.
 """
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -38,14 +39,14 @@ _OP_NAMES = {mode: mode.lower() for mode in STOCK}
 Lengths = Tensor | Sequence[int] | None
 
 
-class Constructed:
-    """Marks our classes, which have `forward` in the place of torch's."""
+class Subclassed:
+    """Marks a user's subclass of our classes, which has `forward` in the place of torch's."""
 
     mode: str
 
 
 def is_ours(module: object) -> bool:
-    return isinstance(module, Constructed) or (isinstance(module, nn.RNNBase) and was_set(module))
+    return isinstance(module, Subclassed) or (isinstance(module, nn.RNNBase) and was_set(module))
 
 
 def forward(
@@ -63,7 +64,7 @@ def forward(
         resets: bool, (T, B) or if `batch_first` (B, T). Where it is true, the state that enters
             that step is zero in every layer. For one direction only.
     """
-    theirs = (STOCK[self.mode] if isinstance(self, Constructed) else type(self)).forward
+    theirs = (STOCK[self.mode] if isinstance(self, Subclassed) else type(self)).forward
     if theirs not in _UNPATCHED or _OP_NAMES[self.mode] in internals.PATCHED_OPS:
         return _through(theirs, self, input, hx, lengths, resets)
     if self._sampler is None and has_stock_opacus_hooks(self):
@@ -235,4 +236,14 @@ class _Rerouting(TorchFunctionMode):
         return (output, *state) if module.mode == "LSTM" else (output, state)
 
 
+@contextmanager
+def _with_current_weights(model: nn.Module) -> Iterator[None]:
+    """TorchScript reads a layer's list of weights, which our `forward` lets go stale."""
+    layers: list[Any] = [module for module in model.modules() if is_ours(module)]
+    for layer in layers:
+        layer._update_flat_weights()
+    yield
+
+
 internals.let_dynamo_trace(is_ours)
+tracers.script_within(_with_current_weights)

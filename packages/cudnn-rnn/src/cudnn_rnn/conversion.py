@@ -1,27 +1,24 @@
 """Moves a model's recurrent layers onto our engines, and back."""
 
-import inspect
-import warnings
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
 from gradops_utils.conversion import (
     ConversionReport,
-    ConversionWarning,
+    Model,
     check_model,
     drop_method,
-    has_own,
     on_revert,
     set_method,
 )
+from gradops_utils.subclasses import has_own, replacer_of
 
 from ._forward import (
     STOCK,
-    Constructed,
+    Subclassed,
     SubclassForward,
     forward,
     forward_with_helpers,
@@ -29,11 +26,9 @@ from ._forward import (
 )
 from ._routing import Engine, check_engine
 from ._weight_list import apply
-from .modules import GRU, LSTM, RNN
 
 __all__ = ["conversion_report", "convert"]
 
-Model = TypeVar("Model", bound=nn.Module)
 
 # What torch's `forward` calls on its layer, and so a subclass may change.
 _HELPERS = (
@@ -60,7 +55,7 @@ def convert(model: Model, *, engine: Engine | None = None) -> Model:
         check_engine(engine)
     for module in model.modules():
         if isinstance(module, nn.RNNBase) and not is_ours(module) and not _obstacle(module):
-            _adopt(module)
+            adopt(module)
         if engine is not None and is_ours(module):
             vars(module)["engine"] = engine
     conversion_report(model).warn_if_empty("LSTM, GRU or RNN")
@@ -81,7 +76,7 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     return report
 
 
-def _adopt(module: Any) -> None:
+def adopt(module: Any) -> None:
     """Converts one layer, to which there is no obstacle."""
     kind: Any = parametrize.type_before_parametrizations(module)
     stock = STOCK[module.mode]
@@ -90,7 +85,8 @@ def _adopt(module: Any) -> None:
         function = SubclassForward(kind)
     elif has_own(module, stock, *_HELPERS):
         function = forward_with_helpers
-    set_method(module, "forward", function)
+    if "forward" not in vars(module):  # A pickle of format 1 may hold another's wrapper.
+        set_method(module, "forward", function)
     set_method(module, "_apply", apply)
     vars(module).setdefault("engine", "auto")
     vars(module).setdefault("_sampler", None)
@@ -104,27 +100,9 @@ def _obstacle(module: nn.RNNBase) -> str | None:
         return "its forward was replaced on the instance: convert it before that"
     if hasattr(module, "engine"):
         return "it has an attribute `engine` of its own"
-    for base in kind.__mro__[: kind.__mro__.index(stock)]:
-        if "forward" in vars(base) and "forward" not in _names_in(base):
-            return f"the forward of {base.__name__} does not call torch's"
+    if base := replacer_of(module, stock, "forward"):
+        return f"the forward of {base.__name__} does not call torch's"
     return None
-
-
-def _names_in(kind: type) -> set[str]:
-    """The attributes and globals that the class's own methods name."""
-    pending, seen = list(vars(kind).values()), set[FunctionType]()
-    for each in pending:
-        if isinstance(each, FunctionType) and each not in seen:
-            seen.add(each)
-            pending += inspect.getclosurevars(each).nonlocals.values()  # A decorator's method.
-    return {name for function in seen for name in _names_of(function.__code__)}
-
-
-def _names_of(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_of(constant)
 
 
 @on_revert
@@ -136,23 +114,11 @@ def _revert(module: Any) -> None:
             "Opacus cannot clip torch's own recurrent layers: revert the model that "
             "to_standard_module() gives"
         )
-    if isinstance(module, Constructed) and not _become_stock(module):
+    if isinstance(module, Subclassed):
         return
     for name in ("forward", "_apply"):
         drop_method(module, name)
     if "forward" not in vars(module):  # Otherwise another's wrapper may still call ours.
-        for name in ("engine", "_sampler", "__module__"):
+        for name in ("engine", "_sampler"):
             vars(module).pop(name, None)
     module.flatten_parameters()
-
-
-def _become_stock(module: Any) -> bool:
-    kind, stock = type(module), STOCK[module.mode]
-    own = parametrize.type_before_parametrizations(module)
-    if own not in (LSTM, GRU, RNN):
-        message = f"{own.__name__} subclasses a layer of cudnn_rnn, so it cannot be reverted"
-        warnings.warn(message, ConversionWarning, stacklevel=4)
-        return False
-    # parametrize made a class for this one module, and swaps it for its base on removal.
-    module.__class__ = stock if kind is own else type(kind.__name__, (stock,), dict(vars(kind)))
-    return True

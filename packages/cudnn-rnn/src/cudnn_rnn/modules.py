@@ -1,23 +1,24 @@
-"""Subclasses of torch's recurrent layers, on our engines."""
+"""Torch's recurrent layers, converted from the start. Each gives a layer of torch's exact type."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.types import Device
 
-from gradops_utils._torch_internals.tracers import script_within
+from gradops_utils.conversion import DropIn, become_stock
 
 from . import _forward
 from ._routing import Engine, check_engine
 from ._weight_list import forget_derived
+from .conversion import adopt
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
 
-class Recurrent(_forward.Constructed, nn.RNNBase):
+class Recurrent(_forward.Subclassed, nn.RNNBase):
+    """Its methods serve users' subclasses, whose `super().forward` must take our keywords."""
+
     engine: Engine = "auto"
 
     _sampler: Any = None
@@ -29,32 +30,23 @@ class Recurrent(_forward.Constructed, nn.RNNBase):
         check_engine(engine)
         super().__init__(*args, **factory)
         self.engine = engine
-        self._become_a_leaf()
-
-    def flatten_parameters(self) -> None:
-        """Does nothing: no engine needs the weights in one buffer."""
-
-    def extra_repr(self) -> str:
-        return super().extra_repr() + ("" if self.engine == "auto" else f", engine={self.engine!r}")
+        if become_stock(self):
+            adopt(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Format 1 stored no list of weights.
         listed = [state["_parameters"].get(name) for name in state["_flat_weights_names"]]
         super().__setstate__({"_flat_weights": listed, **state})  # type: ignore[no-untyped-call]
-        self._become_a_leaf()
+        if become_stock(self):
+            adopt(self)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         result = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         forget_derived(self)
         return result
 
-    def _become_a_leaf(self) -> None:
-        """torch.fx keeps a module whole if it is from `torch.nn`, and asks the instance."""
-        if type(self).forward is _forward.forward:
-            vars(self)["__module__"] = nn.RNNBase.__module__
 
-
-class LSTM(Recurrent, nn.LSTM):
+class LSTM(Recurrent, nn.LSTM, metaclass=DropIn, stock=nn.LSTM):
     """`torch.nn.LSTM`."""
 
     def __init__(
@@ -76,7 +68,7 @@ class LSTM(Recurrent, nn.LSTM):
         super().__init__(*layers, proj_size, device=device, dtype=dtype, engine=engine)
 
 
-class GRU(Recurrent, nn.GRU):
+class GRU(Recurrent, nn.GRU, metaclass=DropIn, stock=nn.GRU):
     """`torch.nn.GRU`."""
 
     def __init__(
@@ -97,7 +89,7 @@ class GRU(Recurrent, nn.GRU):
         super().__init__(*layers, device=device, dtype=dtype, engine=engine)
 
 
-class RNN(Recurrent, nn.RNN):
+class RNN(Recurrent, nn.RNN, metaclass=DropIn, stock=nn.RNN):
     """`torch.nn.RNN`."""
 
     def __init__(
@@ -120,22 +112,3 @@ class RNN(Recurrent, nn.RNN):
         sizes = input_size, hidden_size, num_layers
         options = nonlinearity, bias, batch_first, dropout, bidirectional
         super().__init__(*sizes, *options, device=device, dtype=dtype, engine=engine)
-
-
-@contextmanager
-def _as_stock(model: nn.Module) -> Iterator[None]:
-    """TorchScript takes only torch's exact classes, and reads their lists of weights."""
-    layers: list[Any] = [module for module in model.modules() if _forward.is_ours(module)]
-    kinds = {layer: type(layer) for layer in layers if type(layer) in (LSTM, GRU, RNN)}
-    for layer in layers:
-        layer._update_flat_weights()
-    try:
-        for layer in kinds:
-            layer.__class__ = _forward.STOCK[layer.mode]
-        yield
-    finally:
-        for layer, kind in kinds.items():
-            layer.__class__ = kind
-
-
-script_within(_as_stock)

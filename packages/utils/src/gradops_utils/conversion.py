@@ -7,6 +7,7 @@ instance instead.
 import importlib
 import inspect
 import warnings
+from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,16 +17,20 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ._torch_internals.forward_guard import guard_by_type
+from ._torch_internals.instance_checks import let_dynamo_ask
 from ._torch_internals.tracers import script_within
 
 Model = TypeVar("Model", bound=nn.Module)
 Twin = TypeVar("Twin")
 
+_PACKAGES = {"aggregation", "convgrad", "cudnn_rnn", "nhwc_conv", "prodgrad"}
+
+_STOCK: dict[type, type] = {}
 _undoers: list[Callable[[nn.Module], None]] = []
 
 
 class ConversionWarning(UserWarning):
-    """`convert` found nothing to convert. The model still computes what it did."""
+    """`convert` converted nothing, or `revert` left a layer. The model computes what it did."""
 
 
 @dataclass
@@ -59,11 +64,22 @@ def revert(model: Model) -> Model:
     """Makes `model` a stock model again, in place, and returns it. Its Parameters stay.
 
     It undoes the work of every gradops package, so a pickle of the result needs none of them.
+    Layers that torch has no class for stay, and a `ConversionWarning` names them.
     """
     check_model(model)
     for module in list(model.modules()):
         for undo in _undoers:
             undo(module)
+    left = [
+        f"{name or 'the model'} ({type(module).__name__})"
+        for name, module in model.named_modules()
+        if any(kind.__module__.partition(".")[0] in _PACKAGES for kind in type(module).__mro__)
+    ]
+    if left:
+        message = (
+            f"These layers' classes need gradops, so they were not reverted: {', '.join(left)}"
+        )
+        warnings.warn(message, ConversionWarning, stacklevel=2)
     return model
 
 
@@ -71,6 +87,35 @@ def on_revert(undo: Callable[[Any], None]) -> Callable[[Any], None]:
     """Has `revert` call `undo` with each module. It must leave alone those that are not its own."""
     _undoers.append(undo)
     return undo
+
+
+class DropIn(ABCMeta):  # So that a user's subclass may be abstract too.
+    """The type of a class such as `convgrad.Conv2d`, which constructs a converted layer of torch's.
+
+    Such a class names that layer, as in `stock=nn.Conv2d`, and has every converted one for an
+    instance. A user's subclass of it is an ordinary class.
+    """
+
+    def __new__(mcs, *args: Any, stock: type | None = None, **options: Any) -> "DropIn":
+        cls = super().__new__(mcs, *args, **options)
+        if stock is not None:
+            _STOCK[cls] = stock
+        return cls
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        is_converted = isinstance(instance, _STOCK.get(cls, ())) and was_set(instance)
+        return is_converted or super().__instancecheck__(instance)
+
+
+let_dynamo_ask(DropIn, "engine")
+
+
+def become_stock(module: nn.Module) -> bool:
+    """Gives a layer of a `DropIn` class torch's exact type, unless it is of a user's subclass."""
+    stock = _STOCK.get(type(module))
+    if stock is not None:
+        module.__class__ = stock
+    return stock is not None
 
 
 class _Method(partial[Any]):
@@ -177,14 +222,6 @@ _COPIERS: dict[str, Callable[..., Any]] = {
     "_replicate_for_data_parallel": _replicate,
     "__reduce_ex__": _reduce,
 }
-
-
-def has_own(module: nn.Module, stock: type, *methods: str) -> bool:
-    """Whether the module, or its class, overrides any of these methods of `stock`."""
-    return any(
-        name in vars(module) or getattr(type(module), name) is not getattr(stock, name)
-        for name in methods
-    )
 
 
 def twin_of(module: nn.Module, kind: type[Twin]) -> Twin:
