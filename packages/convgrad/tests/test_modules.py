@@ -6,6 +6,7 @@ import io
 import pickle
 from functools import partial, update_wrapper
 from pathlib import Path
+from types import UnionType
 
 import pytest
 import torch
@@ -214,6 +215,9 @@ def test_our_classes_instances_are_the_converted_layers():
     "kinds", [convgrad.Conv2d, (nn.Linear, convgrad.Conv2d), nn.Linear | convgrad.Conv2d], ids=str
 )
 def test_isinstance_compiles(kinds):
+    if isinstance(kinds, UnionType) and torch.__version__ < "2.13":
+        pytest.skip("Dynamo cannot read a union of any classes from a variable")
+
     class Asks(nn.Sequential):
         def forward(self, x):
             return x + isinstance(self[0], kinds)

@@ -122,3 +122,30 @@ def test_opacus_is_optional():
     code = "import sys; sys.modules['opacus'] = None; import convgrad; convgrad.opacus.register()"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "ImportError: convgrad.opacus needs Opacus" in run.stderr
+
+
+def test_opacus_own_sampler_never_sees_a_padding_mode():
+    """It pads with zeros. This takes a process in which `register` has not been called."""
+    script = """
+import pytest, torch, opacus, convgrad
+from gradops_utils.privacy.registry import add_samplers
+from torch import nn
+
+def check(model, **options):
+    x = torch.randn(3, 2, 5)
+    expected = [torch.autograd.grad(model(row[None]).sum(), model[0].weight)[0] for row in x]
+    opacus.GradSampleModule(model, loss_reduction="sum", **options)(x).sum().backward()
+    torch.testing.assert_close(model[0].weight.grad_sample, torch.stack(expected))
+
+def layers(library, *others):
+    return nn.Sequential(library.Conv1d(2, 2, 3, padding=1, padding_mode="reflect"), *others)
+
+with pytest.raises(RuntimeError, match="wrong for padding_mode='reflect'"):
+    check(layers(convgrad))
+check(layers(convgrad), force_functorch=True)
+# Our hooks take over for another layer's sake, as they do for a recurrent one's.
+add_samplers([nn.ConvTranspose1d], convgrad.opacus._gradients, convgrad.opacus._norms)
+for library in nn, convgrad:
+    check(layers(library, nn.ConvTranspose1d(2, 2, 1)))
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)

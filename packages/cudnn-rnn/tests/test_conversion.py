@@ -87,6 +87,15 @@ def test_a_subclass_that_ends_in_torchs_forward(kind):
         torch.testing.assert_close(*(step(m, lambda x, _, m=m: m(x), X) for m in (each, theirs)))
 
 
+@pytest.mark.parametrize("kind", [Doubled, ScalesState])
+def test_a_class_that_is_swapped_in_later(kind):
+    ours, theirs = twins_by("gru")
+    ours.__class__ = theirs.__class__ = kind
+    torch.testing.assert_close(ours(X), theirs(X))
+    with pytest.raises(TypeError, match="its own or a patched forward"):
+        cudnn_rnn.forward(ours, X)
+
+
 def test_convert_keeps_objects_and_reports():
     replaced, engined = nn.GRU(4, 5), nn.GRU(4, 5)
     replaced.forward, engined.engine = lambda x: x, "V8"

@@ -193,18 +193,21 @@ def test_a_mode_with_hooks_of_its_own_is_refused():
 
 
 UNREGISTERED = """
-import torch, cudnn_rnn
+import pytest, torch, cudnn_rnn
 from support.privacy import Net, make_private, parameter
 
 for mode in ("hooks", "ghost", "ew"):
     for extras in ({}, {"heat": parameter()}):
-        model = Net(lambda m, x: m.gru(x)[1][0], gru=cudnn_rnn.GRU(2, 3), **extras)
+        model = Net(lambda m, x: m.rnn(x)[1][0], rnn=cudnn_rnn.RNN(2, 3), **extras)
         try:
             make_private(model, mode, 1, 2)[0](torch.ones(2, 2, 2))
         except RuntimeError as error:
             print(error)
 
-    # Opacus's validator knows a converted GRU by its type, and no RNN.
+    # Opacus's validator knows a GRU by its type, and no RNN.
+    with pytest.raises(ValueError, match="do not support nn.GRU"):
+        make_private(Net(lambda m, x: m.gru(x)[1][0], gru=cudnn_rnn.GRU(2, 3)), mode, 1, 2)
+
     model = Net(lambda m, x: m.rnn(x)[1][0], rnn=cudnn_rnn.convert(torch.nn.RNN(2, 3)))
     try:
         make_private(model, mode, 1, 2)[0](torch.ones(2, 2, 2))

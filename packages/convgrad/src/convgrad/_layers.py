@@ -4,8 +4,10 @@ Each gives way to the class's own while someone has patched that, or the functio
 """
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import conv as torchs_layers
@@ -15,6 +17,7 @@ from gradops_utils._torch_internals import constant_under_dynamo
 from gradops_utils._torch_internals.tracers import is_exporting
 from gradops_utils.conv.geometry import padding_of
 from gradops_utils.conversion import drop_method, method_of, set_method
+from gradops_utils.privacy import misreads_padding
 
 from . import functional
 from ._standard import CONVOLUTIONS, TRANSPOSED
@@ -69,6 +72,8 @@ def uninstall(layer: Any) -> None:
 def conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dims, method = len(layer.kernel_size), type(layer)._conv_forward
     engine = getattr(layer, "engine", None)  # A wrapper may still call this after `revert`.
+    if layer.padding_mode != "zeros" and layer._forward_hooks:
+        _refuse_opacus_sampler(layer)
     if (
         engine is None
         or getattr(F, _NAMES[dims - 1]) is not _BUILTINS[dims - 1]
@@ -78,6 +83,17 @@ def conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None)
         return method(layer, input, weight, bias)
     steps = layer.stride, padding_of(layer), layer.dilation, layer.groups, layer.padding_mode
     return conv(dims, input, weight, bias, steps, engine)
+
+
+def _refuse_opacus_sampler(layer: Any) -> None:
+    """Its gradients would be wrong, and ghost clipping would take their norms for the true ones."""
+    if layer.training and torch.is_grad_enabled() and layer.weight.requires_grad:
+        for hook in layer._forward_hooks.values():
+            if isinstance(hook, MethodType) and misreads_padding(hook.__self__, layer):
+                raise RuntimeError(
+                    f"Opacus's own per-sample gradients are wrong for padding_mode="
+                    f"{layer.padding_mode!r}. Call convgrad.opacus.register() before make_private."
+                )
 
 
 def transposed_forward(layer: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:

@@ -27,12 +27,15 @@ from ._weight_list import weights_of
 
 STOCK: dict[str, Any] = {"LSTM": nn.LSTM, "GRU": nn.GRU, "RNN_TANH": nn.RNN, "RNN_RELU": nn.RNN}
 
-# Torch's own three, less any that was patched before this import.
-_UNPATCHED = tuple(
-    kind.forward
-    for kind in (nn.LSTM, nn.GRU, nn.RNN)
-    if getattr(kind.forward, "__globals__", None) is vars(nn.modules.rnn)
-)
+
+def _torchs(name: str) -> tuple[Any, ...]:
+    """That method of torch's three classes, less any that was patched before this import."""
+    methods = [getattr(kind, name) for kind in (nn.LSTM, nn.GRU, nn.RNN)]
+    return tuple(m for m in methods if getattr(m, "__globals__", None) is vars(nn.modules.rnn))
+
+
+_UNPATCHED = _torchs("forward")
+_PERMUTES = _torchs("permute_hidden")  # The one helper of `forward` that shapes its result.
 _PLAIN = frozenset([Tensor, nn.Parameter])
 _OP_NAMES = {mode: mode.lower() for mode in STOCK}
 
@@ -65,7 +68,11 @@ def forward(
             that step is zero in every layer. For one direction only.
     """
     theirs = (STOCK[self.mode] if isinstance(self, Subclassed) else type(self)).forward
-    if theirs not in _UNPATCHED or _OP_NAMES[self.mode] in internals.PATCHED_OPS:
+    if (
+        theirs not in _UNPATCHED
+        or type(self).permute_hidden not in _PERMUTES
+        or _OP_NAMES[self.mode] in internals.PATCHED_OPS
+    ):
         return _through(theirs, self, input, hx, lengths, resets)
     if self._sampler is None and has_stock_opacus_hooks(self):
         refuse_stock_hooks(self)
@@ -125,8 +132,13 @@ def has_plain_forward(module: Any) -> bool:
         own = type(module).forward
     else:
         own = method.func if is_set_method(method) else method
-    is_patched = _OP_NAMES[module.mode] in internals.PATCHED_OPS
-    return own is forward and STOCK[module.mode].forward in _UNPATCHED and not is_patched
+    kind = STOCK[module.mode] if isinstance(module, Subclassed) else type(module)
+    return (
+        own is forward
+        and kind.forward in _UNPATCHED
+        and type(module).permute_hidden in _PERMUTES
+        and _OP_NAMES[module.mode] not in internals.PATCHED_OPS
+    )
 
 
 def refuse_stock_hooks(module: nn.Module) -> None:

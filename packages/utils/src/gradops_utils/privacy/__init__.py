@@ -19,3 +19,13 @@ def has_stock_opacus_hooks(module: nn.Module) -> bool:
         if hasattr(each, "_forward_counter") or (is_subclass and is_expanded_weight(each)):
             return True
     return False
+
+
+def misreads_padding(hooks: object, layer: nn.Module) -> bool:
+    """Whether Opacus's `hooks` would give a convolution its own sampler, which pads with zeros."""
+    if getattr(layer, "padding_mode", "zeros") == "zeros" or getattr(
+        hooks, "force_functorch", True
+    ):
+        return False
+    sampler = hooks.GRAD_SAMPLERS.get(type(layer))  # type: ignore[attr-defined]
+    return sampler is not None and sampler.__module__ == "opacus.grad_sample.conv"

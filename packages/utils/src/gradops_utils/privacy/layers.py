@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._torch_internals import has_global_hooks, map_tensors, tensors_in
 from ..conversion import is_set_method
+from . import misreads_padding
 from .calls import Call, PerSample, Rows, edge_of
 from .replay import Arguments, Attributes, Replica, is_same_result
 
@@ -28,7 +29,8 @@ class LayerHook:
     def __init__(self, collector: "Collector", layer: nn.Module, name: str) -> None:
         hooks = collector.hooks
         self._collector, self._layer, self._name = collector, layer, name
-        sampler = None if hooks.force_functorch else hooks.GRAD_SAMPLERS.get(type(layer))
+        is_replayed = hooks.force_functorch or misreads_padding(hooks, layer)
+        sampler = None if is_replayed else hooks.GRAD_SAMPLERS.get(type(layer))
         is_batch_first = type(layer) in (RNNLinear, nn.EmbeddingBag) or sampler in OUR_NORM_SAMPLERS
         self._dim = 0 if hooks.batch_first or is_batch_first else 1
         self._replica = None if sampler else Replica(layer, name, self._dim)
