@@ -126,7 +126,7 @@ def sample(items, option):
     for name, group in itertools.groupby(items, lambda item: item.originalname):
         cases = list(group)
         if kernels == "native":
-            is_thinned = cases[0].get_closest_marker("costly")
+            is_thinned = any(map(cases[0].get_closest_marker, ("costly", "in_ci")))
         else:  # Random shapes are most of what the CUDA kernels' indexing ever meets.
             is_thinned = not (kernels == "cuda-host" and name.startswith("test_random"))
         kept.update(draw.sample(cases, math.ceil(len(cases) / one_in)) if is_thinned else cases)

@@ -73,6 +73,7 @@ class Modules(nn.Module):
 
 @pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 @pytest.mark.parametrize("kind", [Functions, Modules])
+@pytest.mark.in_ci
 def test_onnxruntime_agrees(kind, dynamo, tmp_path):
     torch.manual_seed(0)
     model, path = kind().eval(), tmp_path / "model.onnx"

@@ -22,6 +22,7 @@ each_way = pytest.mark.parametrize("way", WAYS)
 
 
 @each_way
+@pytest.mark.in_ci
 def test_the_feature_extractor(way):
     nodes, x = ["relu"] if way == "functions" else ["stem", "depthwise", "up"], images()
     stock, ours = (create_feature_extractor(model, nodes)(x) for model in networks(way))
@@ -39,6 +40,7 @@ def test_lightnings_count_of_flops(way):
     [("converted", False), ("constructed", False), *((way, True) for way in WAYS)],
 )
 @pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.in_ci
 def test_pt2e_quantization(way, strict, is_trained):
     """After a non-strict export this quantizer does not find `F.conv2d`."""
     x, prepare = (

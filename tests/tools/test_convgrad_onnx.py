@@ -41,6 +41,7 @@ def export(dynamo, tmp_path):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.in_ci
 def test_a_network_has_the_stock_ones_nodes(way, export):
     stock, ours = networks(way)
     expected, _ = export(stock, (images(),))

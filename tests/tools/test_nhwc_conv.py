@@ -98,6 +98,7 @@ def test_pt2e_quantization(ours):
 
 
 @pytest.mark.parametrize("way", ["fuse", "converted"])
+@pytest.mark.in_ci
 def test_quantization_aware_training(way):
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1), nn.ReLU()
     stock = nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub())
@@ -119,6 +120,7 @@ def test_dynamic_quantization(ours):
     torch.testing.assert_close(quantized[0](x), quantized[1](x), rtol=0, atol=5e-3)
 
 
+@pytest.mark.in_ci
 def test_tracers_and_torchscript(ours):
     stock, x = resnet(), images()
     model = ours(stock)

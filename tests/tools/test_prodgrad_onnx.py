@@ -63,6 +63,7 @@ def assert_agrees(run, function, *tensors):
         )
 
 
+@pytest.mark.in_ci
 def test_prod_is_a_reduce_prod(dynamo, tmp_path):
     def function(x):
         return prod(x), prod(x, 1), prod(x, -1, True), prod(x, (0, 2)), prod(x, keepdim=True)

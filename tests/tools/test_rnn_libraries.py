@@ -33,6 +33,7 @@ def gradients(model, loss):
 
 
 @each_way
+@pytest.mark.in_ci
 def test_encodec_built_on_the_meta_device(way):
     from transformers import EncodecConfig, EncodecModel
 
@@ -60,6 +61,7 @@ def test_encodec_built_on_the_meta_device(way):
 
 @each_way
 @pytest.mark.parametrize("name", ["LSTMModule", "GRUModule"])
+@pytest.mark.in_ci
 def test_torchrl_with_an_episode_boundary_inside_a_row(way, name):
     from tensordict import TensorDict
     from torchrl import modules
@@ -81,6 +83,7 @@ def test_torchrl_with_an_episode_boundary_inside_a_row(way, name):
     ("name", "options"),
     [("TemporalFusionTransformer", {}), ("DeepAR", {}), ("DeepAR", {"cell_type": "GRU"})],
 )
+@pytest.mark.in_ci
 def test_pytorch_forecasting(name, options):
     import pandas
     import pytorch_forecasting as forecasting
@@ -114,6 +117,7 @@ def test_pytorch_forecasting(name, options):
 
 @each_way
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.in_ci
 def test_lightnings_summary(way, kind):
     import lightning
     from lightning.pytorch.utilities.model_summary import ModelSummary
@@ -133,6 +137,7 @@ def test_lightnings_summary(way, kind):
 
 @each_way
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.in_ci
 def test_quantize_dynamic(way, kind):
     model, stock = (Holder(layer.float()) for layer in twins_by(kind, way=way))
     actual, expected = map(torch.ao.quantization.quantize_dynamic, (model, stock))

@@ -77,6 +77,7 @@ CASES = {
 @each_exporter
 @each_kind
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.in_ci
 def test_standard_nodes_at_other_sizes(dynamo, kind, case, tmp_path):
     form, has_state, options = CASES[case]
     layer, path = twins_by(kind, **options)[0].float(), tmp_path / "model.onnx"
