@@ -25,7 +25,7 @@ Twin = TypeVar("Twin")
 
 _PACKAGES = {"aggregation", "convgrad", "cudnn_rnn", "nhwc_conv", "prodgrad"}
 
-_STOCK: dict[type, type] = {}
+_STOCK: dict[type, type[nn.Module]] = {}
 _undoers: list[Callable[[nn.Module], None]] = []
 
 
@@ -96,14 +96,15 @@ class DropIn(ABCMeta):  # So that a user's subclass may be abstract too.
     instance. A user's subclass of it is an ordinary class.
     """
 
-    def __new__(mcs, *args: Any, stock: type | None = None, **options: Any) -> "DropIn":
+    def __new__(mcs, *args: Any, stock: Any = None, **options: Any) -> "DropIn":
         cls = super().__new__(mcs, *args, **options)
         if stock is not None:
             _STOCK[cls] = stock
         return cls
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        is_converted = isinstance(instance, _STOCK.get(cls, ())) and was_set(instance)
+        stock = _STOCK.get(cls)
+        is_converted = stock is not None and isinstance(instance, stock) and was_set(instance)
         return is_converted or super().__instancecheck__(instance)
 
 
