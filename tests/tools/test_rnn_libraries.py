@@ -33,6 +33,7 @@ def gradients(model, loss):
 
 
 @each_way
+@pytest.mark.in_ci
 def test_encodec_built_on_the_meta_device(way):
     from transformers import EncodecConfig, EncodecModel
 
@@ -60,6 +61,7 @@ def test_encodec_built_on_the_meta_device(way):
 
 @each_way
 @pytest.mark.parametrize("name", ["LSTMModule", "GRUModule"])
+@pytest.mark.in_ci
 def test_torchrl_with_an_episode_boundary_inside_a_row(way, name):
     from tensordict import TensorDict
     from torchrl import modules
@@ -81,6 +83,7 @@ def test_torchrl_with_an_episode_boundary_inside_a_row(way, name):
     ("name", "options"),
     [("TemporalFusionTransformer", {}), ("DeepAR", {}), ("DeepAR", {"cell_type": "GRU"})],
 )
+@pytest.mark.in_ci
 def test_pytorch_forecasting(name, options):
     import pandas
     import pytorch_forecasting as forecasting
@@ -114,6 +117,7 @@ def test_pytorch_forecasting(name, options):
 
 @each_way
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.in_ci
 def test_lightnings_summary(way, kind):
     import lightning
     from lightning.pytorch.utilities.model_summary import ModelSummary
@@ -133,10 +137,9 @@ def test_lightnings_summary(way, kind):
 
 @each_way
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.in_ci
 def test_quantize_dynamic(way, kind):
-    """It goes by exact type, so like any subclass a constructed layer must be reverted first."""
     model, stock = (Holder(layer.float()) for layer in twins_by(kind, way=way))
-    model = model if way == "converted" else cudnn_rnn.revert(model)
     actual, expected = map(torch.ao.quantization.quantize_dynamic, (model, stock))
     assert type(actual.layer) is type(expected.layer) is not type(stock.layer)
     x = torch.randn(3, 2, 4)
@@ -146,7 +149,6 @@ def test_quantize_dynamic(way, kind):
 @each_way
 def test_prepare_qat(way):
     model, stock = (Holder(layer.float()) for layer in twins_by("lstm", way=way))
-    model = model if way == "converted" else cudnn_rnn.revert(model)
     for each in (model, stock):
         each.qconfig = torch.ao.quantization.get_default_qat_qconfig()
     actual, expected = map(torch.ao.quantization.prepare_qat, (model, stock))

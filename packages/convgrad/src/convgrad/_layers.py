@@ -3,11 +3,11 @@
 Each gives way to the class's own while someone has patched that, or the function that it calls.
 """
 
-import inspect
 from collections.abc import Callable
-from types import CodeType
+from types import MethodType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import conv as torchs_layers
@@ -17,6 +17,7 @@ from gradops_utils._torch_internals import constant_under_dynamo
 from gradops_utils._torch_internals.tracers import is_exporting
 from gradops_utils.conv.geometry import padding_of
 from gradops_utils.conversion import drop_method, method_of, set_method
+from gradops_utils.privacy import misreads_padding
 
 from . import functional
 from ._standard import CONVOLUTIONS, TRANSPOSED
@@ -71,6 +72,8 @@ def uninstall(layer: Any) -> None:
 def conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dims, method = len(layer.kernel_size), type(layer)._conv_forward
     engine = getattr(layer, "engine", None)  # A wrapper may still call this after `revert`.
+    if layer.padding_mode != "zeros" and layer._forward_hooks:
+        _refuse_opacus_sampler(layer)
     if (
         engine is None
         or getattr(F, _NAMES[dims - 1]) is not _BUILTINS[dims - 1]
@@ -80,6 +83,17 @@ def conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None)
         return method(layer, input, weight, bias)
     steps = layer.stride, padding_of(layer), layer.dilation, layer.groups, layer.padding_mode
     return conv(dims, input, weight, bias, steps, engine)
+
+
+def _refuse_opacus_sampler(layer: Any) -> None:
+    """Its gradients would be wrong, and ghost clipping would take their norms for the true ones."""
+    if layer.training and torch.is_grad_enabled() and layer.weight.requires_grad:
+        for hook in layer._forward_hooks.values():
+            if isinstance(hook, MethodType) and misreads_padding(hook.__self__, layer):
+                raise RuntimeError(
+                    f"Opacus's own per-sample gradients are wrong for padding_mode="
+                    f"{layer.padding_mode!r}. Call convgrad.opacus.register() before make_private."
+                )
 
 
 def transposed_forward(layer: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
@@ -127,25 +141,3 @@ class _Rerouting(TorchFunctionMode):
         if function in _BUILTINS:
             return _DROP_INS[_BUILTINS.index(function)](*args, **kwargs or {}, engine=self.engine)
         return function(*args, **kwargs or {})
-
-
-def ends_in_torchs(layer: Any, name: str) -> bool:
-    """Whether each override of the method, or a method that it calls, names torch's in its code."""
-    kinds = type(layer).__mro__
-    own = [vars(kind) for kind in kinds[: kinds.index(stock_of(layer))]]
-    members = {key: value for each in reversed(own) for key, value in each.items()}
-    methods = [each[name] for each in own if name in each]
-    return all({"forward", "_conv_forward"} & _names_in(each, members) for each in methods)
-
-
-def _names_in(method: Any, members: dict[str, Any]) -> set[str]:
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    names = set(_names_of(code) if code else ())
-    others = {key: value for key, value in members.items() if key not in names}
-    helpers = [members[key] for key in names & members.keys() if inspect.isfunction(members[key])]
-    return names.union(*(_names_in(helper, others) for helper in helpers))
-
-
-def _names_of(code: CodeType) -> list[str]:
-    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names_of(each))]

@@ -1,11 +1,12 @@
 """A layer's `forward`: on our engines, or in a form that the tool that is watching knows.
 
-The layer is an instance of torch's, either constructed from our classes or converted.
+The layer is an instance of torch's: a converted one, or of a user's subclass of our classes.
 """
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -26,26 +27,29 @@ from ._weight_list import weights_of
 
 STOCK: dict[str, Any] = {"LSTM": nn.LSTM, "GRU": nn.GRU, "RNN_TANH": nn.RNN, "RNN_RELU": nn.RNN}
 
-# Torch's own three, less any that was patched before this import.
-_UNPATCHED = tuple(
-    kind.forward
-    for kind in (nn.LSTM, nn.GRU, nn.RNN)
-    if getattr(kind.forward, "__globals__", None) is vars(nn.modules.rnn)
-)
+
+def _torchs(name: str) -> tuple[Any, ...]:
+    """That method of torch's three classes, less any that was patched before this import."""
+    methods = [getattr(kind, name) for kind in (nn.LSTM, nn.GRU, nn.RNN)]
+    return tuple(m for m in methods if getattr(m, "__globals__", None) is vars(nn.modules.rnn))
+
+
+_UNPATCHED = _torchs("forward")
+_PERMUTES = _torchs("permute_hidden")  # The one helper of `forward` that shapes its result.
 _PLAIN = frozenset([Tensor, nn.Parameter])
 _OP_NAMES = {mode: mode.lower() for mode in STOCK}
 
 Lengths = Tensor | Sequence[int] | None
 
 
-class Constructed:
-    """Marks our classes, which have `forward` in the place of torch's."""
+class Subclassed:
+    """Marks a user's subclass of our classes, which has `forward` in the place of torch's."""
 
     mode: str
 
 
 def is_ours(module: object) -> bool:
-    return isinstance(module, Constructed) or (isinstance(module, nn.RNNBase) and was_set(module))
+    return isinstance(module, Subclassed) or (isinstance(module, nn.RNNBase) and was_set(module))
 
 
 def forward(
@@ -63,8 +67,12 @@ def forward(
         resets: bool, (T, B) or if `batch_first` (B, T). Where it is true, the state that enters
             that step is zero in every layer. For one direction only.
     """
-    theirs = (STOCK[self.mode] if isinstance(self, Constructed) else type(self)).forward
-    if theirs not in _UNPATCHED or _OP_NAMES[self.mode] in internals.PATCHED_OPS:
+    theirs = (STOCK[self.mode] if isinstance(self, Subclassed) else type(self)).forward
+    if (
+        theirs not in _UNPATCHED
+        or type(self).permute_hidden not in _PERMUTES
+        or _OP_NAMES[self.mode] in internals.PATCHED_OPS
+    ):
         return _through(theirs, self, input, hx, lengths, resets)
     if self._sampler is None and has_stock_opacus_hooks(self):
         refuse_stock_hooks(self)
@@ -124,8 +132,13 @@ def has_plain_forward(module: Any) -> bool:
         own = type(module).forward
     else:
         own = method.func if is_set_method(method) else method
-    is_patched = _OP_NAMES[module.mode] in internals.PATCHED_OPS
-    return own is forward and STOCK[module.mode].forward in _UNPATCHED and not is_patched
+    kind = STOCK[module.mode] if isinstance(module, Subclassed) else type(module)
+    return (
+        own is forward
+        and kind.forward in _UNPATCHED
+        and type(module).permute_hidden in _PERMUTES
+        and _OP_NAMES[module.mode] not in internals.PATCHED_OPS
+    )
 
 
 def refuse_stock_hooks(module: nn.Module) -> None:
@@ -235,4 +248,14 @@ class _Rerouting(TorchFunctionMode):
         return (output, *state) if module.mode == "LSTM" else (output, state)
 
 
+@contextmanager
+def _with_current_weights(model: nn.Module) -> Iterator[None]:
+    """TorchScript reads a layer's list of weights, which our `forward` lets go stale."""
+    layers: list[Any] = [module for module in model.modules() if is_ours(module)]
+    for layer in layers:
+        layer._update_flat_weights()
+    yield
+
+
 internals.let_dynamo_trace(is_ours)
+tracers.script_within(_with_current_weights)
