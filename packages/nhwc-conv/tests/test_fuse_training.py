@@ -107,12 +107,33 @@ def changes_the_result(m, x):
     return m.conv(m.norm(x).mul_(2))
 
 
+def assigns_to_the_residual(m, x):
+    shortcut = x + 1
+    y = (m.norm(m.conv(x)) + shortcut).relu()
+    shortcut[:, 0] = 0
+    return y + shortcut
+
+
+def rounds_straight_through(m, x):
+    y = m.norm(x)
+    y.data.round_()
+    return m.conv(y)
+
+
+def takes_a_gradient(m, x):
+    return torch.func.grad(lambda y: y.sin().sum())(m.norm(m.conv(x)).relu())
+
+
 @pytest.mark.parametrize(
     "function",
     [
         reads_statistics,
         changes_the_residual,
         changes_the_result,
+        assigns_to_the_residual,
+        rounds_straight_through,
+        takes_a_gradient,
+        lambda m, x: torch.vmap(torch.sin)(m.norm(m.conv(x)).relu()),
         lambda m, x: m.norm(m.conv(x)) + m.norm(x * 2),
         lambda m, x: F.dropout(m.norm(x).relu()[:, 1:, ::2]).square(),
         lambda m, x: checkpoint(residual, m, residual(m, x), use_reentrant=False).square(),
@@ -120,6 +141,47 @@ def changes_the_result(m, x):
 )
 def test_state_and_tensors_change_in_the_order_that_they_did(function):
     assert_trains_alike(Block(function))
+
+
+def adds_its_input(m, x):
+    return (m.norm(m.conv(x + 1)) + x).relu(), x
+
+
+def returns_its_residual(m, x):
+    shortcut = x + 1
+    return F.silu(m.norm(m.conv(x)) + shortcut), shortcut[:1]
+
+
+def joins_its_input(m, x):
+    return m.norm(torch.cat([x, x + 1])) * torch.cat([x, x + 2]), x
+
+
+@pytest.mark.parametrize("function", [adds_its_input, returns_its_residual, joins_its_input])
+def test_the_caller_may_change_what_torch_would_not_have_saved(function):
+    def gradients(model):
+        y, other = model(x * 1)
+        other.mul_(-1)
+        return torch.autograd.grad(y.sin().sum(), [x, model.norm.weight])
+
+    stock = prepared(Block(function)).train()
+    x = images().contiguous(memory_format=torch.channels_last).requires_grad_()
+    torch.testing.assert_close(gradients(fuse(copy.deepcopy(stock))), gradients(stock))
+
+
+def test_a_bias_that_trains_alone_may_step_between_the_passes(small_prologues):
+    def gradients(model):
+        biases, y = [model[0].bias, model[3].bias], model(x)
+        with torch.no_grad():
+            for bias in biases:
+                bias += 1
+        return torch.autograd.grad(y.sin().mean(), biases)
+
+    layers = nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 16, 1), nn.GroupNorm(2, 16), nn.SiLU()
+    stock = nn.Sequential(*layers)
+    for norm in stock[0], stock[3]:
+        norm.weight.requires_grad_(False)
+    x = torch.randn(2, 16, 5, 5).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(gradients(fuse(copy.deepcopy(stock))), gradients(stock))
 
 
 def test_statistics_that_change_before_the_backward_pass_do_not_change_a_recomputed_result():

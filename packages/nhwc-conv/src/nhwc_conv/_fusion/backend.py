@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from gradops_utils._torch_internals import dynamo
 
@@ -19,6 +19,9 @@ from .rewrite import Found, join_prologues, replace_chains, sources, weights_of
 from .rollback import changed_inputs, with_modes_restored, with_rollback
 
 _NORMS = layers.norm, layers.norm_and_conv2d
+
+# A recipe would miss a write through `.data`, and `torch.func.grad` refuses the recipes' hooks.
+_NO_RECIPES = "_get_data_attr", "_saved_tensors_hooks_disable"
 
 # Checks leave these behind unused, where they would count as users of a tensor.
 _ONLY_READ = "size", "dim", "stride", "getitem", "getattr"
@@ -43,8 +46,7 @@ class Backend:
         places = [(each, [graph_inputs[node] for node in nodes]) for each, nodes in found]
         graph_break = dynamo.graph_break_of(module)
         if self.compiler is None:
-            has_norms = any(node.target in _NORMS for node in module.graph.nodes)
-            compiled = with_recipes(module.forward) if has_norms else module.forward
+            compiled = with_recipes(module.forward) if _recomputes(module.graph) else module.forward
             compiled = with_modes_restored(compiled)
         else:
             compiled = self.compiler(module, inputs)
@@ -93,6 +95,11 @@ class Backend:
                 node.target, node.args = layers.checkpointed, (body, is_state, *arguments)
                 node.kwargs = node.kwargs | ({"context_fn": context} if context else {})
         return found
+
+
+def _recomputes(graph: Graph) -> bool:
+    has_norms = any(node.target in _NORMS for node in graph.nodes)
+    return has_norms and not any(name_of(node) in _NO_RECIPES for node in graph.nodes)
 
 
 def inductor(module: GraphModule, inputs: list[object], **options: Any) -> Callable[..., object]:

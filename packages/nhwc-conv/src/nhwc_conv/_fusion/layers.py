@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -83,12 +83,12 @@ def norm(
     tensors: Tensors
     if kind == "batch_norm":
         mean, variance, weight, bias, training, momentum, eps = arguments
-        tensors = x, weight, bias, residual, mean, variance
+        tensors = x, weight, _savable(bias, weight), residual, mean, variance
         plan = norm_plan.batch_norm(tensors, training, eps, epilogue)
         y, *statistics = running.batch_norm(plan, tensors, momentum)
     elif kind == "group_norm":
         groups, weight, bias, eps = arguments
-        tensors = x, weight, bias, residual, None, None
+        tensors = x, weight, _savable(bias, weight), residual, None, None
         plan = norm_plan.group_norm(tensors, groups, eps, epilogue)
         y, *statistics = norm_ops.norm.run(plan, *tensors)
     else:
@@ -110,7 +110,7 @@ def norm_and_conv2d(
     image, mean, variance, norm_weight, norm_bias, training, momentum, eps = first
     x, (weight, bias, *steps) = _nhwc(image), second
     if not is_checkpointing():  # Its replay must update the statistics where torch's would.
-        tensors = x, norm_weight, norm_bias, None, mean, variance
+        tensors = x, norm_weight, _savable(norm_bias, norm_weight), None, mean, variance
         of_norm = norm_plan.batch_norm(tensors, training, eps, epilogue)
         operands = x, as_nhwc(weight), bias, None, None
         of_conv = _plan.conv2d(operands, tuple(steps), (None, 0.0), options["engine"], True)
@@ -125,6 +125,14 @@ def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     result = torch.cat(list(tensors), *args, **kwargs)
     recompute.offer(result, lambda *parts: torch.cat(parts, *args, **kwargs), tensors)
     return result
+
+
+def _savable(bias: Tensor | None, weight: Tensor | None) -> Tensor | None:
+    """Torch's norms save only the weight, so a bias that may change without it is copied."""
+    if bias is None or not torch.is_grad_enabled():
+        return bias
+    is_paired = weight is not None and weight.requires_grad == bias.requires_grad
+    return bias if is_paired and isinstance(bias, nn.Parameter) else bias.clone()
 
 
 def _nhwc(image: Image | None) -> Any:

@@ -3,7 +3,7 @@
 An activation straight after a convolution is such a chain too, with no norm.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +14,12 @@ from gradops_utils._torch_internals.dynamo import example_of, storage_of
 from gradops_utils.arguments import KERNEL_DTYPES
 
 from .._activations import Epilogue
+from . import layers
 from .chains import ADDS, CONVOLUTIONS, is_alike, norm_state, operands_may_change, other_operand
 from .nodes import argument, has_usual_format, is_planar, name_of, written_by
+
+_SAVE_THEIR_INPUT = {*CONVOLUTIONS, "batch_norm", "group_norm"}
+_FUSED = layers.conv2d, layers.converted_conv2d
 
 
 @dataclass
@@ -79,7 +83,7 @@ def _extended(chain: NormChain, taken: set[Node]) -> NormChain | None:
         x, residual = example_of(chain.arguments[0]), example_of(longer.residual)
         if residual is None or not is_alike(residual, x, example_of(last)):
             return None
-    elif chain.residual is not None and changes_later([chain.residual], node):
+    elif chain.residual is not None and not can_keep([chain.residual], node):
         return None  # The activation's derivative would read it.
     return None if operands_may_change(longer.nodes) or _is_update_seen(longer) else longer
 
@@ -131,9 +135,35 @@ def _is_update_seen(chain: NormChain) -> bool:
     return False
 
 
-def changes_later(tensors: list[Node], start: Node) -> bool:
-    storage = _storages(tensors)
-    return any(storage & _storages(written_by(node) or ()) for node in _after(start))
+def can_keep(tensors: list[Node], start: Node) -> bool:
+    """Whether tensors that torch's op would not save last from `start` until the backward pass.
+
+    The caller is free to change the graph's inputs and outputs, unless another op saves them.
+    """
+    if not example_of(start).requires_grad:
+        return True
+    graph = start.graph
+    ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+    if _storages(ends) & _storages(each for each in tensors if not _is_saved(each)):
+        return False
+    return _storages(tensors).isdisjoint(_written(_after(start)))
+
+
+def _is_saved(node: Node) -> bool:
+    return any(
+        (name_of(user) in _SAVE_THEIR_INPUT or user.target in _FUSED)
+        and argument(user, 0, "input") is node
+        and example_of(user).requires_grad
+        for user in node.users
+    )
+
+
+def _written(nodes: Iterable[Node]) -> set[int]:
+    written = list[Node]()
+    for node in nodes:
+        if node.target not in _FUSED:
+            written += node.all_input_nodes if (own := written_by(node)) is None else own
+    return _storages(written)
 
 
 def _after(node: Node) -> Iterator[Node]:

@@ -1,7 +1,7 @@
 """Puts our layers in the place of a graph's chains."""
 
 import itertools
-from collections.abc import Set
+from collections.abc import Iterable
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -12,7 +12,7 @@ from gradops_utils.conv import guarded
 from . import layers, layout
 from .chains import CONVGRAD, Chain
 from .nodes import argument, is_planar, name_of
-from .norm_chains import NormChain, changes_later, find_norm_chains
+from .norm_chains import NormChain, can_keep, find_norm_chains
 from .report import Outcome
 
 _LAYERS = {
@@ -33,6 +33,7 @@ def replace_chains(graph: Graph, chains: list[Chain], engine: str) -> Found:
     convolutions = {chain.nodes[-1]: chain for chain in chains if chain.is_batched_2d}
     norms = {each.nodes[-1]: each for each in find_norm_chains(graph, convolutions, engine)}
     after, alone = _attach(list(norms.values()), convolutions)
+    joins = _shared_joins(graph, norms.values())
     for each in norms.values():
         _fuse_norm(each)
 
@@ -51,7 +52,8 @@ def replace_chains(graph: Graph, chains: list[Chain], engine: str) -> Found:
             conv.target = guarded.conv_transpose if "transpose" in name_of(conv) else guarded.conv
     layout.restore_formats(graph, relaid, restored)
     layout.skip_permutes(convolutions.keys() | norms.keys())
-    _recompute_joins(graph, norms.keys())
+    for each in joins:
+        each.target = layers.cat
     copied = set(filter(is_planar, restored))
 
     def outcome(chain: Chain) -> Outcome:
@@ -131,14 +133,15 @@ def _attach(
     return after, alone
 
 
-def _recompute_joins(graph: Graph, norms: Set[Node]) -> None:
+def _shared_joins(graph: Graph, norms: Iterable[NormChain]) -> list[Node]:
     """A DenseNet's norms each save a concatenation of the same few maps. They keep the maps."""
     joins = {n for n in graph.nodes if name_of(n) in ("cat", "concat") and "out" not in n.kwargs}
-    for node in joins:
-        parts = node.all_input_nodes
-        is_shared = any(len(joins & part.users.keys()) > 1 for part in parts)
-        if is_shared and norms & node.users.keys() and not changes_later(parts, node):
-            node.target = layers.cat
+    return [
+        node
+        for node in joins & {each.arguments[0] for each in norms}
+        if any(len(joins & part.users.keys()) > 1 for part in node.all_input_nodes)
+        and can_keep(node.all_input_nodes, node)
+    ]
 
 
 def _state_of(chain: NormChain) -> list[Node]:
