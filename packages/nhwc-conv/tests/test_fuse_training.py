@@ -124,9 +124,18 @@ def takes_a_gradient(m, x):
     return torch.func.grad(lambda y: y.sin().sum())(m.norm(m.conv(x)).relu())
 
 
+def adds_an_inference(m, x):
+    with torch.inference_mode():
+        shortcut = x * 2
+    return (m.norm(x) + shortcut).relu()
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        adds_an_inference,
+        lambda m, x: m.conv(m.norm(x[:, :, ::4]).relu()),
+        lambda m, x: m.norm(x[:1].expand_as(x)).relu(),
         reads_statistics,
         changes_the_residual,
         changes_the_result,
@@ -166,6 +175,35 @@ def test_the_caller_may_change_what_torch_would_not_have_saved(function):
     stock = prepared(Block(function)).train()
     x = images().contiguous(memory_format=torch.channels_last).requires_grad_()
     torch.testing.assert_close(gradients(fuse(copy.deepcopy(stock))), gradients(stock))
+
+
+def updates_its_input(m, x):
+    x = x + 1
+    x += m.conv(m.norm(x).relu())
+    return x
+
+
+def adds_a_branch_that_trains(m, x):
+    branch, x = m.conv(x).tanh(), x + 1
+    return (m.norm(x) + branch).relu() + x.mul_(2)
+
+
+@pytest.mark.parametrize("function", [updates_its_input, adds_a_branch_that_trains])
+def test_the_input_of_a_norm_with_no_gradient_may_change(function, small_prologues):
+    stock = Block(function, conv=nn.Conv2d(16, 16, 1), norm=nn.BatchNorm2d(16, affine=False))
+    x = torch.randn(2, 16, 5, 5).contiguous(memory_format=torch.channels_last)
+    models = fuse(copy.deepcopy(stock)), stock
+    grads = [torch.autograd.grad(m(x).sin().mean(), m.conv.weight) for m in models]
+    torch.testing.assert_close(*grads)
+
+
+def test_a_batch_norm_whose_weight_has_more_dimensions():
+    def function(m, x):
+        return F.batch_norm(x, None, None, m.norm.weight.view(1, 4, 1, 1), None, True).relu()
+
+    model, x = prepared(Block(function)), images()
+    with torch.no_grad():
+        torch.testing.assert_close(fuse(model)(x), model(x))
 
 
 def test_a_bias_that_trains_alone_may_step_between_the_passes(small_prologues):

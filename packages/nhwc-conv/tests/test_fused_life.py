@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim.swa_utils import update_bn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
@@ -348,8 +349,26 @@ def with_inference_mode(m, x):
     return selected(m, x)
 
 
+def with_one_attention(m, x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return selected(m, x)
+
+
+def with_a_transform(m, x):
+    return torch.func.grad(lambda y: y.index_select(1, m.index).sum())(residual(m, x))
+
+
 @pytest.mark.parametrize(
-    "function", [with_except, with_finally, with_a_context, with_modes, with_inference_mode]
+    "function",
+    [
+        with_except,
+        with_finally,
+        with_a_context,
+        with_modes,
+        with_inference_mode,
+        with_one_attention,
+        with_a_transform,
+    ],
 )
 def test_an_error_is_handled_as_in_the_original(function):
     stock, x, outcomes = prepared(Block(function, index=torch.tensor([9]))), images(), []
@@ -362,7 +381,9 @@ def test_an_error_is_handled_as_in_the_original(function):
         assert torch.is_grad_enabled()
         assert not torch.is_inference_mode_enabled()
         assert not torch.is_autocast_enabled("cpu")
-        outcomes.append([has_returned, model.lock.locked()])
+        assert torch.backends.cuda.flash_sdp_enabled()
+        with torch.autograd.graph.save_on_cpu():
+            outcomes.append([has_returned, model.lock.locked()])
     assert outcomes[0] == outcomes[1]
     assert fused.fusion_report.fused == {"conv": WHOLE}
 

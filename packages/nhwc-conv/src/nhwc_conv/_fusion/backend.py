@@ -16,7 +16,7 @@ from .nodes import name_of
 from .recompute import with_recipes
 from .report import Journal, Outcome
 from .rewrite import Found, join_prologues, replace_chains, sources, weights_of
-from .rollback import changed_inputs, with_modes_restored, with_rollback
+from .rollback import changed_inputs, with_modes_restored, with_rollback, with_switches_restored
 
 _NORMS = layers.norm, layers.norm_and_conv2d
 
@@ -47,7 +47,7 @@ class Backend:
         graph_break = dynamo.graph_break_of(module)
         if self.compiler is None:
             compiled = with_recipes(module.forward) if _recomputes(module.graph) else module.forward
-            compiled = with_modes_restored(compiled)
+            compiled = with_modes_restored(with_switches_restored(compiled, module.graph))
         else:
             compiled = self.compiler(module, inputs)
 

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from gradops_utils import Tensors
-from gradops_utils._torch_internals import is_checkpointing
+from gradops_utils._torch_internals import any_requires_grad, is_checkpointing
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.geometry import Sides, make_geometry
 from gradops_utils.conv.padding import pad
@@ -83,12 +83,12 @@ def norm(
     tensors: Tensors
     if kind == "batch_norm":
         mean, variance, weight, bias, training, momentum, eps = arguments
-        tensors = x, weight, _savable(bias, weight), residual, mean, variance
+        tensors = *_savable(x, weight, bias, residual), residual, mean, variance
         plan = norm_plan.batch_norm(tensors, training, eps, epilogue)
         y, *statistics = running.batch_norm(plan, tensors, momentum)
     elif kind == "group_norm":
         groups, weight, bias, eps = arguments
-        tensors = x, weight, _savable(bias, weight), residual, None, None
+        tensors = *_savable(x, weight, bias, residual), residual, None, None
         plan = norm_plan.group_norm(tensors, groups, eps, epilogue)
         y, *statistics = norm_ops.norm.run(plan, *tensors)
     else:
@@ -109,8 +109,11 @@ def norm_and_conv2d(
     """A batch norm's arguments, and then those of the plain convolution that alone reads it."""
     image, mean, variance, norm_weight, norm_bias, training, momentum, eps = first
     x, (weight, bias, *steps) = _nhwc(image), second
-    if not is_checkpointing():  # Its replay must update the statistics where torch's would.
-        tensors = x, norm_weight, _savable(norm_bias, norm_weight), None, mean, variance
+    # The pair saves x. Torch would not, if only the convolution trained.
+    may_save = _trains(x, norm_weight, norm_bias) or not _trains(weight, bias)
+    # A checkpoint's replay must update the statistics where torch's would.
+    if may_save and not is_checkpointing():
+        tensors = *_savable(x, norm_weight, norm_bias, None), None, mean, variance
         of_norm = norm_plan.batch_norm(tensors, training, eps, epilogue)
         operands = x, as_nhwc(weight), bias, None, None
         of_conv = _plan.conv2d(operands, tuple(steps), (None, 0.0), options["engine"], True)
@@ -127,12 +130,25 @@ def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return result
 
 
-def _savable(bias: Tensor | None, weight: Tensor | None) -> Tensor | None:
-    """Torch's norms save only the weight, so a bias that may change without it is copied."""
-    if bias is None or not torch.is_grad_enabled():
-        return bias
-    is_paired = weight is not None and weight.requires_grad == bias.requires_grad
-    return bias if is_paired and isinstance(bias, nn.Parameter) else bias.clone()
+def _trains(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any_requires_grad(*tensors)
+
+
+def _savable(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+) -> Tensors:
+    """A norm's first three operands, with copies of those that torch's would leave free to change.
+
+    It saves nothing unless it has a gradient, and never the bias, which seldom changes alone.
+    """
+    if not _trains(x, weight, bias):
+        return [t.clone() if t is not None and _trains(residual) else t for t in (x, weight, bias)]
+    steps_with_weight = (
+        isinstance(bias, nn.Parameter)
+        and weight is not None
+        and weight.requires_grad == bias.requires_grad
+    )
+    return x, weight, bias if bias is None or steps_with_weight else bias.clone()
 
 
 def _nhwc(image: Image | None) -> Any:

@@ -5,10 +5,12 @@ An activation straight after a convolution is such a chain too, with no norm.
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from gradops_utils._torch_internals.dynamo import example_of, storage_of
 from gradops_utils.arguments import KERNEL_DTYPES
@@ -60,16 +62,27 @@ def _started(node: Node, convolutions: Container[Node]) -> NormChain | None:
     if not (is_image and isinstance(example_of(node), Tensor) and has_usual_format(node)):
         return None
     if name == "batch_norm":
+        state = norm_state(node)
+        is_flat = all(each is None or example_of(each).dim() == 1 for each in state)
+        if not (is_flat and _has_clear_format(x)):
+            return None
         options = (5, "training", False), (6, "momentum", 0.1), (7, "eps", 1e-5)
-        return NormChain(
-            [node], name, (x, *norm_state(node), *(argument(node, *k) for k in options))
-        )
+        return NormChain([node], name, (x, *state, *(argument(node, *k) for k in options)))
     if name == "group_norm":
         options = (1, "num_groups", None), (2, "weight", None), (3, "bias", None), (4, "eps", 1e-5)  # type: ignore[assignment]
         return NormChain([node], name, (x, *(argument(node, *k) for k in options)))
     if x in convolutions and len(x.users) == 1 and (epilogue := _epilogue_of(node)):
         return NormChain([node], "activation", (x,), epilogue=epilogue)
     return None
+
+
+def _has_clear_format(x: Node) -> bool:
+    """Dynamo mispredicts a batch norm's format if x only resembles channels_last, as slices may."""
+    value = example_of(x)
+    return is_planar(x) or all(
+        guard_or_false(value.stride(outer) >= value.stride(inner) * value.shape[inner])
+        for inner, outer in pairwise((1, 3, 2, 0))
+    )
 
 
 def _extended(chain: NormChain, taken: set[Node]) -> NormChain | None:
@@ -143,6 +156,8 @@ def can_keep(tensors: list[Node], start: Node) -> bool:
     if not example_of(start).requires_grad:
         return True
     graph = start.graph
+    if any(name_of(node) == "_enter_inference_mode" for node in graph.nodes):
+        return False  # Its results cannot be saved, and their examples do not show it.
     ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
     if _storages(ends) & _storages(each for each in tensors if not _is_saved(each)):
         return False

@@ -8,8 +8,9 @@ from torch.fx import Graph
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from gradops_utils._torch_internals.dynamo import example_of, leave_contexts, storage_of
+from gradops_utils._torch_internals.exact_tracing import SWITCHES, switches_restored
 
-from .nodes import written_by
+from .nodes import name_of, written_by
 
 
 class RolledBack(Exception):
@@ -29,6 +30,12 @@ def with_modes_restored(run: Callable[..., object]) -> Callable[..., object]:
             raise
 
     return attempt
+
+
+def with_switches_restored(run: Callable[..., object], graph: Graph) -> Callable[..., object]:
+    """Likewise for `sdpa_kernel` and `torch.func.grad`, which few graphs have."""
+    has_switches = any(name_of(node) in SWITCHES for node in graph.nodes)
+    return switches_restored()(run) if has_switches else run
 
 
 def changed_inputs(graph: Graph) -> list[int]:

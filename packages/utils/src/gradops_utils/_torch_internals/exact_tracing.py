@@ -16,6 +16,7 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable, RandomVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch.nn import attention
 
 # Dynamo's defaults give up exactness for speed, or for fewer graph breaks.
 _EXACT = {
@@ -186,6 +187,24 @@ def _as_in_eager_mode(method: Any) -> Callable[..., Any]:
         return method(function, tracer, *rest, **named)
 
     return call
+
+
+SWITCHES = "_sdpa_kernel", "_saved_tensors_hooks_disable"
+"""The calls by which a graph changes what `switches_restored` puts back."""
+
+
+@contextmanager
+def switches_restored() -> Iterator[None]:
+    """Keeps attention's backends, and whether saved tensors may have hooks, as they are now."""
+    backends, order = attention._cur_sdpa_kernel_backends(), torch._C._get_sdp_priority_order()
+    allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    try:
+        with attention.sdpa_kernel(backends):
+            yield
+    finally:
+        torch._C._set_sdp_priority_order(order)
+        if allows_hooks:
+            torch._C._autograd._saved_tensors_hooks_enable()
 
 
 @contextmanager
