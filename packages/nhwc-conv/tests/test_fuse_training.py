@@ -134,6 +134,7 @@ def adds_an_inference(m, x):
     "function",
     [
         adds_an_inference,
+        lambda m, x: F.dropout(F.silu(F.group_norm(m.conv(x), 2))),
         lambda m, x: m.conv(m.norm(x[:, :, ::4]).relu()),
         lambda m, x: m.norm(x[:1].expand_as(x)).relu(),
         reads_statistics,

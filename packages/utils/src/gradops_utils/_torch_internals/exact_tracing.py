@@ -16,6 +16,7 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable, RandomVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch._prims_common import suggest_memory_format
 from torch.nn import attention
 
 # Dynamo's defaults give up exactness for speed, or for fewer graph breaks.
@@ -175,6 +176,16 @@ def _outside_handlers(evaluate: Any) -> Callable[..., Any]:
     return call
 
 
+def _with_real_format(node: Any, tx: Any, *rest: Any, **named: Any) -> Any:
+    """The node's example. The CPU's group norm keeps channels_last, unlike torch 2.14's fake."""
+    value = get_fake_value(node, tx, *rest, **named)
+    if node.target in (nn.functional.group_norm, torch.group_norm) and value.is_cpu:
+        x = (node.args[0] if node.args else node.kwargs["input"]).meta["example_value"]
+        with tx.fake_mode:
+            return value.clone(memory_format=suggest_memory_format(x))
+    return value
+
+
 def _as_in_eager_mode(method: Any) -> Callable[..., Any]:
     """Tells a model that it is not being compiled, so that it takes the path that it did."""
 
@@ -197,7 +208,7 @@ SWITCHES = "_sdpa_kernel", "_saved_tensors_hooks_disable"
 def switches_restored() -> Iterator[None]:
     """Keeps attention's backends, and whether saved tensors may have hooks, as they are now."""
     backends, order = attention._cur_sdpa_kernel_backends(), torch._C._get_sdp_priority_order()
-    allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()
+    allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     try:
         with attention.sdpa_kernel(backends):
             yield
@@ -228,7 +239,7 @@ def exact_tracing(*, is_eager: bool, may_defer_writes: bool) -> Iterator[None]:
             functions = TorchInGraphFunctionVariable
             patch(functions, "call_function", _as_in_eager_mode(functions.call_function))
             patch(torch.compiler, "_compile_session_context", nullcontext)  # It is for all threads.
-            patch(builder, "get_fake_value", _outside_handlers(get_fake_value))
+            patch(builder, "get_fake_value", _outside_handlers(_with_real_format))
             effects = _DeferringEffects if may_defer_writes else _PromptEffects
             patch(output_graph, "SideEffects", effects)
         yield
