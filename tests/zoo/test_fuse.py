@@ -35,7 +35,11 @@ def step(model, inputs):
     """The outputs, the gradients and the buffers."""
     torch.manual_seed(1)
     outputs = tensors_in(model(*copy.deepcopy(inputs)))
-    loss = sum(output.sin().mean() for output in outputs if output.requires_grad and output.numel())
+    # Some outputs reach 1e8, where a sine would turn their last bit into a different gradient.
+    scaled = (
+        y / y.detach().abs().max().clamp(min=1) for y in outputs if y.requires_grad and y.numel()
+    )
+    loss = sum(each.sin().mean() for each in scaled)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return (
         outputs,

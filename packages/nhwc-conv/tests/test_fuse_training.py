@@ -230,6 +230,20 @@ def test_statistics_that_change_before_the_backward_pass_do_not_change_a_recompu
     torch.testing.assert_close(*grads)
 
 
+@pytest.mark.parametrize("has_prologue", [False, True])
+def test_nor_do_affine_terms_that_change_through_data(has_prologue, request):
+    if has_prologue:
+        request.getfixturevalue("small_prologues")
+    stock = nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1))
+    x, grads = torch.randn(2, 16, 5, 5).contiguous(memory_format=torch.channels_last), []
+    for model in fuse(copy.deepcopy(stock)), stock:
+        loss = model(x).square().sum()
+        model[0].weight.data.neg_()
+        model[0].bias.data.add_(1)
+        grads.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
 def test_under_torch_compile():
     torch.compiler.reset()
     model = nn.Sequential(Block(residual), dense_block())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -137,18 +137,15 @@ def _trains(*tensors: Tensor | None) -> bool:
 def _savable(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
 ) -> Tensors:
-    """A norm's first three operands, with copies of those that torch's would leave free to change.
+    """A norm's first three operands, with copies of those that must not change under it.
 
-    It saves nothing unless it has a gradient, and never the bias, which seldom changes alone.
+    The backward pass recomputes from the weight and the bias, where torch kept the result. Torch
+    would not save x if only the residual had a gradient.
     """
-    if not _trains(x, weight, bias):
-        return [t.clone() if t is not None and _trains(residual) else t for t in (x, weight, bias)]
-    steps_with_weight = (
-        isinstance(bias, nn.Parameter)
-        and weight is not None
-        and weight.requires_grad == bias.requires_grad
-    )
-    return x, weight, bias if bias is None or steps_with_weight else bias.clone()
+    if not _trains(x, weight, bias, residual):
+        return x, weight, bias
+    affine = (None if each is None else each.clone() for each in (weight, bias))
+    return x if _trains(x, weight, bias) else x.clone(), *affine
 
 
 def _nhwc(image: Image | None) -> Any:

@@ -93,9 +93,6 @@ def with_recipes(run: Callable[..., object]) -> Callable[..., object]:
 def offer(result: Tensor, make: Callable[..., Tensor], inputs: Sequence[Tensor | None]) -> None:
     """Says that `make(*inputs)` gives the new tensor `result` again, bit for bit."""
     if result.requires_grad and isinstance(packer := saved_tensor_packer(), _Packer):
-        # Vectors are copied, since a Parameter may be changed or offloaded before they are needed.
-        with as_kernel():
-            copies = [t.clone() if t is not None and t.dim() == 1 else t for t in inputs]
-        recipe = Recipe(make, [None if each is None else packer(each) for each in copies])
+        recipe = Recipe(make, [None if each is None else packer(each) for each in inputs])
         if recipe.run <= _LONGEST_RUN:
             packer.recipes[result.untyped_storage()] = recipe, saved_version(result), result.dtype
