@@ -48,7 +48,7 @@ def mobilenet() -> nn.Module:
 
 class Trainer:
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.optimizer = model, torch.optim.Adam(model.parameters(), 3e-3)
+        self.model, self.optimizer = model, torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
         self.seconds: list[float] = []
 
     def step(self, images: Tensor, labels: Tensor) -> float:

@@ -109,7 +109,7 @@ class TestWithoutGpu:
         def of(steps="scale bias relu", dtype=F32, padding=(1, 1, 1, 1), batch=2):
             (x,) = on_fake_gpu((batch, 8, 8, 16), dtype=dtype)
             setup = _kernels.Setup((1, 1), padding, (1, 1), 1, "auto", True)
-            problem = _kernels._problem(x, x.shape, (16, 3, 3, 16), setup)
+            problem = _kernels.problem_of(x, x.shape, (16, 3, 3, 16), setup)
             problem = problem._replace(epilogue=tuple(steps.split()))
             with listening() as listener:
                 for wanted in ["output"], ["grad_input"], ["grad_input", "grad_weight"]:

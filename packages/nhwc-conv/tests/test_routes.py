@@ -33,7 +33,7 @@ def setup_of(groups=1, engine="auto"):
 )
 def test_cpu_routes(weight, groups, dtype, suits_onednn, monkeypatch):
     x = torch.empty(8, 56, 56, 64, dtype=dtype)
-    problem = _kernels._problem(x, x.shape, weight, setup_of(groups))._replace(epilogue=("relu",))
+    problem = _kernels.problem_of(x, x.shape, weight, setup_of(groups))._replace(epilogue=("relu",))
 
     def chosen(device, engine="auto"):
         there = problem._replace(device=torch.device(device))
@@ -78,7 +78,7 @@ def test_cuda_routes(epilogue, outputs, dtype, engine):
 @pytest.mark.parametrize(("engine", "channels"), [("auto", 81), ("torch", 81), ("native", 88)])
 def test_cuda_channels_are_padded_only_on_request(engine, channels):
     (x,) = on_fake_gpu((8, 9, 9, 64), dtype=F16)
-    problem = _kernels._problem(x, x.shape, (81, 1, 1, 64), setup_of())
+    problem = _kernels.problem_of(x, x.shape, (81, 1, 1, 64), setup_of())
     assert _kernels._engine(problem, setup_of(1, engine), ["output"])._padded_outputs == channels
 
 
