@@ -20,6 +20,7 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
     parser = command.make_parser(f"Times training steps with and without {package}.", rounds=7)
     modes = "eager", "compiled"
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
+    parser.add_argument("--channels-last", action="store_true", help="try only that format")
     parser.add_argument("--eager-ours", action="store_true", help="compile only the stock side")
     parser.add_argument(
         "--copies", type=int, default=1, help="of each batch of images, to fill a GPU"
@@ -49,6 +50,7 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
             progress=progress,
             copies=args.copies,
             compiles_ours=not args.eager_ours,
+            tries_contiguous=not args.channels_last,
         )
         progress(f"{outcome.ours[0].ms:.0f} ms, {report.ratio(outcome.speedup)}")
         outcomes.append(outcome)

@@ -139,6 +139,7 @@ def run_training(
     progress: Callable[[str], None],
     copies: int = 1,
     compiles_ours: bool = True,
+    tries_contiguous: bool = True,
 ) -> Outcome:
     """A batch of images is made of that many `copies` of itself."""
     torch.manual_seed(0)
@@ -147,7 +148,7 @@ def run_training(
     batches = [[tensor.to(device) for tensor in batch] for batch in training.batches()]
     if training.takes_images:
         batches = [[torch.cat([tensor] * copies) for tensor in batch] for batch in batches]
-    layouts = {"": torch.contiguous_format}
+    layouts = {"": torch.contiguous_format} if tries_contiguous or not training.takes_images else {}
     layouts |= {", channels_last": torch.channels_last} if training.takes_images else {}
 
     def trainers(changes: Mapping[str, Change], compiled: bool = compiled) -> dict[str, Trainer]:
