@@ -200,7 +200,7 @@ def run_training(
         control=control,
         gradient_error=gradient_error,
         loss_error=loss_error,
-        losses=traces["ours"][1].tolist(),
+        losses=traces[next(iter(ours))][1].tolist(),
     )
 
 
