@@ -47,8 +47,10 @@ def mobilenet() -> nn.Module:
 
 
 class Trainer:
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.optimizer = model, torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    def __init__(self, model: nn.Module, steps: int) -> None:
+        self.model, self.optimizer = model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        # The rate ends at zero, so that the running statistics catch up with the weights.
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
         self.seconds: list[float] = []
 
     def step(self, images: Tensor, labels: Tensor) -> float:
@@ -56,6 +58,7 @@ class Trainer:
         loss = F.cross_entropy(self.model(images), labels)
         loss.backward()
         self.optimizer.step()
+        self.schedule.step()
         self.optimizer.zero_grad()
         result = loss.item()
         self.seconds.append(time.perf_counter() - began)
@@ -68,7 +71,7 @@ class Trainer:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=64)
     args = parser.parse_args()
     if min(args.steps, args.batch) < 1:
@@ -83,7 +86,7 @@ def main() -> None:
     labels = torch.tensor(digits.target, device=device)
 
     stock = mobilenet().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    trainers = Trainer(stock), Trainer(nhwc_conv.fuse(copy.deepcopy(stock)))
+    trainers = [Trainer(each, args.steps) for each in (stock, nhwc_conv.fuse(copy.deepcopy(stock)))]
 
     def row(title: str, values: list[float], places: int) -> None:
         print(f"{title:<22}", *(f"{value:>10.{places}f}" for value in values), flush=True)

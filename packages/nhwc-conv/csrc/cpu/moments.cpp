@@ -90,12 +90,21 @@ void merge(const MomentsParams& p, const Tiling& tiling, int64_t set, int64_t gr
   for (int64_t split = 0; split < tiling.splits; ++split) {
     const Running part = running_of(set * tiling.splits + split);
     const double pixels = tiling.start(split + 1) - tiling.start(split);
-    for (int64_t k = group * channels; pixels && k < (group + 1) * channels; ++k) {
-      const double distance = part.mean[k] - mean, share = pixels / (count + pixels);
-      mean += distance * share;
-      squares += part.squares[k] + distance * (distance * (count * share));
-      count += pixels;
+    if (pixels == 0) continue;
+    // The channels have as many pixels each, so they merge without a division for each.
+    const double* const means = part.mean + group * channels;
+    const double* const own_squares = part.squares + group * channels;
+    double shift = 0, spread = 0, within = 0;
+    for (int64_t k = 0; k < channels; ++k) shift += means[k] - means[0];
+    const double own_mean = means[0] + shift / channels, values = pixels * channels;
+    for (int64_t k = 0; k < channels; ++k) {
+      spread += (means[k] - own_mean) * (means[k] - own_mean);
+      within += own_squares[k];
     }
+    const double distance = own_mean - mean, share = values / (count + values);
+    mean += distance * share;
+    squares += within + pixels * spread + distance * (distance * (count * share));
+    count += values;
   }
   p.mean[set * p.grouping.groups + group] = mean;
   p.variance[set * p.grouping.groups + group] = relu(squares) / count;

@@ -16,6 +16,8 @@ Epilogue = tuple[str | None, float]
 """An activation, and its negative slope."""
 
 NAMES: tuple[str, ...] = get_args(Name)
+SMOOTH = "silu", "gelu", "gelu_tanh"
+"""Those that take an exponential."""
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,

@@ -8,12 +8,15 @@ from torch import Tensor
 from gradops_utils import Gradients, Needs, Tensors
 from gradops_utils.arguments import accumulator_dtype
 
+from .._activations import SMOOTH
 from .._native import extension
 from . import fallback
 from .formulas import Setup, statistics_dtype
 
 TENSORS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mean, Tensor? variance"
 OPTIONS = "float eps, str activation, float negative_slope"
+
+_CACHED = 16 << 20  # In bytes.
 
 
 def _empty_sums(grad_output: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -59,9 +62,10 @@ def gradients(
     x, weight, bias, residual, mean, variance = tensors
     activation, wide = setup.activation, accumulator_dtype(x)
     needs_sums = setup.depends_on_x and (needs[0] or reduce is not None)
-    # Reading dz spares reading the residual, unless storing it has rounded it. The two ways may
-    # round differently, so the choice must not depend on whether the residual needs a gradient.
-    reads_dz = residual is not None and (x.dtype == wide or activation in ("relu", "relu6"))
+    # Reading dz spares the residual, or in the CPU's cache an exponential, unless storing it has
+    # rounded it. The two ways may round differently, so the choice must not depend on `needs`.
+    spares = residual is not None or (activation in SMOOTH and x.is_cpu and x.nbytes <= _CACHED)
+    reads_dz = spares and (x.dtype == wide or activation in ("relu", "relu6"))
     writes_dz = activation != "none" and (needs[3] or (reads_dz and needs_sums and needs[0]))
     grads: list[Tensor | None] = [None, None, None, grad if needs[3] else None]
     sums = None

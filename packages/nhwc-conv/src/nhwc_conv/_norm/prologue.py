@@ -3,7 +3,6 @@
 The convolution normalises its input as it packs it, so the norm's result never goes to memory.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,10 +14,11 @@ from gradops_utils.conv.aten import Optional
 from gradops_utils.conv.problem import Problem
 
 from .. import _kernels, _ops
+from .._activations import SMOOTH
 from .._native import STEPS, extension, router
-from .._shapes import as_nhwc
+from .._shapes import as_nchw, as_nhwc
 from . import kernels, running
-from .formulas import Forward, Setup
+from .formulas import Forward
 
 # A smaller input stays in the cache between the two layers.
 _LEAST_BYTES = 2 << 20
@@ -50,7 +50,7 @@ def suits(x: Tensor, weight: Tensor, norm: Plan, conv: Plan) -> bool:
         problem = _kernels.problem_of(x, x.shape, weight.shape, conv.options[1])
         vars(conv)["takes_prologue"] = _takes_prologue(problem, conv.options[1].engine)
     # A depthwise layer's halos would repeat more exponentials than the pass over memory costs.
-    is_costly = weight.shape[3] == 1 and norm.options[0].activation in ("silu", "gelu", "gelu_tanh")
+    is_costly = weight.shape[3] == 1 and norm.options[0].activation in SMOOTH
     return vars(conv)["takes_prologue"] and not is_costly
 
 
@@ -102,37 +102,12 @@ class _NormConv2d(torch.autograd.Function):
         if is_plain_eager([grad]) and not is_differentiated([grad]):
             with as_kernel():
                 options = *ctx.norm[2:], *ctx.conv[:4], *wanted
-                dy, *of_conv = _backward(grad, *norm, as_nhwc(weight), *options)
+                dy, dw, db = _backward(grad, *norm, as_nhwc(weight), *options)
                 of_norm = kernels.gradients(dy, tensors, norm_needs, ctx.norm)
-        else:
-            of_norm, of_conv = _observed_gradients(
-                grad, tensors, as_nhwc(weight), norm_needs, wanted, ctx.norm, ctx.conv
-            )
-        dw, db = (
-            each if needed else None for each, needed in zip(of_conv, wanted[1:], strict=True)
-        )
-        return (
-            *of_norm[:3],
-            dw if dw is None else dw.permute(0, 3, 1, 2),
-            db,
-            None,
-            None,
-            None,
-            None,
-        )
-
-
-def _observed_gradients(
-    grad: Tensor,
-    tensors: Tensors,
-    weight: Tensor,
-    norm_needs: Sequence[bool],
-    wanted: Sequence[bool],
-    norm: Setup,
-    conv: _kernels.Setup,
-) -> tuple[Gradients, Gradients]:
-    """The same from the two layers' own rules, for a pass that is observed or differentiated."""
-    forward = Forward(tensors, norm)
-    saved, shapes = (forward.output(), weight, None, None), (tensors[0].shape, weight.shape)
-    dy, dw, db, *_ = _ops.gradients(grad, saved, shapes, (*wanted, False, False), conv)
-    return [None] * 3 if dy is None else forward.gradients(dy, norm_needs), (dw, db)
+        else:  # The two layers' own rules can be observed and differentiated.
+            forward, filters = Forward(tensors, ctx.norm), as_nhwc(weight)
+            saved, shapes = (forward.output(), filters, None, None), (norm[0].shape, filters.shape)
+            dy, dw, db, *_ = _ops.gradients(grad, saved, shapes, (*wanted, False, False), ctx.conv)
+            of_norm = forward.gradients(dy, norm_needs) if wanted[0] else [None] * 3
+        of_conv = as_nchw(dw) if wanted[1] else None, db if wanted[2] else None
+        return *of_norm[:3], *of_conv, *[None] * 4
