@@ -108,6 +108,6 @@ class _NormConv2d(torch.autograd.Function):
             forward, filters = Forward(tensors, ctx.norm), as_nhwc(weight)
             saved, shapes = (forward.output(), filters, None, None), (norm[0].shape, filters.shape)
             dy, dw, db, *_ = _ops.gradients(grad, saved, shapes, (*wanted, False, False), ctx.conv)
-            of_norm = forward.gradients(dy, norm_needs) if wanted[0] else [None] * 3
+            of_norm = forward.gradients(dy, norm_needs) if dy is not None else [None] * 3
         of_conv = as_nchw(dw) if wanted[1] else None, db if wanted[2] else None
         return *of_norm[:3], *of_conv, *[None] * 4
