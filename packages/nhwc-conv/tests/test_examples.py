@@ -1,10 +1,15 @@
 """The demo, the benchmark and the manual's code run, and do what they say."""
 
+import copy
 import json
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 
+from nhwc_conv import fuse
 from support.scripts import run_code_blocks, run_script
 
 pytestmark = [pytest.mark.once, pytest.mark.example]
@@ -12,12 +17,27 @@ pytestmark = [pytest.mark.once, pytest.mark.example]
 PACKAGE = Path(__file__).parents[1]
 
 
-def test_the_demo_gets_torchs_losses_in_less_memory():
+def test_the_demo_starts_at_torchs_loss_in_less_memory():
     lines = run_script(PACKAGE / "examples/demo.py", "--batch=8", "--steps=2").splitlines()[1:]
     rows = {line[:22].strip(): [float(each) for each in line[22:].split()] for line in lines}
-    for torchs, fused in rows["loss at step 1"], rows["loss at step 2"]:
-        assert fused == pytest.approx(torchs, rel=1e-3)
+    torchs, fused = rows["loss at step 1"]
+    assert fused == pytest.approx(torchs, rel=1e-4)
     assert rows["peak memory, MB"][1] < rows["peak memory, MB"][0]
+
+
+def test_the_demos_network_follows_torch_in_float64():
+    """In float32 the two soon part: on the digits, torch's own gradient is 3% off."""
+    stock, losses = runpy.run_path(str(PACKAGE / "examples/demo.py"))["mobilenet"]().double(), []
+    x, labels = torch.randn(4, 3, 32, 32, dtype=torch.float64).relu(), torch.arange(4)
+    for model in fuse(copy.deepcopy(stock)), stock:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), labels)
+            loss.backward()
+            optimizer.step()
+        losses.append(loss)
+    torch.testing.assert_close(*losses)
 
 
 def test_the_benchmark_checks_and_times_its_peers(tmp_path):
