@@ -256,6 +256,12 @@ def test_under_torch_compile():
     assert (ops["nhwc_conv::_native_moments"], ops["aten::native_batch_norm"]) == (4, 0)
 
 
+def test_a_compiled_group_norm_keeps_its_format_and_so_the_dropout_mask():
+    torch.compiler.reset()
+    model = nn.Sequential(conv(), nn.GroupNorm(2, 4), nn.SiLU(), nn.Dropout())
+    assert_trains_alike(model, lambda m: torch.compile(m, backend="eager", dynamic=False))
+
+
 def test_a_gradient_penalty_and_a_retained_graph():
     def penalty(model):
         (grad,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)

@@ -69,6 +69,9 @@ def _started(node: Node, convolutions: Container[Node]) -> NormChain | None:
         options = (5, "training", False), (6, "momentum", 0.1), (7, "eps", 1e-5)
         return NormChain([node], name, (x, *state, *(argument(node, *k) for k in options)))
     if name == "group_norm":
+        # The CPU's keeps channels_last. Under an outer compilation, torch 2.14 predicts otherwise.
+        if value.is_cpu and is_planar(node) != is_planar(x):
+            return None
         options = (1, "num_groups", None), (2, "weight", None), (3, "bias", None), (4, "eps", 1e-5)  # type: ignore[assignment]
         return NormChain([node], name, (x, *(argument(node, *k) for k in options)))
     if x in convolutions and len(x.users) == 1 and (epilogue := _epilogue_of(node)):
