@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gradops_utils.privacy import has_stock_opacus_hooks
+
 Name = Literal["relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish"]
 Activation = Name | None
 
@@ -35,6 +37,17 @@ def check_activation(activation: object, negative_slope: Any = 0.01) -> None:
     # With dynamic shapes, looking at a float makes Dynamo trace everything twice.
     if activation == "leaky_relu" and not isinstance(negative_slope, (int, float)):
         raise TypeError(f"negative_slope must be a number, but is {negative_slope!r}")
+
+
+def fused_keywords(layer: Any, residual: Tensor | None) -> dict[str, Any]:
+    """What a module passes to its function for the residual and the activation."""
+    activation = layer.activation
+    if residual is not None and activation and layer.training and has_stock_opacus_hooks(layer):
+        raise RuntimeError(
+            "Opacus would replay this layer without its residual. Add that and apply the "
+            "activation outside the layer."
+        )
+    return {"residual": residual, "activation": activation, "negative_slope": layer.negative_slope}
 
 
 def activate(z: Tensor, activation: str | None, negative_slope: float) -> Tensor:

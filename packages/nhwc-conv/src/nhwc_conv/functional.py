@@ -105,10 +105,8 @@ def batch_norm(
         running_mean: (C,), like the other three. In training both statistics are updated in place.
         activation: as in `conv2d`.
     """
-    tensors, epilogue = (
-        (x, weight, bias, residual, running_mean, running_var),
-        (activation, negative_slope),
-    )
+    tensors = x, weight, bias, residual, running_mean, running_var
+    epilogue = activation, negative_slope
     plan = _norm_plan.batch_norm(tensors, training, eps, epilogue)
     if plan is _tracing.ON_TORCH:
         return _tracing.batch_norm(tensors, training, momentum, eps, epilogue)

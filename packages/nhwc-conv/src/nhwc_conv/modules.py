@@ -17,10 +17,9 @@ from torch.types import Device
 from gradops_utils._torch_internals import has_hooks, is_fsdp_attribute
 from gradops_utils.conv.engines import Engine, check_engine
 from gradops_utils.conv.geometry import Ints, Padding, PaddingMode
-from gradops_utils.privacy import has_stock_opacus_hooks
 
 from . import _checkpoints
-from ._activations import Activation, as_module, check_activation
+from ._activations import Activation, as_module, check_activation, fused_keywords
 from ._shapes import as_nchw, as_nhwc, check_channels
 from .functional import conv_transpose2d, layer_conv2d
 from .layout import check_rank
@@ -191,21 +190,7 @@ class Conv2d(_Convolution):
         self.activation, self.negative_slope = activation, negative_slope
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if (
-            residual is not None
-            and self.activation
-            and self.training
-            and has_stock_opacus_hooks(self)
-        ):
-            raise RuntimeError(
-                "Opacus would replay this layer without its residual. Add that and apply the "
-                "activation outside the layer."
-            )
-        fused = {
-            "residual": residual,
-            "activation": self.activation,
-            "negative_slope": self.negative_slope,
-        }
+        fused = fused_keywords(self, residual)
         options = {"engine": self.engine, "pad_channels": self.pad_channels}
         return layer_conv2d(
             self, self.padding, x, self._literal_weight(), self.bias, **fused, **options

@@ -12,9 +12,7 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from gradops_utils.privacy import has_stock_opacus_hooks
-
-from ._activations import Activation, as_module, check_activation
+from ._activations import Activation, as_module, check_activation, fused_keywords
 from ._norm import plan, synchronised
 from ._norm.formulas import statistics_dtype
 from ._shapes import check_channels
@@ -75,21 +73,7 @@ class _WithActivation:
         if not needs_torchs_ops(x):
             check_rank(x, "(N, H, W, C)")
             check_channels(x.shape, channels, (channels,))
-        if (
-            residual is not None
-            and self.activation
-            and self.training
-            and has_stock_opacus_hooks(self)
-        ):
-            raise RuntimeError(
-                "Opacus would replay this layer without its residual. Add that and apply the "
-                "activation outside the layer."
-            )
-        return {
-            "residual": residual,
-            "activation": self.activation,
-            "negative_slope": self.negative_slope,
-        }
+        return fused_keywords(self, residual)
 
     def extra_repr(self) -> str:
         torchs = super().extra_repr()  # type: ignore[misc]

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from gradops_utils._torch_internals.dynamo import example_of, guard_on_values, storage_of
+from gradops_utils._torch_internals.dynamo import example_of, guard_on_values
 from gradops_utils.arguments import KERNEL_DTYPES
 
-from .nodes import argument, has_usual_format, name_of, written_by
+from .nodes import argument, has_usual_format, name_of, storages, written_by
 
 CONVGRAD = "convgrad.convolution.default"
 CONVOLUTIONS = {CONVGRAD, *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))}
@@ -195,10 +195,9 @@ def operands_may_change(steps: list[Node]) -> bool:
         tensors = node.all_input_nodes if node in steps else written_by(node)
         if tensors is None:
             return True
-        storages = {storage_of(t) for t in map(example_of, tensors) if isinstance(t, Tensor)}
         if node in steps:
-            read |= storages
-        elif read & storages:
+            read |= storages(tensors)
+        elif read & storages(tensors):
             return True
         node = node.next
     return False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from gradops_utils._torch_internals.dynamo import example_of, example_strides
+from gradops_utils._torch_internals.dynamo import example_of, example_strides, storage_of
 
 _HARMLESS = "_log_api_usage_once", "_check", "_assert", "_assert_scalar", "_assert_async"
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool, int, float, torch.Size
@@ -49,6 +49,18 @@ def written_by(node: Node) -> list[Node] | None:
         spared = 1 if name.endswith("_norm") else 0  # A norm only reads its input.
         return [] if is_frozen else node.all_input_nodes[spared:]
     return [source] if (source := returned_input(node)) else []
+
+
+def storages(nodes: Iterable[object]) -> set[int]:
+    return {storage_of(each) for each in map(example_of, nodes) if isinstance(each, Tensor)}
+
+
+def written_storages(nodes: Iterable[Node]) -> set[int]:
+    """Those that the nodes may change. An unknown op counts as changing all its inputs."""
+    written = list[Node]()
+    for node in nodes:
+        written += node.all_input_nodes if (own := written_by(node)) is None else own
+    return storages(written)
 
 
 def is_planar(node: Node) -> bool:

@@ -3,7 +3,7 @@
 An activation straight after a convolution is such a chain too, with no norm.
 """
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from gradops_utils._torch_internals.dynamo import example_of, storage_of
+from gradops_utils._torch_internals.dynamo import example_of
 from gradops_utils.arguments import KERNEL_DTYPES
 
 from .._activations import Epilogue
 from . import layers
 from .chains import ADDS, CONVOLUTIONS, is_alike, norm_state, operands_may_change, other_operand
-from .nodes import argument, has_usual_format, is_planar, name_of, written_by
+from .nodes import argument, has_usual_format, is_planar, name_of, storages, written_storages
 
 _SAVE_THEIR_INPUT = {*CONVOLUTIONS, "batch_norm", "group_norm"}
 _FUSED = layers.conv2d, layers.converted_conv2d
@@ -142,17 +142,17 @@ def _is_update_seen(chain: NormChain) -> bool:
     """Whether a node reads the running statistics before the fused call would update them."""
     if chain.kind != "batch_norm" or not chain.arguments[5]:
         return False
-    running = _storages(chain.arguments[1:3])
+    running = storages(chain.arguments[1:3])
     for node in _after(chain.nodes[0]):
         if node is chain.nodes[-1]:
             return False
-        if running & _storages(node.all_input_nodes):
+        if running & storages(node.all_input_nodes):
             return True
     return False
 
 
 def can_keep(tensors: list[Node], start: Node) -> bool:
-    """Whether tensors that torch's op would not save last from `start` until the backward pass.
+    """Whether the tensors stay unchanged from `start` on, so that our op may save them.
 
     The caller is free to change the graph's inputs and outputs, unless another op saves them.
     """
@@ -162,9 +162,10 @@ def can_keep(tensors: list[Node], start: Node) -> bool:
     if any(name_of(node) == "_enter_inference_mode" for node in graph.nodes):
         return False  # Its results cannot be saved, and their examples do not show it.
     ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-    if _storages(ends) & _storages(each for each in tensors if not _is_saved(each)):
+    if storages(ends) & storages(each for each in tensors if not _is_saved(each)):
         return False
-    return _storages(tensors).isdisjoint(_written(_after(start)))
+    later = (node for node in _after(start) if node.target not in _FUSED)
+    return storages(tensors).isdisjoint(written_storages(later))
 
 
 def _is_saved(node: Node) -> bool:
@@ -176,18 +177,6 @@ def _is_saved(node: Node) -> bool:
     )
 
 
-def _written(nodes: Iterable[Node]) -> set[int]:
-    written = list[Node]()
-    for node in nodes:
-        if node.target not in _FUSED:
-            written += node.all_input_nodes if (own := written_by(node)) is None else own
-    return _storages(written)
-
-
 def _after(node: Node) -> Iterator[Node]:
     while (node := node.next).op != "output":
         yield node
-
-
-def _storages(nodes: Any) -> set[int]:
-    return {storage_of(each) for each in map(example_of, nodes) if isinstance(each, Tensor)}

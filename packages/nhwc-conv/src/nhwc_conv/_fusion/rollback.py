@@ -10,7 +10,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from gradops_utils._torch_internals.dynamo import example_of, leave_contexts, storage_of
 from gradops_utils._torch_internals.exact_tracing import SWITCHES, switches_restored
 
-from .nodes import name_of, written_by
+from .nodes import name_of, written_storages
 
 
 class RolledBack(Exception):
@@ -40,12 +40,7 @@ def with_switches_restored(run: Callable[..., object], graph: Graph) -> Callable
 
 def changed_inputs(graph: Graph) -> list[int]:
     """The inputs that the graph may change. Vectors may be statistics, which a subgraph updates."""
-    nodes = (
-        node.all_input_nodes if (own := written_by(node)) is None else own for node in graph.nodes
-    )
-    written = {
-        storage_of(t) for each in nodes for t in map(example_of, each) if isinstance(t, Tensor)
-    }
+    written = written_storages(graph.nodes)
     return [
         k
         for k, t in enumerate(map(example_of, graph.find_nodes(op="placeholder")))

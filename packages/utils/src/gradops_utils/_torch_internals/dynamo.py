@@ -15,10 +15,10 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.utils._device import DeviceContext
 
 from . import has_global_hooks
 from .exact_tracing import SharedEffects, exact_tracing
+from .tracers import has_function_mode
 
 Backend = Callable[[fx.GraphModule, list[object]], Callable[..., object]]
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -109,8 +109,7 @@ def inductor(graph: fx.GraphModule, inputs: list[object], **options: Any) -> Cal
 
 def why_ops_must_stay() -> str | None:
     """Why torch's own ops and modules must run in this thread, or None if they need not."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    if torch._C._len_torch_dispatch_stack() or not all(isinstance(m, DeviceContext) for m in modes):
+    if torch._C._len_torch_dispatch_stack() or has_function_mode():
         return "a TorchFunctionMode or a TorchDispatchMode was active"
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "it ran under torch.func or forward mode"
