@@ -209,3 +209,9 @@ def test_with_fixed_statistics_an_infinite_x_spares_its_gradient(device):
     operands = x, None, None, None, ones.to(device), ones.to(device)
     dx = kernels.input_gradient(torch.ones_like(x), *operands, None, 0.0, "none", 0.0)
     assert (dx == 1).all()
+
+
+@pytest.mark.parametrize(("groups", "per_sample"), [(6, False), (2, True), (18, False)])
+def test_few_channels_share_vectors_with_the_next_pixels(groups, per_sample, device):
+    x, *rest = random_operands((2, 8, 40, max(groups, 6)), torch.float32, device)
+    assert_accurate_passes(x, groups, per_sample, "silu", *rest)

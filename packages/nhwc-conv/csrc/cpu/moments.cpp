@@ -87,13 +87,15 @@ template <class F>
 void merge(const MomentsParams& p, const Tiling& tiling, int64_t set, int64_t group, F running_of) {
   const int64_t channels = p.grouping.channels;
   double count = 0, mean = 0, squares = 0;
-  for (int64_t split = 0; split < tiling.splits; ++split) {
+  for (int64_t index = 0; index < tiling.splits * tiling.fold; ++index) {
+    const int64_t split = index / tiling.fold;
+    const int64_t first = index % tiling.fold * p.grouping.width() + group * channels;
     const Running part = running_of(set * tiling.splits + split);
     const double pixels = tiling.start(split + 1) - tiling.start(split);
     if (pixels == 0) continue;
     // The channels have as many pixels each, so they merge without a division for each.
-    const double* const means = part.mean + group * channels;
-    const double* const own_squares = part.squares + group * channels;
+    const double* const means = part.mean + first;
+    const double* const own_squares = part.squares + first;
     double shift = 0, spread = 0, within = 0;
     for (int64_t k = 0; k < channels; ++k) shift += means[k] - means[0];
     const double own_mean = means[0] + shift / channels, values = pixels * channels;
@@ -112,9 +114,9 @@ void merge(const MomentsParams& p, const Tiling& tiling, int64_t set, int64_t gr
 
 template <class Acc>
 void moments_as(const MomentsParams& p) {
-  const Tiling tiling(p.x, p.grouping);
+  const Tiling tiling(p.x, p.grouping, pixels_to_fold(p.grouping, {p.x}));
   const Features<Acc> x(p.x, tiling);
-  const int64_t channels = p.grouping.width();
+  const int64_t channels = tiling.channels;
   const int64_t padded = round_up(channels, cpu::kLanes<cpu::Vec<Acc>>);
   const cpu::Scratch<double> scratch(tiling.workers, 5 * padded);
   const cpu::Scratch<double> results(1, tiling.tasks() * 2 * channels);

@@ -19,7 +19,8 @@ class CoefficientTable {
  public:
   CoefficientTable(const Norm& norm, const Tiling& tiling)
       : norm_(norm),
-        stride_(round_up(norm.grouping.width(), cpu::kLanes<cpu::Vec<Acc>>)),
+        channels_(tiling.channels),
+        stride_(round_up(channels_, cpu::kLanes<cpu::Vec<Acc>>)),
         scratch_(tiling.workers, 6 * stride_) {}
 
   CoefficientRows<Acc> fill(const Task& task, const double* sums = nullptr) const {
@@ -38,12 +39,17 @@ class CoefficientTable {
         rows.offset[k] = own.offset;
       }
     }
+    for (int index = 0; index < 6; ++index) {
+      const int64_t width = norm_.grouping.width();
+      for (int64_t k = width; k < channels_; k += width)
+        std::copy_n(at(index), width, at(index) + k);
+    }
     return rows;
   }
 
  private:
   const Norm& norm_;
-  int64_t stride_;
+  int64_t channels_, stride_;
   cpu::Scratch<Acc> scratch_;
 };
 
@@ -71,14 +77,14 @@ template <class Acc>
 struct Pass {
   using V = cpu::Vec<Acc>;
 
-  explicit Pass(const Norm& norm)
-      : channels(norm.grouping.width()),
-        tiling(norm.x, norm.grouping),
+  // Every result is contiguous, so only the inputs can keep pixels from being folded.
+  explicit Pass(const Norm& norm, const View<4>& grad_output = {})
+      : tiling(norm.x, norm.grouping,
+               pixels_to_fold(norm.grouping, {norm.x, norm.residual, grad_output})),
         table(norm, tiling),
         x(norm.x, tiling),
         residual(norm.residual, tiling) {}
 
-  int64_t channels;
   Tiling tiling;
   CoefficientTable<Acc> table;
   Features<Acc> x, residual;
@@ -96,13 +102,13 @@ void normalize_as(const NormalizeParams& p, const Activate activate) {
       const auto write = [=](auto, int64_t pixel, int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
         y.store(lanes, pixel, k, activate(forward.at(lanes, pixel, k).z));
       };
-      for_each_strip<cpu::Vec<Acc>, 1>(tile.pixels, pass.channels, write);
+      for_each_strip<cpu::Vec<Acc>, 1>(tile.pixels, pass.tiling.channels, write);
       outputs.commit(tile);
     });
   });
 }
 
-// Adds up the sums of each set's tasks, which are (tasks, 2, channels).
+// Adds up the sums of each set's tasks, which are (tasks, 2, folded channels).
 template <class Acc>
 void merge_sums(const GradientSumsParams& p, const Tiling& tiling, const double* partial) {
   const Grouping& grouping = p.norm.grouping;
@@ -113,8 +119,10 @@ void merge_sums(const GradientSumsParams& p, const Tiling& tiling, const double*
     for (int64_t k = group * grouping.channels; k < (group + 1) * grouping.channels; ++k) {
       double gradient = 0, product = 0;
       for (int64_t task = set * tiling.splits; task < (set + 1) * tiling.splits; ++task) {
-        gradient += partial[2 * task * width + k];
-        product += partial[(2 * task + 1) * width + k];
+        for (int64_t column = k; column < tiling.channels; column += width) {
+          gradient += partial[2 * task * tiling.channels + column];
+          product += partial[(2 * task + 1) * tiling.channels + column];
+        }
       }
       p.sums[set * width + k] = gradient;
       p.sums[(grouping.sets + set) * width + k] =
@@ -126,10 +134,10 @@ void merge_sums(const GradientSumsParams& p, const Tiling& tiling, const double*
 template <class Acc, class Activate>
 void gradient_sums_as(const GradientSumsParams& p, const Activate activate) {
   using V = cpu::Vec<Acc>;
-  const Pass<Acc> pass(p.norm);
+  const Pass<Acc> pass(p.norm, p.grad_output);
   const Tiling& tiling = pass.tiling;
   const Features<Acc> gradients(p.grad_output, tiling), outputs(p.grad_residual, tiling);
-  const int64_t channels = pass.channels, padded = round_up(channels, cpu::kLanes<V>);
+  const int64_t channels = pass.tiling.channels, padded = round_up(channels, cpu::kLanes<V>);
   const cpu::Scratch<Acc> runs(tiling.workers, 2 * padded);
   const cpu::Scratch<double> totals(tiling.workers, 2 * padded);
   const cpu::Scratch<double> partial(1, tiling.tasks() * 2 * channels);
@@ -168,7 +176,7 @@ void gradient_sums_as(const GradientSumsParams& p, const Activate activate) {
 template <class Acc, class Activate>
 void input_gradient_as(const InputGradientParams& p, const Activate activate) {
   using V = cpu::Vec<Acc>;
-  const Pass<Acc> pass(p.norm);
+  const Pass<Acc> pass(p.norm, p.grad_output);
   const Features<Acc> gradients(p.grad_output, pass.tiling), outputs(p.grad_x, pass.tiling);
   const bool has_own_statistics = p.sums;
   pass.tiling.for_each_task([&](const Task& task) {
@@ -186,7 +194,7 @@ void input_gradient_as(const InputGradientParams& p, const Activate activate) {
         }
         dx.store(lanes, pixel, k, sum);
       };
-      for_each_strip<V, 1>(tile.pixels, pass.channels, write);
+      for_each_strip<V, 1>(tile.pixels, pass.tiling.channels, write);
       outputs.commit(tile);
     });
   });

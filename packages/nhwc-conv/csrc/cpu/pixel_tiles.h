@@ -22,20 +22,44 @@ struct Task {
   int64_t begin, end;  // Its pixels, counted through the whole batch.
 };
 
+// How many adjacent pixels to take for one, so that a few channels still fill whole vectors.
+inline int64_t pixels_to_fold(const Grouping& grouping, std::initializer_list<View<4>> features) {
+  constexpr int64_t kLanes = cpu::kLanes<cpu::Vec<float>>;
+  const int64_t channels = grouping.width();
+  int64_t fold =
+      channels > 8 * kLanes ? 1 : std::gcd(kLanes / std::gcd(kLanes, channels), grouping.pixels);
+  for (const View<4>& view : features) {
+    const bool is_dense = view.stride[3] == 1 && view.stride[2] == channels;
+    if (view.data) fold = is_dense ? std::gcd(fold, view.size[2]) : 1;
+  }
+  return grouping.pixels >= 8 * fold ? fold : 1;  // Each set repeats its coefficients that often.
+}
+
+// Its pixels are folded ones: each has the channels of `fold` real pixels.
 class Tiling {
  public:
-  Tiling(const View<4>& x, const Grouping& grouping)
-      : workers(cpu::workers_for(x.numel() / 4)),
+  Tiling(const View<4>& x, const Grouping& grouping, int64_t fold)
+      : fold(fold),
+        channels(fold * grouping.width()),
+        workers(cpu::workers_for(x.numel() / 4)),
         splits(grouping.sets >= 8 * workers ? 1 : workers / std::gcd(workers, grouping.sets)),
-        tile_pixels(std::clamp<int64_t>(kTileElements / x.size[3], 16, kTermsPerRun)),
-        grouping_(grouping),
-        row_(x.size[2]) {}
+        tile_pixels(std::clamp<int64_t>(kTileElements / channels, 16, kTermsPerRun)),
+        grouping_{grouping.sets, grouping.pixels / fold, 1, channels},
+        row_(x.size[2] / fold) {}
 
+  const int64_t fold, channels;
   const int64_t workers;
   const int64_t splits;  // The tasks for each set, so that every worker gets as many.
   const int64_t tile_pixels;
 
   int64_t tasks() const { return grouping_.sets * splits; }
+
+  View<4> folded(View<4> view) const {
+    view.size[2] /= fold;
+    view.stride[2] *= fold;
+    view.size[3] = channels;
+    return view;
+  }
 
   // Returns the first pixel of a split, within its set.
   int64_t start(int64_t split) const {
@@ -93,10 +117,10 @@ template <class Acc>
 class Features {
  public:
   Features(const View<4>& view, const Tiling& tiling)
-      : view_(view),
-        stage_(view, tiling.workers, view.data ? 1 : 0, tiling.tile_pixels),
+      : view_(tiling.folded(view)),
+        stage_(view_, tiling.workers, view.data ? 1 : 0, tiling.tile_pixels),
         bypasses_cache_(stage_.in_place() && view.numel() * sizeof(Acc) >= kUncachedBytes &&
-                        view.size[3] * sizeof(Acc) % cpu::kVectorBytes == 0 &&
+                        tiling.channels * sizeof(Acc) % cpu::kVectorBytes == 0 &&
                         reinterpret_cast<uintptr_t>(view.data) % cpu::kVectorBytes == 0) {}
 
   Rows<Acc> read(const PixelTile& tile) const {
