@@ -19,6 +19,12 @@ inline Grouping describe_grouping(const View<4>& x, int64_t sets, int64_t groups
   return {sets, samples / sets * x.size[1] * x.size[2], groups, channels / groups};
 }
 
+inline std::pair<Tensor, double*> new_doubles(Sizes shape, const Tensor& x) {
+  Tensor result = empty(shape, ScalarType::Double, x);
+  if (x.numel() == 0) torch::stable::zero_(result);
+  return {result, static_cast<double*>(result.mutable_data_ptr())};
+}
+
 inline const double* doubles_of(const Tensor& tensor, const char* name, Sizes shape,
                                 const Tensor& x) {
   check_same_device(tensor, name, x, "x");

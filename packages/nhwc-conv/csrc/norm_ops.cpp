@@ -8,12 +8,6 @@
 namespace gradops::nhwc_conv {
 namespace {
 
-std::pair<Tensor, double*> new_doubles(Sizes shape, const Tensor& x) {
-  Tensor result = empty(shape, ScalarType::Double, x);
-  if (x.numel() == 0) torch::stable::zero_(result);
-  return {result, static_cast<double*>(result.mutable_data_ptr())};
-}
-
 std::tuple<Tensor, Tensor> moments_op(Tensor x, int64_t groups, bool per_sample) {
   Tensor mean, variance, workspace;
   MomentsParams p{};

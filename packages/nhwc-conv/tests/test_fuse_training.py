@@ -10,9 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradops_utils import plans
 from nhwc_conv import fuse
-from nhwc_conv._norm import prologue
 from support.blocks import WHOLE, Block, conv, images, ops_of, prepared, residual, step, unit
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::nhwc_conv.FusionWarning")]
@@ -190,7 +188,7 @@ def adds_a_branch_that_trains(m, x):
 
 
 @pytest.mark.parametrize("function", [updates_its_input, adds_a_branch_that_trains])
-def test_the_input_of_a_norm_with_no_gradient_may_change(function, small_prologues):
+def test_the_input_of_a_norm_with_no_gradient_may_change(function):
     stock = Block(function, conv=nn.Conv2d(16, 16, 1), norm=nn.BatchNorm2d(16, affine=False))
     x = torch.randn(2, 16, 5, 5).contiguous(memory_format=torch.channels_last)
     models = fuse(copy.deepcopy(stock)), stock
@@ -207,7 +205,7 @@ def test_a_batch_norm_whose_weight_has_more_dimensions():
         torch.testing.assert_close(fuse(model)(x), model(x))
 
 
-def test_a_bias_that_trains_alone_may_step_between_the_passes(small_prologues):
+def test_a_bias_that_trains_alone_may_step_between_the_passes():
     def gradients(model):
         biases, y = [model[0].bias, model[3].bias], model(x)
         with torch.no_grad():
@@ -230,11 +228,9 @@ def test_statistics_that_change_before_the_backward_pass_do_not_change_a_recompu
     torch.testing.assert_close(*grads)
 
 
-@pytest.mark.parametrize("has_prologue", [False, True])
-def test_nor_do_affine_terms_that_change_through_data(has_prologue, request):
-    if has_prologue:
-        request.getfixturevalue("small_prologues")
-    stock = nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1))
+@pytest.mark.parametrize("outputs", [4, 16], ids=["recomputed", "prologue"])
+def test_nor_do_affine_terms_that_change_through_data(outputs):
+    stock = nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, outputs, 1))
     x, grads = torch.randn(2, 16, 5, 5).contiguous(memory_format=torch.channels_last), []
     for model in fuse(copy.deepcopy(stock)), stock:
         loss = model(x).square().sum()
@@ -328,14 +324,6 @@ def test_a_result_that_is_dropped_frees_its_graph():
         gc.enable()
 
 
-@pytest.fixture
-def small_prologues(monkeypatch):
-    monkeypatch.setattr(prologue, "_LEAST_BYTES", 0)
-    plans.clear()
-    yield
-    plans.clear()
-
-
 @pytest.mark.parametrize(
     ("layers", "training"),
     [
@@ -344,7 +332,7 @@ def small_prologues(monkeypatch):
         (lambda: (nn.BatchNorm2d(24, affine=False), nn.ReLU(), nn.Conv2d(24, 16, 3, 1, 1)), False),
     ],
 )
-def test_a_convolution_normalises_as_it_packs(layers, training, small_prologues):
+def test_a_convolution_normalises_as_it_packs(layers, training):
     model = prepared(nn.Sequential(*layers())).train(training)
     x = torch.randn(2, 24, 9, 11).contiguous(memory_format=torch.channels_last)
     fused = fuse(copy.deepcopy(model).float())
@@ -364,3 +352,37 @@ def test_a_convolution_normalises_as_it_packs(layers, training, small_prologues)
     x.requires_grad_()
     exact = penalty(model, x.double())
     assert torch.dist(penalty(fused, x), exact) < 1e-4 * exact.norm()
+
+
+@pytest.mark.parametrize("outputs", [4, 16], ids=["recomputed", "prologue"])
+def test_a_norm_and_its_convolution_give_any_of_their_gradients(outputs):
+    stock = nn.Sequential(nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, outputs, 3))
+    x = torch.randn(2, 16, 8, 8).contiguous(memory_format=torch.channels_last).requires_grad_()
+    fused, exact = fuse(stock), copy.deepcopy(stock).double()
+    expected = torch.autograd.grad(exact(x.double()).sin().sum(), [x, *exact.parameters()])
+    for leaf, theirs in zip([x, *stock.parameters()], expected, strict=True):
+        (ours,) = torch.autograd.grad(fused(x).sin().sum(), leaf)
+        torch.testing.assert_close(ours, theirs.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_the_inputs_gradient_alone_needs_no_recomputation():
+    fused = fuse(nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 4, 1)))
+    x = torch.randn(2, 16, 8, 8).contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert ops_of(torch.autograd.grad, fused(x).sum(), x)["nhwc_conv::_native_normalize"] == 0
+
+
+def test_a_contiguous_input_is_transposed_once_for_all_passes():
+    def function(m, x):
+        return m.conv(m.norm(x.sin()).relu())
+
+    fused = fuse(Block(function, norm=nn.BatchNorm2d(16), conv=nn.Conv2d(16, 16, 1)))
+    ops = ops_of(step, fused, torch.randn(2, 16, 8, 8))
+    assert (ops["nhwc_conv::_native_norm_conv2d"], ops["nhwc_conv::_native_normalize"]) == (1, 0)
+
+
+def test_a_lazy_clone_keeps_its_running_statistics():
+    norm = nn.BatchNorm2d(4)
+    before = torch._lazy_clone(norm.running_mean)
+    fuse(nn.Sequential(norm, nn.ReLU()))(1 + torch.randn(2, 4, 5, 5))
+    assert not before.any()
+    assert norm.running_mean.all()

@@ -33,10 +33,10 @@ def test_random_layers(rng):
     ops, epilogue = torch.ops.nhwc_conv, (1e-5, activation, 0.01)
     norm = x, gain, shift, *ops._native_moments(x, x.shape[3], False)
     steps = [stride] * 2, [padding] * 4, [dilation] * 2, groups
-    y = prologue._forward(*norm, weight, bias, *epilogue, *steps)
+    y = prologue.forward(*norm, weight, bias, *epilogue, *steps)
     grad = torch.randn_like(y)
     needs = [rng.random() < 0.8 for _ in range(3)]
-    grads = prologue._backward(grad, *norm, weight, *epilogue, *steps, *needs)
+    grads = prologue.backward(grad, *norm, weight, *epilogue, *steps, *needs)
 
     between = nhwc_conv.batch_norm(x, None, None, gain, shift, True, activation=activation)
     leaves = [each.double().requires_grad_() for each in (between, weight, bias)]

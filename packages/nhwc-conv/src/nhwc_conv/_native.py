@@ -4,6 +4,7 @@ In a build without kernels for the device, torch's ops stand in. ATen keeps one 
 sum, so only in float64 is it as accurate as the kernels.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,15 @@ router = Router(extension)
 
 NEEDS = "bool needs_x, bool needs_weight, bool needs_bias, bool needs_scale, bool needs_residual"
 STEPS = "int[] stride, int[] padding, int[] dilation, int groups"
+
+
+def define_for_cpu(schema: str) -> Callable[..., Any]:
+    """Registers a kernel that has no stand-in, since only the CPU's library is asked for it."""
+
+    def refuse(*_: object) -> None:
+        raise RuntimeError(f"only the CPU's kernels have {schema.partition('(')[0]}")
+
+    return extension.define_inner(schema, refuse)
 
 
 class Native:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -14,10 +15,10 @@ from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.geometry import Sides, make_geometry
 from gradops_utils.conv.padding import pad
 
-from .. import _plan, functional
+from .. import functional
 from .._activations import Epilogue
 from .._folding import fold_steps
-from .._norm import kernels, prologue, running
+from .._norm import direct, kernels, running
 from .._norm import ops as norm_ops
 from .._norm import plan as norm_plan
 from .._shapes import as_nchw, as_nhwc
@@ -83,6 +84,16 @@ def norm(
     tensors: Tensors
     if kind == "batch_norm":
         mean, variance, weight, bias, training, momentum, eps = arguments
+        tensors = x, weight, bias, residual, mean, variance, None, None
+        if layer := _direct_layer(tensors, momentum, training, eps, epilogue):
+            y, frozen = direct.run(layer, tensors, momentum)
+            if epilogue[0] or residual is None:
+                recompute.offer(
+                    y,
+                    lambda *inputs: kernels.output(frozen.operands(*inputs), layer.norm),
+                    (x, residual),
+                )
+            return _result(y, stays_nhwc)
         tensors = *_savable(x, weight, bias, residual), residual, mean, variance
         plan = norm_plan.batch_norm(tensors, training, eps, epilogue)
         y, *statistics = running.batch_norm(plan, tensors, momentum)
@@ -109,17 +120,11 @@ def norm_and_conv2d(
     """A batch norm's arguments, and then those of the plain convolution that alone reads it."""
     image, mean, variance, norm_weight, norm_bias, training, momentum, eps = first
     x, (weight, bias, *steps) = _nhwc(image), second
-    # The pair saves x. Torch would not, if only the convolution trained.
-    may_save = _trains(x, norm_weight, norm_bias) or not _trains(weight, bias)
-    # A checkpoint's replay must update the statistics where torch's would.
-    if may_save and not is_checkpointing():
-        tensors = *_savable(x, norm_weight, norm_bias, None), None, mean, variance
-        of_norm = norm_plan.batch_norm(tensors, training, eps, epilogue)
-        operands = x, as_nhwc(weight), bias, None, None
-        of_conv = _plan.conv2d(operands, tuple(steps), (None, 0.0), options["engine"], True)
-        if prologue.suits(x, operands[1], of_norm, of_conv):
-            y = prologue.run(of_norm, of_conv, tensors, momentum, weight, bias)
-            return _result(y, options.get("stays_nhwc", False))
+    tensors = x, norm_weight, norm_bias, None, mean, variance, weight, bias
+    if layer := _direct_layer(
+        tensors, momentum, training, eps, epilogue, tuple(steps), options["engine"]
+    ):
+        return _result(direct.run(layer, tensors, momentum)[0], options.get("stays_nhwc", False))
     alone: Any = {"kind": "batch_norm", "residual": None, "epilogue": epilogue, "stays_nhwc": True}
     return conv2d(norm(Nhwc(x), *first[1:], **alone), *second, **options)
 
@@ -128,6 +133,20 @@ def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     result = torch.cat(list(tensors), *args, **kwargs)
     recompute.offer(result, lambda *parts: torch.cat(parts, *args, **kwargs), tensors)
     return result
+
+
+def _direct_layer(tensors: Tensors, momentum: object, *options: Any) -> direct.Layer | None:
+    # A checkpoint's replay must update the statistics where torch's would.
+    if is_dynamo_compiling() or type(momentum) is not float or is_checkpointing():
+        return None
+    # It saves x. Torch would not, if only a later step trained.
+    if not _trains(*tensors[:3]) and _trains(*tensors):
+        return None
+    return next(iter(direct.plan(tensors, *options).options), None)
+
+
+def nhwc_copy(input: Tensor) -> Nhwc:
+    return Nhwc(as_nhwc(input).contiguous())
 
 
 def _trains(*tensors: Tensor | None) -> bool:

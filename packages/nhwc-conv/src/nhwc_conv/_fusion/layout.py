@@ -5,7 +5,7 @@ add less accurately in channels_last.
 """
 
 import inspect
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from functools import cache
 
 from torch import Tensor
@@ -22,6 +22,7 @@ _ANY_FORMAT = set(
     relu relu6 hardtanh leaky_relu elu selu silu gelu mish hardswish hardsigmoid sigmoid tanh mean
     max_pool2d avg_pool2d adaptive_avg_pool2d interpolate size dim""".split()  # noqa: SIM905
 )
+_KEEP_NOTHING = "add", "size", "dim"
 
 Origins = dict[Node, Node | None]
 
@@ -94,6 +95,26 @@ def skip_permutes(ours: Set[Node]) -> None:
             node.update_kwarg("stays_nhwc", True)
 
 
+def transpose_once(norm: Node) -> None:
+    """Has a norm keep a channels_last copy of a contiguous input, which each pass would transpose.
+
+    That takes no more memory, unless some other op keeps the original.
+    """
+    x = norm.args[0]
+    if isinstance(x, Node) and x.target is layers.with_contiguous_gradient:
+        readers = {user for each in x.all_input_nodes[0].users for user in _through_identity(each)}
+        if all(
+            name_of(each) in _KEEP_NOTHING or each.target is layers.is_channels_last
+            for each in readers - {norm}
+        ):
+            with norm.graph.inserting_before(norm):
+                norm.update_arg(0, _call(layers.nhwc_copy, x))
+
+
+def _through_identity(node: Node) -> Iterable[Node]:
+    return node.users if node.target is layers.with_contiguous_gradient else [node]
+
+
 def _is_used_as_state(node: Node, user: Node) -> bool:
     """Whether the user takes the node as a weight or the like, and not as an image."""
     state: list[Node] = []
@@ -131,7 +152,7 @@ def _takes_any_format(node: Node) -> bool:
     return has_usual_format(node)
 
 
-def _call(function: Callable[..., Tensor], source: Node, *options: Argument) -> Node:
+def _call(function: Callable[..., object], source: Node, *options: Argument) -> Node:
     node = source.graph.call_function(function, (source, *options))
     node.meta = dict(source.meta)
     return node

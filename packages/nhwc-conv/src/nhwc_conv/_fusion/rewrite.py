@@ -52,6 +52,8 @@ def replace_chains(graph: Graph, chains: list[Chain], engine: str) -> Found:
             conv.target = guarded.conv_transpose if "transpose" in name_of(conv) else guarded.conv
     layout.restore_formats(graph, relaid, restored)
     layout.skip_permutes(convolutions.keys() | norms.keys())
+    for norm in norms:
+        layout.transpose_once(norm)
     for join in joins:
         join.target = layers.cat
     copied = set(filter(is_planar, restored))

@@ -1,113 +1,163 @@
-"""A batch norm and the convolution that reads it, as one call each way, on the CPU.
+"""A fused model's batch norm, with any convolution that alone reads it, as one call each way.
 
-The convolution normalises its input as it packs it, so the norm's result never goes to memory.
+Each kernel leaves the CPU's caches cold for Python, and a network has a hundred such layers. So
+plain eager calls take one plan and one Function for the pair. All others take the layers' ops.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from gradops_utils import Gradients, Plan, Tensors, routes
-from gradops_utils._torch_internals import as_kernel, is_differentiated, is_plain_eager
+from gradops_utils import Gradients, Needs, Plan, Tensors, routes
+from gradops_utils import _torch_internals as internals
+from gradops_utils._allocation import explain_failed_allocation
+from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.aten import Optional
-from gradops_utils.conv.problem import Problem
+from gradops_utils.plans import cached
 
-from .. import _kernels, _ops
-from .._activations import SMOOTH
-from .._native import STEPS, extension, router
+from .. import _kernels, _ops, _plan
+from .._activations import Epilogue
+from .._native import Native, define_for_cpu, extension, router
 from .._shapes import as_nchw, as_nhwc
-from . import kernels, running
-from .formulas import Forward
+from . import kernels, prologue
+from . import plan as norm_plan
+from .formulas import Forward, Setup
 
-# A smaller input stays in the cache between the two layers.
-_LEAST_BYTES = 2 << 20
-
-_NORM = "Tensor x, Tensor? norm_weight, Tensor? norm_bias, Tensor mean, Tensor variance"
-
-
-def _only_on_the_cpu(*_: object) -> Tensor:
-    raise RuntimeError("only the CPU's kernels have a prologue")
-
-
-_forward = extension.define_inner(
-    f"_native_norm_conv2d({_NORM}, Tensor weight, Tensor? bias, {kernels.OPTIONS}, {STEPS}) "
-    "-> Tensor",
-    _only_on_the_cpu,
-)
-_backward = extension.define_inner(
-    f"_native_norm_conv2d_backward(Tensor grad_output, {_NORM}, Tensor weight, {kernels.OPTIONS}, "
-    f"{STEPS}, bool needs_x, bool needs_weight, bool needs_bias) -> (Tensor, Tensor, Tensor)",
-    _only_on_the_cpu,
+_prepare = define_for_cpu(
+    "_native_prepare_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
+    "Tensor(b!)? running_var, bool training, float momentum) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
-def suits(x: Tensor, weight: Tensor, norm: Plan, conv: Plan) -> bool:
-    """Whether the pair runs as one, given each layer's plan. The weight has the literal shape."""
-    if not (norm.is_direct and conv.is_direct and x.is_contiguous()) or norm.casts or conv.casts:
-        return False
-    if "takes_prologue" not in vars(conv):  # The plan's key has all that this reads.
-        problem = _kernels.problem_of(x, x.shape, weight.shape, conv.options[1])
-        vars(conv)["takes_prologue"] = _takes_prologue(problem, conv.options[1].engine)
-    # A depthwise layer's halos would repeat more exponentials than the pass over memory costs.
-    is_costly = weight.shape[3] == 1 and norm.options[0].activation in SMOOTH
-    return vars(conv)["takes_prologue"] and not is_costly
+class Frozen(NamedTuple):
+    """Copies of what a call normalised with, from which its backward pass recomputes."""
+
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def operands(self, x: Tensor, residual: Optional) -> Tensors:
+        return x, self.weight, self.bias, residual, self.mean, self.variance
 
 
-def _takes_prologue(problem: Problem, engine: str) -> bool:
-    is_large = 4 * torch.Size(problem.input).numel() >= _LEAST_BYTES and not problem.is_empty
-    is_small_depthwise = problem.group_inputs == problem.group_outputs == 1 and problem.taps <= 9
-    # With fewer channels the engine may put pixels in its vectors, which are slow to gather.
-    fills_vectors = is_small_depthwise or min(problem.group_inputs, problem.group_outputs) >= 16
-    return (
-        extension.backend(problem.device) == "cpu"
-        and problem.dtype == torch.float32
-        and is_large
-        and fills_vectors
-        and not routes.is_tuning()  # Tuning must see the convolution's own calls.
-        and router.choose_fused(["grad_input", "grad_weight"], problem, engine) == "native"
-    )
+class Layer(NamedTuple):
+    norm: Setup
+    conv: _kernels.Setup | None = None
+    engine: Native | None = None
+    """Convolves the norm's result. Without one, the norm is the convolution's prologue."""
 
 
-def run(
-    norm: Plan, conv: Plan, tensors: Tensors, momentum: Any, weight: Tensor, bias: Optional
-) -> Tensor:
-    """`tensors` are the norm's. The weight has torch's shape, so that the Parameter is saved."""
-    (x, norm_weight, norm_bias, _, *statistics), (setup,) = tensors, norm.options
-    with as_kernel():
-        if setup.statistics == "given":
-            used = [each.to(torch.float64, copy=True)[None] for each in statistics]
-        else:
-            used = kernels.moments(x, setup.groups, False)
-            if statistics[0] is not None:
-                running.update(statistics, used, x.shape[:3].numel(), momentum)
-    function: Any = _NormConv2d
-    return function.apply(x, norm_weight, norm_bias, weight, bias, *used, setup, conv.options[1])
+@cached
+def plan(tensors: Tensors, training: bool, eps: float, epilogue: Epilogue, *conv: Any) -> Plan:
+    """Its one option is a `Layer`. It has none if the call must take the layers' ops.
+
+    `tensors` are the norm's six, and then the convolution's weight, in torch's shape, and bias.
+    `conv` is empty, or holds its steps and its engine.
+    """
+    x, *_, mean, variance, weight, bias = tensors
+    if not internals.is_plain_eager(tensors) or extension.backend(x.device) != "cpu":
+        return Plan()
+    norm = norm_plan.batch_norm(tensors[:6], training, eps, epilogue)
+    is_wide = mean is None or mean.dtype == variance.dtype == accumulator_dtype(x)
+    if not norm.is_direct or norm.casts or not is_wide or x.numel() == 0 or 0 in x.stride():
+        return Plan()
+    (setup,) = norm.options
+    if not conv:
+        return Plan(Layer(setup))
+
+    (steps, engine), weight = conv, as_nhwc(weight)
+    second = _plan.conv2d((x, weight, bias, None, None), steps, (None, 0.0), engine, True)
+    if not second.is_direct or second.casts or routes.is_tuning():  # Tuning must see the op.
+        return Plan()
+    problem = _kernels.problem_of(x, x.shape, weight.shape, second.options[1])
+    if (
+        problem.is_empty
+        or router.choose_fused(["grad_input", "grad_weight"], problem, engine) != "native"
+    ):
+        return Plan()
+    has_prologue = prologue.pays(x, setup.activation, problem)
+    return Plan(Layer(setup, second.options[1], None if has_prologue else Native(problem)))
 
 
-class _NormConv2d(torch.autograd.Function):
+def run(layer: Layer, tensors: Tensors, momentum: float) -> tuple[Tensor, Frozen]:
+    x, weight, bias, residual, mean, variance, *conv = tensors
+    training, function = layer.norm.statistics == "batch", cast(Any, _Layer)
+    try:
+        with internals.as_kernel():
+            frozen = Frozen(*_prepare(x, weight, bias, mean, variance, training, momentum))
+        return function.apply(x, weight, bias, residual, *conv, layer, frozen), frozen
+    except RuntimeError as error:
+        raise explain_failed_allocation(error) from error.__cause__
+
+
+class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        x, norm_weight, norm_bias, weight, bias, mean, variance, ctx.norm, ctx.conv = args
-        ctx.save_for_backward(x, norm_weight, norm_bias, mean, variance, weight)
-        with as_kernel():
-            operands = x, norm_weight, norm_bias, mean, variance, as_nhwc(weight), bias
-            return _forward(*operands, *ctx.norm[2:], *ctx.conv[:4])
+        x, *ctx.affine, residual, weight, bias, layer, frozen = args
+        ctx.layer, ctx.frozen, norm = layer, frozen, layer.norm
+        ctx.is_given = [each is not None for each in args[:6]]
+        ctx.save_for_backward(x, None if norm.activation == "none" else residual, weight)
+        with internals.as_kernel():
+            if layer.conv and not layer.engine:
+                return prologue.forward(x, *frozen, as_nhwc(weight), bias, *_options(layer))
+            y = kernels.output(frozen.operands(x, residual), norm)
+            return (
+                layer.engine.conv2d(y, as_nhwc(weight), bias, None, None, False)
+                if layer.conv
+                else y
+            )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        *norm, weight = ctx.saved_tensors
-        tensors, needs = (*norm[:3], None, *norm[3:]), ctx.needs_input_grad
-        wanted, norm_needs = (any(needs[:3]), *needs[3:5]), (*needs[:3], False)
-        if is_plain_eager([grad]) and not is_differentiated([grad]):
-            with as_kernel():
-                options = *ctx.norm[2:], *ctx.conv[:4], *wanted
-                dy, dw, db = _backward(grad, *norm, as_nhwc(weight), *options)
-                of_norm = kernels.gradients(dy, tensors, norm_needs, ctx.norm)
-        else:  # The two layers' own rules can be observed and differentiated.
-            forward, filters = Forward(tensors, ctx.norm), as_nhwc(weight)
-            saved, shapes = (forward.output(), filters, None, None), (norm[0].shape, filters.shape)
-            dy, dw, db, *_ = _ops.gradients(grad, saved, shapes, (*wanted, False, False), ctx.conv)
-            of_norm = forward.gradients(dy, norm_needs) if dy is not None else [None] * 3
-        of_conv = as_nchw(dw) if wanted[1] else None, db if wanted[2] else None
-        return *of_norm[:3], *of_conv, *[None] * 4
+        x, residual, weight = ctx.saved_tensors
+        needs = ctx.needs_input_grad[:6]
+        if torch.is_grad_enabled() or not internals.is_plain_eager((grad, x, residual, weight)):
+            return *_observed_gradients(ctx, grad, x, residual, weight, needs), None, None
+        if not internals.wants_every_gradient():
+            needs = internals.wanted_gradients(ctx, ctx.is_given)[0]
+        try:
+            with internals.as_kernel():
+                operands = ctx.frozen.operands(x, residual)
+                return *_gradients(ctx.layer, grad, operands, weight, needs), None, None
+        except RuntimeError as error:
+            raise explain_failed_allocation(error) from error.__cause__
+
+
+def _options(layer: Any) -> tuple[Any, ...]:
+    return *layer.norm[2:], *layer.conv[:4]
+
+
+def _gradients(
+    layer: Layer, grad: Tensor, norm: Tensors, weight: Tensor, needs: Needs
+) -> Gradients:
+    if layer.conv is None:
+        return *kernels.gradients(grad, norm, needs, layer.norm), None, None
+    weight, wanted = as_nhwc(weight), (any(needs[:3]), *needs[4:])
+    if layer.engine is None:
+        results = prologue.backward(grad, *norm[:3], *norm[4:], weight, *_options(layer), *wanted)
+    else:
+        y = kernels.output(norm, layer.norm) if needs[4] else None
+        results = layer.engine.conv2d_backward(grad, y, weight, None, None, (*wanted, False, False))
+    dy, dw, db = results[:3]
+    of_norm = kernels.gradients(dy, norm, needs, layer.norm)
+    return *of_norm, as_nchw(dw) if needs[4] else None, db if needs[5] else None
+
+
+def _observed_gradients(
+    ctx: Any, grad: Any, x: Tensor, residual: Optional, weight: Optional, needs: Needs
+) -> Gradients:
+    """The same gradients from ops that can be observed and differentiated."""
+    # These have the values of the copies, and the derivatives of the originals.
+    affine = [
+        copy if original is None else copy + (original - original.detach())
+        for copy, original in zip(ctx.frozen[:2], ctx.affine, strict=True)
+    ]
+    norm, dw, db = Forward((x, *affine, residual, *ctx.frozen[2:]), ctx.layer.norm), None, None
+    if weight is not None:
+        weight, wanted = as_nhwc(weight), (any(needs[:3]), *needs[4:], False, False)
+        saved, shapes = (norm.output(), weight, None, None), (x.shape, weight.shape)
+        grad, dw, db, *_ = _ops.gradients(grad, saved, shapes, wanted, ctx.layer.conv)
+    of_norm = [None] * 4 if grad is None else norm.gradients(grad, needs)
+    return *of_norm, None if dw is None else as_nchw(dw), db
