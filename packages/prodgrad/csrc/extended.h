@@ -135,17 +135,22 @@ GRADOPS_INLINE ExtendedSum<F> operator*(ExtendedSum<F> a, ExtendedSum<F> b) {
 }
 
 template <class F>
-GRADOPS_INLINE ExtendedSum<F> operator+(ExtendedSum<F> a, ExtendedSum<F> b) {
+GRADOPS_INLINE ExtendedFloat<F> operator+(ExtendedFloat<F> a, ExtendedFloat<F> b) {
   // Exponent differences are clamped here: so small a term is lost in the rounding anyway, and
   // scaling it further could underflow.
   constexpr int kNegligible = Format<F>::kFraction + 3 - Format<F>::kBias;
-  const F x = a.value.mantissa, y = b.value.mantissa;
-  const auto x_exponent = x == 0 ? b.value.exponent : a.value.exponent;
-  const auto y_exponent = y == 0 ? x_exponent : b.value.exponent;
+  const F x = a.mantissa, y = b.mantissa;
+  const auto x_exponent = x == 0 ? b.exponent : a.exponent;
+  const auto y_exponent = y == 0 ? x_exponent : b.exponent;
   const auto top = x_exponent < y_exponent ? y_exponent : x_exponent;
   const F sum = x * extended::power_of_two<F>(extended::at_least(x_exponent - top, kNegligible)) +
                 y * extended::power_of_two<F>(extended::at_least(y_exponent - top, kNegligible));
-  return {extended::normalised(sum, top), a.times_infinity + b.times_infinity};
+  return extended::normalised(sum, top);
+}
+
+template <class F>
+GRADOPS_INLINE ExtendedSum<F> operator+(ExtendedSum<F> a, ExtendedSum<F> b) {
+  return {a.value + b.value, a.times_infinity + b.times_infinity};
 }
 
 }  // namespace gradops::prodgrad

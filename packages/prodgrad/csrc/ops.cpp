@@ -1,62 +1,20 @@
 // The ops that _ops.py defines: each checks its arguments, allocates, and calls the kernel.
 #include <gradops/torch/device.h>
-#include <gradops/torch/tensor.h>
 #include <gradops/torch/text.h>
 
-#include <algorithm>
-#include <optional>
 #include <string>
-#include <vector>
 
+#include "operands.h"
 #include "params.h"
 
 namespace gradops::prodgrad {
 namespace {
-
-using Optional = std::optional<Tensor>;
 
 Readout parse_readout(const std::string& name) {
   if (name == "total") return Readout::kTotal;
   if (name == "inclusive") return Readout::kInclusive;
   if (name == "exclusive") return Readout::kExclusive;
   fail("readout must be total, inclusive or exclusive, but is '", name, "'");
-}
-
-Segments segments_of(const Tensor& offsets, int64_t rows, bool reversed) {
-  const ScalarType type = offsets.scalar_type();
-  check(type == ScalarType::Long || type == ScalarType::Int,
-        "offsets must be int32 or int64, but is ", toString(type));
-  check(offsets.dim() == 1 && offsets.size(0) > 0,
-        "offsets must have shape (S + 1,), but has shape ", offsets.sizes());
-  return {.offsets = data_of(offsets, "offsets"),
-          .is_64_bit = type == ScalarType::Long,
-          .stride = offsets.stride(0),
-          .count = offsets.size(0) - 1,
-          .steps = rows,
-          .reversed = reversed,
-          .totals = {offsets.size(0) - 1, {}}};
-}
-
-// The dimensions in the input's memory order, merged wherever every operand allows.
-Axis axis_of(std::vector<Dim> dims) {
-  std::erase_if(dims, [](const Dim& dim) { return dim.size == 1; });
-  if (dims.empty()) std::ranges::fill(dims.emplace_back(Dim{1, {}}).stride, 1);
-  std::ranges::sort(dims, {}, &Dim::spacing);
-
-  Axis axis{dims[0].size, 1, {dims[0]}};
-  for (size_t d = 1; d < dims.size(); ++d) {
-    Dim& last = axis.dim[axis.rank - 1];
-    const auto follows = [&](uint64_t inner, uint64_t outer) { return inner * last.size == outer; };
-    if (std::ranges::equal(last.stride, dims[d].stride, follows)) {
-      last.size *= dims[d].size;
-    } else {
-      check(axis.rank < Axis::kMaxRank, "input has more than ", Axis::kMaxRank,
-            " dimensions that cannot be merged");
-      axis.dim[axis.rank++] = dims[d];
-    }
-    axis.size *= dims[d].size;
-  }
-  return axis;
 }
 
 // Checks the arguments that the two ops share, builds their Params, and runs the kernel.
@@ -80,7 +38,8 @@ class ProductCall {
     if (offsets) {
       check_same_device(*offsets, "offsets", input, "input");
       check(dims.equals({0}), "offsets cut dimension 0, but dims is ", dims);
-      p_.segments = segments_of(*offsets, input.size(0), reverse);
+      p_.segments = {offsets_of(*offsets, input.size(0), reverse), {}};
+      p_.segments.totals.size = p_.segments.count;
     }
   }
 

@@ -3,10 +3,9 @@
 // steps and scan it together (see block_scan.h).
 #include <gradops/cpu/runtime.h>
 
-#include <stdexcept>
-#include <string>
 #include <vector>
 
+#include "offsets.h"
 #include "range_flags.h"
 #include "workers.h"
 
@@ -14,20 +13,6 @@ namespace gradops::prodgrad {
 namespace {
 
 constexpr int64_t kMinFactorsPerWorker = 16384;
-// The cost of starting a segment, in factors. A factor costs about a cycle.
-constexpr int64_t kSegmentCost = 16;
-
-void check_offsets(const Segments& segments) {
-  for (int64_t k = 0; k <= segments.count; ++k) {
-    if (segments.is_valid(k)) continue;
-    const auto entry = [&](int64_t k) {
-      return "offsets[" + std::to_string(k) + "] is " + std::to_string(segments.offset(k));
-    };
-    throw std::runtime_error("offsets must not decrease, and must lie from 0 to the input's " +
-                             std::to_string(segments.steps) + " rows, but " +
-                             (k ? entry(k - 1) + " and " : "") + entry(k));
-  }
-}
 
 class Schedule {
  public:
@@ -64,12 +49,8 @@ class Schedule {
     const Segments& segments = p_.segments;
     // Each worker takes a run of segments of equal cost. Segments so long that they would unbalance
     // the runs are set aside, and scanned afterwards by all the workers together.
-    const auto cost = [&](int64_t k) {
-      return segments.bound(k) - segments.bound(0) + k * kSegmentCost;
-    };
     const auto start = [&](int64_t worker) {
-      const int64_t target = ceil_div(cost(segments.count), worker_count_) * worker;
-      return bisect(0, segments.count, [&](int64_t k) { return cost(k) <= target; });
+      return first_segment(segments, worker, worker_count_);
     };
     std::vector<int64_t> long_segments(p_.steps.size / long_segment_ + 1, -1);
 

@@ -78,7 +78,7 @@ class _Lines:
             offsets = torch.arange(2, device=x.device) * steps
         elif x.is_cpu or order < 2:
             # A higher order follows a lower one, which has checked, so a GPU is spared the sync.
-            _check_offsets(offsets, steps)
+            check_offset_values(offsets, steps)
         self.offsets = steps - offsets.long().flip(0) if scan.reverse else offsets.long()
         self.segments = segment_of_each_row(self.offsets, steps)
         ids = self.segments.unsqueeze(1)
@@ -120,17 +120,17 @@ def _recur(factors: Number, restarts: Tensor, shift: Number) -> Number:
     """state[i] = factors[i - 1] * state[i - 1] + shift[i], or only shift[i] where it restarts."""
     scale = fieldwise(lambda field: field.roll(1, 0).where(~restarts, 0), factors)
     shift = fieldwise(Tensor.expand_as, shift, scale)
-    return _solve(scale, shift, len(restarts))
+    return solve(scale, shift, len(restarts))
 
 
-def _solve(scale: Number, shift: Number, count: int) -> Number:
+def solve(scale: Number, shift: Number, count: int) -> Number:
     """Solves state[i] = scale[i] * state[i - 1] + shift[i], by recursing on pairs of steps."""
     if count < 2:
         return shift
     first, second, later = slice(0, count - 1, 2), slice(1, None, 2), slice(2, None, 2)
     pair_scale = _take(scale, second) * _take(scale, first)
     pair_shift = _take(scale, second) * _take(shift, first) + _take(shift, second)
-    odd = _solve(pair_scale, pair_shift, count // 2)
+    odd = solve(pair_scale, pair_shift, count // 2)
     even = _take(scale, later) * _take(odd, slice((count - 1) // 2)) + _take(shift, later)
 
     def interleave(start: Tensor, odd: Tensor, even: Tensor) -> Tensor:
@@ -149,7 +149,7 @@ def _flip(number: Number) -> Number:
     return fieldwise(lambda field: field.flip(0), number)
 
 
-def _check_offsets(offsets: Tensor, rows: int) -> None:
+def check_offset_values(offsets: Tensor, rows: int) -> None:
     bounds: Sequence[int] = offsets.tolist()
     for k, (before, offset) in enumerate(zip([0, *bounds], bounds, strict=False)):
         if not before <= offset <= rows:

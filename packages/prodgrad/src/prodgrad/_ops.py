@@ -34,12 +34,12 @@ Optional = Tensor | None
 _TENSORS = "Tensor input, Tensor? direction, Tensor? offsets"
 _SCAN = "int[] dims, str readout, bool reverse, bool keepdim"
 
-_extension = Extension("prodgrad")
+extension = Extension("prodgrad")
 
 
 def build_info() -> BuildInfo:
     """What was built, and what of it this process loaded."""
-    return _extension.build_info()
+    return extension.build_info()
 
 
 def _forward(
@@ -205,7 +205,7 @@ class HigherProductBackward(ProductBackward):
     has_kernels = False
 
 
-product = _extension.define(Product)
-product_backward = _extension.define(ProductBackward)
-higher_product = _extension.define(HigherProduct)
-higher_product_backward = _extension.define(HigherProductBackward)
+product = extension.define(Product)
+product_backward = extension.define(ProductBackward)
+higher_product = extension.define(HigherProduct)
+higher_product_backward = extension.define(HigherProductBackward)

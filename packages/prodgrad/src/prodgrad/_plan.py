@@ -1,5 +1,8 @@
 """Checks each function's arguments, and plans its call of an op."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
+
 import torch
 from torch import Tensor
 
@@ -80,16 +83,28 @@ def _product(input: Tensor, scan: Scan, dtype: torch.dtype | None = None) -> Pla
 
 
 def _check_segments(input: Tensor, offsets: Tensor) -> None:
-    """Checks shapes and dtypes. The op checks the offsets' values, which it can without a sync."""
     check_tensor(input, "input")
     if input.dim() == 0:
         raise ValueError("input must have shape (N, ...), but has shape ()")
+    check_offsets(offsets, input, "input")
+
+
+def check_offsets(offsets: Tensor, other: Tensor, name: str) -> None:
+    """The ops check the offsets' values, which they can without a sync."""
     check_dense(offsets, "offsets")
-    check_same_device(offsets, "offsets", input, "input")
+    check_same_device(offsets, "offsets", other, name)
     if offsets.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"offsets must be int32 or int64, but is {offsets.dtype}")
     if offsets.dim() != 1 or offsets.shape[0] == 0:
         raise ValueError(f"offsets must have shape (S + 1,), but has shape {tuple(offsets.shape)}")
+
+
+def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    """None if the two do not broadcast."""
+    pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
+    if not all(a == b or a == 1 or b == 1 for a, b in pairs):
+        return None
+    return tuple([b if a == 1 else a for a, b in reversed(pairs)])
 
 
 def _is_read_as(input: Tensor, dtype: torch.dtype) -> bool:

@@ -45,12 +45,12 @@ class Scan(NamedTuple):
 def total(input: Tensor, dim: Dims, keepdim: bool = False) -> Scan:
     """The scan of a total product. A 0-d input counts as 1-D, and keeps no dimension."""
     rank = input.dim()
-    keepdim = _flag(keepdim, "keepdim") and rank > 0
+    keepdim = flag(keepdim, "keepdim") and rank > 0
     if dim is None:
         return Scan(tuple(range(max(rank, 1))), "total", False, keepdim)
     if not isinstance(dim, (tuple, list)):
-        return Scan((_dimension(dim, rank),), "total", False, keepdim)
-    dims = sorted(_dimension(entry, rank) for entry in dim)
+        return Scan((dimension(dim, rank),), "total", False, keepdim)
+    dims = sorted(dimension(entry, rank) for entry in dim)
     if len(set(dims)) < len(dims):
         raise ValueError(f"dim must not name a dimension twice, but is {dim!r}")
     if not dims and rank > 0:
@@ -60,8 +60,8 @@ def total(input: Tensor, dim: Dims, keepdim: bool = False) -> Scan:
 
 
 def cumulative(input: Tensor, dim: int, exclusive: bool, reverse: bool) -> Scan:
-    readout = "exclusive" if _flag(exclusive, "exclusive") else "inclusive"
-    return Scan((_dimension(dim, input.dim()),), readout, _flag(reverse, "reverse"))
+    readout = "exclusive" if flag(exclusive, "exclusive") else "inclusive"
+    return Scan((dimension(dim, input.dim()),), readout, flag(reverse, "reverse"))
 
 
 def to_lines(tensor: Tensor, dims: Sequence[int]) -> Tensor:
@@ -81,7 +81,7 @@ def segment_of_each_row(offsets: Tensor, rows: int) -> Tensor:
     return torch.searchsorted(offsets.long().contiguous(), index, right=True) - 1
 
 
-def _dimension(dim: Any, rank: int) -> int:
+def dimension(dim: Any, rank: int) -> int:
     if isinstance(dim, bool) or (
         isinstance(dim, Tensor) and (dim.dim() or dim.dtype == torch.bool)
     ):
@@ -96,7 +96,7 @@ def _dimension(dim: Any, rank: int) -> int:
     return index % count
 
 
-def _flag(value: object, name: str) -> bool:
+def flag(value: object, name: str) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be a bool, but is {value!r}")
     return value

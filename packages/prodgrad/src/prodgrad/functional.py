@@ -1,6 +1,6 @@
 """The public functions: each has its arguments planned, and runs an op."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -8,12 +8,26 @@ from torch import Tensor
 from gradops_utils import Plan
 from gradops_utils.arguments import KERNEL_DTYPES, is_channels_last
 
-from . import _composed, _ops, _plan
+from . import _composed, _offsets, _ops, _plan
+from ._recurrence import plan as _scans
+from ._render import plan as _rays
 from ._scan import Dims
 from ._spellings import REQUIRED, into, with_aliases
 from ._tools import Detour, has_own_kernels, route_with_out, script
 
-__all__ = ["cumprod", "leave_one_out", "prod", "prod_backward", "segment_cumprod", "segment_prod"]
+__all__ = [
+    "composite",
+    "composite_densities",
+    "cumprod",
+    "leave_one_out",
+    "linear_scan",
+    "offsets_from_indices",
+    "prod",
+    "prod_backward",
+    "segment_cumprod",
+    "segment_linear_scan",
+    "segment_prod",
+]
 
 _UNKNOWN_OP = NotImplementedError, TypeError
 """What a subclass raises for an op that it has no rule for. Its rule for torch's op then runs."""
@@ -145,6 +159,87 @@ def segment_cumprod(
     if isinstance(plan, Detour):
         return plan.take(segment_cumprod, input, offsets, exclusive=exclusive, reverse=reverse)
     return _ops.product.run(plan, input, None, offsets)
+
+
+def linear_scan(
+    gates: Tensor | complex,
+    inputs: Tensor,
+    dim: int,
+    *,
+    initial: Tensor | None = None,
+    reverse: bool = False,
+) -> Tensor:
+    """h[t] = gates[t] * h[t - 1] + inputs[t], along `dim`.
+
+    Args:
+        gates: a number, or a tensor that broadcasts against `inputs`.
+        initial: the state before the first step, which is otherwise 0. It has no `dim`.
+        reverse: runs from the far end, so h[t] = gates[t] * h[t + 1] + inputs[t].
+    """
+    tensor, gate = _scans.split_gates(gates, inputs)
+    plan: Any = _scans.dense((inputs, tensor, initial), gate, dim, reverse)
+    if isinstance(plan, Detour):
+        return plan.take(linear_scan, gates, inputs, dim=dim, initial=initial, reverse=reverse)
+    return plan.run(inputs, tensor, initial, None)
+
+
+def segment_linear_scan(
+    gates: Tensor | complex,
+    inputs: Tensor,
+    offsets: Tensor,
+    *,
+    initial: Tensor | None = None,
+    reverse: bool = False,
+) -> Tensor:
+    """`linear_scan` along dimension 0, within each segment of `segment_prod`.
+
+    `initial` is (S, ...), with a state for each segment. A row in no segment gives 0.
+    """
+    tensor, gate = _scans.split_gates(gates, inputs)
+    plan: Any = _scans.segmented((inputs, tensor, initial, offsets), gate, reverse)
+    if isinstance(plan, Detour):
+        return plan.take(
+            segment_linear_scan, gates, inputs, offsets, initial=initial, reverse=reverse
+        )
+    return plan.run(inputs, tensor, initial, offsets)
+
+
+def composite(
+    values: Tensor, alphas: Tensor, offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Composites the samples of each ray, front to back.
+
+    Args:
+        values: (..., S, C), or with `offsets` (N, C).
+        alphas: (..., S), or (N,).
+        offsets: (R + 1,), which cut the N samples into R rays.
+
+    Returns:
+        Each ray's sum of weighted values, its opacity, and each sample's weight: its alpha times
+        the transmittance before it.
+    """
+    plan: Any = _rays.composite((values, alphas, None, offsets), False)
+    if isinstance(plan, Detour):
+        return cast(Any, plan.take(composite, values, alphas, offsets=offsets))
+    return _rays.run(plan, values, alphas, None, offsets)
+
+
+def composite_densities(
+    values: Tensor, densities: Tensor, deltas: Tensor, offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`composite` with alphas of 1 - exp(-densities * deltas). `deltas` may be broadcast."""
+    plan: Any = _rays.composite((values, densities, deltas, offsets), True)
+    if isinstance(plan, Detour):
+        return cast(Any, plan.take(composite_densities, values, densities, deltas, offsets=offsets))
+    return _rays.run(plan, values, densities, deltas, offsets)
+
+
+def offsets_from_indices(indices: Tensor, count: int) -> Tensor:
+    """The (count + 1,) offsets of the segments that each row's sorted index puts it in."""
+    plan = _offsets.plan((indices,))
+    if isinstance(plan, Detour):
+        return plan.take(offsets_from_indices, indices, count=count)
+    return _offsets.from_indices(indices, count)
 
 
 def _backward(plan: Plan, input: Tensor, grad_output: Tensor | None) -> Tensor:

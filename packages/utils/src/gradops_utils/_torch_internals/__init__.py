@@ -215,6 +215,11 @@ def is_checkpointing() -> bool:
     return getattr(saved_tensor_packer(), "__module__", None) == "torch.utils.checkpoint"
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Raises on the CPU. On a GPU it fails a device-side assertion, with no synchronisation."""
+    torch._assert_async(condition, message)
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that `tensor` is a view of, or None."""
     return tensor._base

@@ -1,0 +1,1 @@
+"""The linear recurrence behind `linear_scan` and `segment_linear_scan`."""

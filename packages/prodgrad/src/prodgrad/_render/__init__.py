@@ -1,0 +1,1 @@
+"""The op behind `composite` and `composite_densities`."""
