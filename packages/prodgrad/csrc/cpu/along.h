@@ -4,6 +4,7 @@
 // lane. The interface is that of across.h.
 #pragma once
 
+#include "block.h"
 #include "lanes.h"
 
 namespace gradops::prodgrad {

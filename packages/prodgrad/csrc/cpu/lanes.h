@@ -1,7 +1,8 @@
 // Scans and products over the lanes of one vector, in log2(kLanes) shuffles, for any number.
 #pragma once
 
-#include "block.h"
+#include "../algebra.h"
+#include "vector.h"
 
 namespace gradops::prodgrad::lanes {
 

@@ -2,10 +2,12 @@
 // segments. Where lines are too few to fill the workers or the vectors, they are cut into chunks:
 // each is summarised, a short loop finds the carries between them, and they are scanned as lines.
 //
-// A call runs in the hardware's numbers first, and again in extended range if they did not suffice.
+// A call takes the fastest microkernels that could serve it, and is repeated if they did not: along
+// the lines, across them in the hardware's numbers, and across them in extended range.
 #include <gradops/cpu/runtime.h>
 
 #include "offsets.h"
+#include "recurrence_along.h"
 #include "recurrence_panel.h"
 
 namespace gradops::prodgrad::recurrence {
@@ -52,7 +54,7 @@ class GateSums {
   cpu::Scratch<double> sums_;
 };
 
-template <class Numbers, class T>
+template <class Kernels, class T>
 class Schedule {
  public:
   explicit Schedule(const Params& p)
@@ -66,13 +68,14 @@ class Schedule {
   bool run() {
     p_.is_segmented() ? scan_segments() : scan(stretch(0, p_.steps.size, 0));
     sums_.write();
+    if (Kernels::kIsAlong && verdict_.has_growth) return false;
     // An underflow errs by at most 2^-600. That cannot show in a float32, unless gates magnify it.
     const bool is_harmless = std::is_same_v<T, float> && !verdict_.has_growth;
     return verdict_.status <= (is_harmless ? RangeStatus::kUnderflowed : RangeStatus::kValid);
   }
 
  private:
-  using Scan = PanelScan<Numbers, T>;
+  using Scan = PanelScan<Kernels, T>;
 
   static constexpr int64_t kShortestChunk = 256;
 
@@ -125,8 +128,8 @@ class Schedule {
   }
 
   void scan(const Panel& stretch) {
-    const Grid grid(lines_, p_.steps, workers_);
-    if constexpr (std::is_same_v<Numbers, Native>) {
+    const Grid grid(lines_, p_.steps, workers_, Kernels::kIsAlong);
+    if constexpr (std::is_base_of_v<Native, Kernels>) {
       const int64_t chunks = chunks_for(grid, stretch.steps);
       if (chunks > 1 && scan_in_chunks(stretch, chunks)) return;
     }
@@ -136,7 +139,7 @@ class Schedule {
   // Chunks take an extra pass, so they pay only if they keep several times as many lanes busy.
   int64_t chunks_for(const Grid& grid, int64_t steps) const {
     constexpr int64_t kStrip = kChains * kLanes;
-    if (grid.is_transposed && grid.width <= 4) {
+    if (!Kernels::kIsAlong && grid.is_transposed && grid.width <= 4) {
       const int64_t strips =
           lesser(ceil_div(workers_, p_.lines.size), steps / (kShortestChunk * kStrip));
       return strips ? strips * kStrip : steps >= kShortestChunk * 8 ? steps / kShortestChunk : 1;
@@ -163,7 +166,7 @@ class Schedule {
       dim.stride[kInitial] = stride;
       stride *= dim.size;
     }
-    const Grid of_rest(dims, p.steps, workers_);
+    const Grid of_rest(dims, p.steps, workers_, Kernels::kIsAlong);
     Dim& chunk = dims.emplace_back(Dim{chunks, {}});
     Panel body = whole, rest = whole;
     for (int k = 0; k < kOperands; ++k) {
@@ -171,7 +174,7 @@ class Schedule {
       if (k == kInitial) body.offset[k] = 0;
       rest.offset[k] = body.offset[k] + chunks * chunk.stride[k];
     }
-    const Grid of_body(dims, p.steps, workers_);
+    const Grid of_body(dims, p.steps, workers_, Kernels::kIsAlong);
     body.steps = length;
     rest.steps = whole.steps - chunks * length;
 
@@ -244,7 +247,7 @@ class Schedule {
     };
     const Panel uncovered[] = {stretch(0, segments.bound(0), 0),
                                stretch(segments.bound(segments.count), p_.steps.size, 0)};
-    const Grid grid(lines_, p_.steps, 1);
+    const Grid grid(lines_, p_.steps, 1, Kernels::kIsAlong);
 
     verdict_.merge(
         on_workers(workers_, p_, grid, long_segment, nullptr, [&](Scan& scan, int64_t worker) {
@@ -273,8 +276,15 @@ class Schedule {
 };
 
 template <class T>
-void scan_as(const Params& p) {
-  if (!Schedule<Native, T>(p).run()) Schedule<Extended, T>(p).run();
+void scan_across(const Params& p) {
+  if (!Schedule<AcrossLines<Native, T>, T>(p).run()) Schedule<AcrossLines<Extended, T>, T>(p).run();
+}
+
+// Transposing takes longer than composing steps, unless the lines are short.
+bool runs_along(const Params& p) {
+  const Dim& line =
+      *std::ranges::min_element(p.lines.dim, p.lines.dim + p.lines.rank, {}, &Dim::spacing);
+  return p.steps.size >= 32 && (p.steps.spacing() < line.spacing() || p.lines.size < 3);
 }
 
 }  // namespace
@@ -282,7 +292,8 @@ void scan_as(const Params& p) {
 void scan(const Params& p, Stream) {
   if (p.is_segmented()) check_offsets(p.segments);
   if (p.lines.size == 0 || p.steps.size == 0) return;
-  p.dtype[kOutput] == DType::kFloat64 ? scan_as<double>(p) : scan_as<float>(p);
+  if (p.dtype[kOutput] == DType::kFloat64) return scan_across<double>(p);
+  if (!runs_along(p) || !Schedule<AlongLine, float>(p).run()) scan_across<float>(p);
 }
 
 }  // namespace gradops::prodgrad::recurrence

@@ -18,14 +18,15 @@ struct Panel {
   int64_t lines, steps;
 };
 
+// If vectors run along the lines, a panel is one line.
 class Grid {
  public:
-  Grid(std::vector<Dim> dims, const Dim& steps, int64_t workers)
+  Grid(std::vector<Dim> dims, const Dim& steps, int64_t workers, bool is_along)
       : steps(steps), dims_(std::move(dims)) {
     across = *std::ranges::min_element(dims_, {}, &Dim::spacing);
     is_transposed = across.size < 3 || across.spacing() > steps.spacing();
     // Lines that are transposed anyway can fill the lanes from their longest dimension.
-    const bool takes_longest = is_transposed && across.size < kChains * kLanes;
+    const bool takes_longest = !is_along && is_transposed && across.size < kChains * kLanes;
     const auto chosen = takes_longest ? std::ranges::max_element(dims_, {}, &Dim::size)
                                       : std::ranges::min_element(dims_, {}, &Dim::spacing);
     across = *chosen;
@@ -36,7 +37,10 @@ class Grid {
     const int64_t wanted = is_transposed ? kBlockElements / greater(steps.size, 1)
                                          : ceil_div(across.size, ceil_div(workers, others));
     width = lesser(std::clamp(round_up(wanted, kStrip), kStrip, kMaxPanelLines), across.size);
-    pitch = round_up(width, kLanes);
+    // The backward pass reads a panel twice, so it should fit the cache.
+    if (16 * width * steps.size > cpu::kL2Bytes) width = lesser(width, kMaxPanelLines / 2);
+    if (is_along) width = 1;
+    pitch = is_along ? 1 : round_up(width, kLanes);
     block_steps = kBlockElements / pitch;
 
     // Panels that share gates are consecutive. The chosen dimension now counts panels.
@@ -52,7 +56,7 @@ class Grid {
 
   Dim steps, across;
   bool is_transposed;
-  int64_t width, pitch;  // The most lines in a panel, and that rounded up to whole vectors.
+  int64_t width, pitch;  // The most lines in a panel, and the elements in a row of scratch.
   int64_t block_steps;
   int64_t panels, sharing = 1;  // Each run of `sharing` panels has the same gates.
 

@@ -8,8 +8,8 @@
 #include <gradops/cpu/tile.h>
 
 #include "range_flags.h"
+#include "recurrence_block.h"
 #include "recurrence_grid.h"
-#include "recurrence_strips.h"
 
 namespace gradops::prodgrad::recurrence {
 
@@ -24,14 +24,14 @@ struct Verdict {
   }
 };
 
-template <class Numbers, class T>
+template <class Kernels, class T>
 class PanelScan {
  public:
-  using Number = typename Numbers::Number;
+  using Number = typename Kernels::Number;
 
   static int64_t scratch_bytes(const Params& p, const Grid& grid, int64_t steps) {
     const int64_t blocks = p.data[kGradGates] ? ceil_div(steps, grid.block_steps) : 0;
-    return sizeof(Buffers) + (blocks + 1) * grid.pitch / kLanes * sizeof(Number);
+    return sizeof(Buffers) + (blocks + 1) * ceil_div(grid.width, kLanes) * sizeof(Number);
   }
 
   // `gate_sums` takes the gates' gradient if that is summed. `end_carries` are the gradients of the
@@ -45,14 +45,19 @@ class PanelScan {
         gate_sums_(gate_sums),
         end_carries_(end_carries) {}
 
-  void scan(const Panel& panel) { p_.backward ? backward(panel) : forward(panel); }
+  void scan(const Panel& panel) {
+    if (Kernels::kIsAlong && has_growth()) return;  // The call will be repeated anyway.
+    for (int k = 0; k < kOperands; ++k)
+      hop_[k] = panel.offset[k] - std::exchange(latest_[k], panel.offset[k]);
+    p_.backward ? backward(panel) : forward(panel);
+  }
 
   // Calls f(index of the line's initial state, its summary) for each line.
   template <class F>
   void summarise(const Panel& panel, F&& f) {
     Summary<V> summaries[kMaxPanelLines / kLanes];
     for (int64_t k = 0; k < blocks(panel); ++k) {
-      recurrence::summarise(read(panel, k, 1, p_.backward), summaries);
+      Kernels::summarise(read(panel, k, 1, p_.backward), summaries);
       // Products of gates would linger among the subnormal numbers, which are slow.
       for (Summary<V>& each : summaries)
         each.scale = magnitude(each.scale) < 0x1p-1000 ? V{} : each.scale;
@@ -67,30 +72,26 @@ class PanelScan {
 
   // For steps that are in no segment.
   void write_zeros(const Panel& panel) {
-    T zeros[kMaxPanelLines] = {};
+    std::fill_n(tile(kOutput).data, kBlockElements, T{});
     for (const Operand operand : {kOutput, kGradInputs, kGradGates}) {
       const bool is_result =
           p_.backward == (operand != kOutput) && !(operand == kGradGates && gate_sums_);
       if (!is_result || !p_.data[operand]) continue;
-      cpu::copy(cpu::Tile<T>{zeros, 0, 0}, view(operand, panel, {0, panel.steps}));
+      for (int64_t k = 0; k < blocks(panel); ++k)
+        cpu::copy(tile(kOutput), view(operand, panel, span(panel, k)));
     }
   }
 
   Verdict verdict() {
     status_ = std::max(status_, take_range_flags());
-    Verdict result{status_};
-    for (int k = 0; k < kLanes; ++k) {
-      result.merge({poison_[k] != 0    ? RangeStatus::kInvalid
-                    : flushed_[k] != 0 ? RangeStatus::kUnderflowed
-                                       : RangeStatus::kValid,
-                    largest_gate_[k] > 1});
-    }
-    return result;
+    if (any(flushed_ != 0)) status_ = std::max(status_, RangeStatus::kUnderflowed);
+    return {any(poison_ != 0) ? RangeStatus::kInvalid : status_, has_growth()};
   }
 
  private:
-  using Kernels = Strips<Numbers, T>;
   static constexpr int64_t kMaxVectors = kMaxPanelLines / kLanes;
+
+  static constexpr int64_t kAhead = 1024;  // How many elements ahead a line is prefetched.
 
   struct Span {
     int64_t first, count;
@@ -154,10 +155,12 @@ class PanelScan {
     dispatch(p_.dtype[kGradInitial], [&]<class U>(U) {
       for (int64_t line = 0; line < panel.lines; ++line) {
         static_cast<U*>(p_.data[kGradInitial])[element(kGradInitial, panel, 0, line)] =
-            narrow<U>(Numbers::to_float(carries[line / kLanes])[line % kLanes]);
+            narrow<U>(Kernels::to_float(carries[line / kLanes])[line % kLanes]);
       }
     });
   }
+
+  bool has_growth() const { return any(largest_gate_ > 1); }
 
   static int64_t vectors(const Panel& panel) { return ceil_div(panel.lines, kLanes); }
 
@@ -184,6 +187,8 @@ class PanelScan {
                   line_stride = grid_.across.stride[operand];
     void* const data = static_cast<char*>(p_.data[operand]) +
                        element(operand, panel, steps.first) * size_of(p_.dtype[operand]);
+    if (Kernels::kIsAlong)
+      return {data, p_.dtype[operand], {1, 1, steps.count}, {0, 0, step_stride}};
     if (step_stride == 1 && line_stride > 1) {
       return {data, p_.dtype[operand], {steps.count, 1, panel.lines}, {1, 1, line_stride}};
     }
@@ -194,14 +199,21 @@ class PanelScan {
     return {buffers_.staged[operand].cells, grid_.pitch, grid_.pitch};
   }
 
+  // An operand's stride from one lane of a vector to the next.
+  int64_t lane_stride(Operand operand) const {
+    return Kernels::kIsAlong  ? grid_.steps.stride[operand]
+           : grid_.width == 1 ? 1
+                              : grid_.across.stride[operand];
+  }
+
   bool is_in_place(Operand operand) const {
-    return p_.dtype[operand] == kDTypeOf<T> &&
-           (grid_.across.stride[operand] == 1 || grid_.width == 1);
+    return p_.dtype[operand] == kDTypeOf<T> && lane_stride(operand) == 1;
   }
 
   template <class U>
   Rows<U> in_order(U* first, int64_t stride, int64_t steps) const {
-    return p_.reverse ? Rows<U>{first + (steps - 1) * stride, -stride} : Rows<U>{first, stride};
+    return p_.reverse && !Kernels::kIsAlong ? Rows<U>{first + (steps - 1) * stride, -stride}
+                                            : Rows<U>{first, stride};
   }
 
   // `next` is 1 if the blocks are visited first to last, and -1 if last to first.
@@ -212,7 +224,14 @@ class PanelScan {
     Rows<T> rows =
         in_order(static_cast<T*>(p_.data[operand]) + element(operand, panel, steps.first),
                  grid_.steps.stride[operand], steps.count);
-    rows.ahead = next * steps.count * rows.stride;
+    if (panel.steps <= (Kernels::kIsAlong ? kAhead : grid_.block_steps)) {
+      rows.ahead = hop_[operand] * (Kernels::kIsAlong ? 2 : 1);
+    } else if (Kernels::kIsAlong) {
+      const bool is_last = p_.backward && k == 0 && next < 0;
+      rows.ahead = is_last ? hop_[operand] : p_.reverse == (next > 0) ? -kAhead : kAhead;
+    } else {
+      rows.ahead = next * steps.count * rows.stride;
+    }
     return rows;
   }
 
@@ -224,18 +243,21 @@ class PanelScan {
 
   Block<T> read(const Panel& panel, int64_t k, int next, bool with_upstream) const {
     const Span steps = span(panel, k);
-    Block<T> block{steps.count, panel.lines, {}, load(kInputs, panel, k, next), {}, {}, {}, {}, {}};
+    Block<T> block{steps.count, panel.lines, p_.reverse};
+    block.inputs = load(kInputs, panel, k, next);
     if (with_upstream) block.output = load(kOutput, panel, k, next);
     double* const shared = buffers_.shared_gates.cells;
     if (!p_.data[kGates]) {
       *shared = p_.gate;
       block.shared_gates = {shared};
-    } else if (grid_.across.stride[kGates] == 0 && !is_in_place(kGates)) {
+    } else if (lane_stride(kGates) == 0) {
       dispatch(p_.dtype[kGates], [&]<class U>(U) {
         const U* const gates =
             static_cast<U*>(p_.data[kGates]) + element(kGates, panel, steps.first);
-        for (int64_t step = 0; step < steps.count; ++step)
+        const int64_t rows = Kernels::kIsAlong ? 1 : steps.count;
+        for (int64_t step = 0; step < rows; ++step) {
           shared[step] = widen(gates[step * grid_.steps.stride[kGates]]);
+        }
       });
       block.shared_gates = in_order(shared, 1, steps.count);
     } else {
@@ -254,18 +276,19 @@ class PanelScan {
   }
 
   void add_gate_terms(const Panel& panel, Span steps) const {
-    const int64_t stride = grid_.across.stride[kGradGates];
-    for (int64_t step = 0; step < steps.count; ++step) {
-      const double* const terms = buffers_.gate_terms.cells + step * grid_.pitch;
-      double* const sums = gate_sums_ + element(kGradGates, panel, steps.first + step);
+    const int64_t rows = Kernels::kIsAlong ? 1 : steps.count, stride = lane_stride(kGradGates);
+    const int64_t lanes = Kernels::kIsAlong ? steps.count : panel.lines;
+    for (int64_t row = 0; row < rows; ++row) {
+      const double* const terms = buffers_.gate_terms.cells + row * grid_.pitch;
+      double* const sums = gate_sums_ + element(kGradGates, panel, steps.first + row);
       if (stride == 0) {
         V total{};
-        cpu::for_each_vector_split<V>(panel.lines, [&](int64_t k, Mask mask) GRADOPS_INLINE_LAMBDA {
+        cpu::for_each_vector_split<V>(lanes, [&](int64_t k, Mask mask) GRADOPS_INLINE_LAMBDA {
           total += mask.load(terms + k);
         });
         *sums += cpu::lane_sum(total);
       } else {
-        for (int64_t line = 0; line < panel.lines; ++line) sums[line * stride] += terms[line];
+        for (int64_t k = 0; k < lanes; ++k) sums[k * stride] += terms[k];
       }
     }
   }
@@ -281,7 +304,7 @@ class PanelScan {
                              grid_.across.stride[kInitial]);
         });
       }
-      carries[first / kLanes] = Numbers::number(values);
+      carries[first / kLanes] = Kernels::number(values);
     }
   }
 
@@ -298,7 +321,7 @@ class PanelScan {
 
   // An infinity or NaN survives to the end of its recurrence, so the last carries tell of any.
   void check(const Panel& panel, const Number* carries) {
-    for (int64_t k = 0; k < vectors(panel); ++k) poison_ += Numbers::to_float(carries[k]) * 0;
+    for (int64_t k = 0; k < vectors(panel); ++k) poison_ += Kernels::to_float(carries[k]) * 0;
   }
 
   const Params& p_;
@@ -307,6 +330,8 @@ class PanelScan {
   Number* checkpoints_;
   double* gate_sums_;
   const double* end_carries_;
+  // The latest panel's offsets, and its distance from the one before, which predicts the next.
+  int64_t latest_[kOperands] = {}, hop_[kOperands] = {};
   V largest_gate_{}, flushed_{}, poison_{};
   RangeStatus status_ = RangeStatus::kValid;
 };

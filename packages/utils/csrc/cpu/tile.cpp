@@ -16,14 +16,24 @@ constexpr int64_t kAhead = 256;
 template <class V, class From, class To>
 GRADOPS_INLINE void transpose_block(const From* from, int64_t from_stride, To* to,
                                     int64_t to_stride, int64_t height, int64_t width) {
-  V block[kLanes<V>];
-  unroll<kLanes<V>>([&](auto i) GRADOPS_INLINE_LAMBDA {
-    block[i] = i < height ? Prefix<V>(width).load(from + i * from_stride) : V{};
-  });
-  interleave(block);
-  unroll<kLanes<V>>([&](auto j) GRADOPS_INLINE_LAMBDA {
-    if (j < width) Prefix<V>(height).store(to + j * to_stride, block[j]);
-  });
+  const auto transpose = [&](auto rows, auto columns) GRADOPS_INLINE_LAMBDA {
+    V block[kLanes<V>];
+    unroll<kLanes<V>>([&](auto i) GRADOPS_INLINE_LAMBDA {
+      block[i] = i < rows ? Prefix<V>(columns).load(from) : V{};
+      from = opaque(from + from_stride);
+    });
+    interleave(block);
+    unroll<kLanes<V>>([&](auto j) GRADOPS_INLINE_LAMBDA {
+      if (j < columns) Prefix<V>(rows).store(to, block[j]);
+      to = opaque(to + to_stride);
+    });
+  };
+  // A whole block needs no masks or branches.
+  if (height >= kLanes<V> && width >= kLanes<V>) {
+    transpose(Int<kLanes<V>>{}, Int<kLanes<V>>{});
+  } else {
+    transpose(height, width);
+  }
 }
 
 // Calls f(pixel, plane) at the corner of each block of an interleaved row, in memory order.
