@@ -81,6 +81,25 @@ GRADOPS_INLINE void reverse_inclusive_scan(T (&x)[N], T identity) {
   });
 }
 
+// Moves each lane `By` places on, upwards or downwards in memory.
+template <bool Up, int By>
+GRADOPS_INLINE V moved(V x, V fill) {
+  return Up ? shuffle_up<By>(x, fill) : shuffle_down<By>(x, fill);
+}
+
+// Takes `carry` through a step in each lane, which maps it to scale * carry + shift. Returns its
+// values after each.
+template <bool Up>
+GRADOPS_INLINE V advance(V scale, V shift, V& carry) {
+  for_each_distance([&](auto by) GRADOPS_INLINE_LAMBDA {
+    shift += scale * moved<Up, by>(shift, V{});
+    scale *= moved<Up, by>(scale, V{} + 1);
+  });
+  const V carries = scale * carry + shift;
+  carry = broadcast<(Up ? kLanes - 1 : 0)>(carries);
+  return carries;
+}
+
 // A butterfly reduction. Every lane of the result is the product of all lanes of x, and lane k of
 // `others` is multiplied by all of them but lane k.
 template <class T, class U>

@@ -37,29 +37,6 @@ struct AlongLine : Native {
   }
 
  private:
-  // Each lane's map of the carry that enters its vector: scale * carry + shift.
-  struct Maps {
-    V scale, shift;
-  };
-
-  // Moves each lane `By` places on, upwards or downwards in memory.
-  template <bool Up, int By>
-  static GRADOPS_INLINE V moved(V x, V fill) {
-    return Up ? lanes::shuffle_up<By>(x, fill) : lanes::shuffle_down<By>(x, fill);
-  }
-
-  // Takes each step's own map. Returns the carries after each step, and advances `carry` past them.
-  template <bool Up>
-  static GRADOPS_INLINE V advance(Maps maps, V& carry) {
-    lanes::for_each_distance([&](auto by) GRADOPS_INLINE_LAMBDA {
-      maps.shift += maps.scale * moved<Up, by>(maps.shift, V{});
-      maps.scale *= moved<Up, by>(maps.scale, V{} + 1);
-    });
-    const V carries = maps.scale * carry + maps.shift;
-    carry = lanes::broadcast<(Up ? kLanes - 1 : 0)>(carries);
-    return carries;
-  }
-
   template <bool Up, class F>
   static GRADOPS_INLINE void for_each_vector(const Block<float>& block, F&& f) {
     const int64_t whole = block.steps & -kLanes;
@@ -91,7 +68,7 @@ struct AlongLine : Native {
     for_each_vector<Up>(block, [&](int64_t step, Mask mask) GRADOPS_INLINE_LAMBDA {
       const V gate = gates(block, step, mask);
       largest = larger(largest, magnitude(gate));
-      const V states = advance<Up>({gate, load(block.inputs, step, mask)}, state);
+      const V states = lanes::advance<Up>(gate, load(block.inputs, step, mask), state);
       if (block.output) store(block.output, step, mask, states);
     });
     slot = state;
@@ -105,8 +82,8 @@ struct AlongLine : Native {
       for_each_vector<Up>(block, [&](int64_t step, Mask mask) GRADOPS_INLINE_LAMBDA {
         const V before = state;
         const V states =
-            advance<Up>({gates(block, step, mask), load(block.inputs, step, mask)}, state);
-        history[step / kLanes] = moved<Up, 1>(states, before);
+            lanes::advance<Up>(gates(block, step, mask), load(block.inputs, step, mask), state);
+        history[step / kLanes] = lanes::moved<Up, 1>(states, before);
       });
       state_slot = state;
     }
@@ -117,7 +94,8 @@ struct AlongLine : Native {
               before = carry;
       largest = larger(largest, magnitude(gate));
       const V adjoints =
-          moved<!Up, 1>(advance<!Up>({gate, gate * upstream}, carry), before) + upstream;
+          lanes::moved<!Up, 1>(lanes::advance<!Up>(gate, gate * upstream, carry), before) +
+          upstream;
       if (block.grad_inputs) store(block.grad_inputs, step, mask, adjoints);
       if (block.grad_gates) store(block.grad_gates, step, mask, adjoints * history[step / kLanes]);
       if (block.gate_terms)

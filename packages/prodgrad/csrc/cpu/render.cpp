@@ -1,21 +1,23 @@
-// Compositing (render.h) in float64, a ray at a time. A block of its samples first becomes arrays
-// of doubles, with vectors. Only the two recurrences then go sample by sample.
+// Compositing (render.h) in float64, a ray at a time, with vectors along its samples. A block of
+// them keeps its alphas and weights in the cache, and has its values split into a plane for each
+// channel.
 #include "../render.h"
 
 #include <gradops/cpu/exp.h>
-#include <gradops/cpu/runtime.h>
+#include <gradops/cpu/tile.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "lanes.h"
 #include "offsets.h"
 #include "range_flags.h"
-#include "vector.h"
 
 namespace gradops::prodgrad::render {
 namespace {
 
 constexpr int64_t kBlock = 256;
+constexpr int64_t kPlanes = 16;  // The most channels that are split at a time.
 
 // Samples of one row. Ray `index` has them, if any does.
 struct Ray {
@@ -25,12 +27,6 @@ struct Ray {
     return {row, index, first + k * kBlock, lesser(kBlock, count - k * kBlock)};
   }
 };
-
-// Calls f(Int<count>, first) to cover the channels, a few at a time.
-template <class F>
-GRADOPS_INLINE void for_few_channels(int64_t channels, F&& f) {
-  cpu::for_each_block<3, 2, 1>(channels, f);
-}
 
 template <class T>
 class Renderer {
@@ -51,13 +47,20 @@ class Renderer {
     V opacity{};
     for (int64_t k = 0; k * kBlock < ray.count; ++k) {
       const Ray block = ray.block(k);
+      T* const weights = p_.rays.weights.template at<T>(ray.row, block.first);
       transmittance = trace(block, transmittance);
       for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
-        const V weight = mask.load(weights_ + i);
-        opacity += weight;
-        mask.store(p_.rays.weights.template at<T>(ray.row, block.first + i), weight);
+        opacity += mask.load(weights_ + i);
+        cpu::prefetch(weights + i, kAhead);
+        mask.store(weights + i, cpu::load<V>(weights_ + i));
       });
-      accumulate(block);
+      for_each_plane(block, [&](int64_t channel, const Acc* plane) GRADOPS_INLINE_LAMBDA {
+        V sum{};
+        for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
+          sum += mask.load(weights_ + i) * mask.load(plane + i);
+        });
+        colour_[channel] += cpu::lane_sum(sum);
+      });
     }
     *p_.rays.opacity.template at<T>(ray.row, ray.index) = narrow<T>(cpu::lane_sum(opacity));
     for (int64_t c = 0; c < channels_; ++c) {
@@ -72,8 +75,8 @@ class Renderer {
       checkpoints_[k] = trace(ray.block(k - 1), checkpoints_[k - 1]);
     for (int64_t c = 0; c < channels_; ++c)
       colour_[c] = widen(*p_.rays.accumulated.template at<T>(ray.row, ray.index, c));
-    double adjoint =
-        p_.rays.opacity.data ? widen(*p_.rays.opacity.template at<T>(ray.row, ray.index)) : 0;
+    V adjoint{};
+    if (p_.rays.opacity.data) adjoint += widen(*p_.rays.opacity.template at<T>(ray.row, ray.index));
 
     for (int64_t k = blocks - 1; k >= 0; --k) {
       const Ray block = ray.block(k);
@@ -81,134 +84,137 @@ class Renderer {
       if (p_.grads.values.data) write_grad_values(block);
       if (!p_.grads.alphas.data && !p_.grads.deltas.data) continue;
       gather_upstream(block);
-      for (int64_t i = block.count - 1; i >= 0; --i) {
-        const double upstream = upstream_[i];
-        upstream_[i] = upstream + adjoint;
-        adjoint = kept_[i] * adjoint - alphas_[i] * upstream;
+      for (int64_t i = (block.count - 1) & -kLanes; i >= 0; i -= kLanes) {
+        const V upstream = cpu::load<V>(upstream_ + i), after = adjoint;
+        const V adjoints = lanes::advance<false>(cpu::load<V>(kept_ + i),
+                                                 -cpu::load<V>(alphas_ + i) * upstream, adjoint);
+        cpu::store(upstream_ + i, upstream + lanes::moved<false, 1>(adjoints, after));
       }
       write_grad_alphas(block);
     }
   }
 
  private:
+  using Acc = Accumulator<T>;
+
+  static constexpr int64_t kAhead = 2 * kBlock;  // How many samples ahead to prefetch.
+
   template <class F>
   static GRADOPS_INLINE void for_each_vector(Ray block, F&& f) {
     cpu::for_each_vector_split<V>(block.count, f);
   }
 
-  static GRADOPS_INLINE V load(const View<2>& view, Ray block, int64_t i, Mask mask) {
-    return mask.load(view.at<T>(block.row, block.first + i), view.stride[1]);
+  static GRADOPS_INLINE V load(const View<2> view, Ray block, int64_t i, Mask mask) {
+    const T* const first = view.at<T>(block.row, block.first + i);
+    cpu::prefetch(first, kAhead);
+    return view.stride[1] == 1 ? mask.load(first) : mask.load(first, view.stride[1]);
   }
 
-  // Fills the block's alphas, transmittances and weights. Returns the transmittance after it.
+  // Fills the block's alphas, transmittances and weights. Returns the transmittance after it. Lanes
+  // past the block's end get an alpha of 0.
   double trace(Ray block, double transmittance) {
-    const Samples& samples = p_.samples;
-    for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
-      V alpha = load(samples.alphas, block, i, mask), kept = 1 - alpha;
-      if (samples.deltas.data) {
+    const View<2> alphas = p_.samples.alphas, deltas = p_.samples.deltas;
+    if (deltas.data) {
+      for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
         constexpr double kLimit = cpu::kLargestExponent<double>;
-        const V exponent = -alpha * load(samples.deltas, block, i, mask);
+        const V exponent = -load(alphas, block, i, mask) * load(deltas, block, i, mask);
         const auto [scale, excess] = cpu::exp_parts(exponent);
-        const V infinity = V{} + INFINITY;
-        kept = exponent < -kLimit ? V{} : exponent > kLimit ? infinity : scale + scale * excess;
-        alpha =
-            (exponent < -kLimit) | (exponent > kLimit) ? 1 - kept : (1 - scale) - scale * excess;
-      }
-      cpu::store(alphas_ + i, alpha);
-      cpu::store(kept_ + i, kept);
-    });
-    for (int64_t i = 0; i < block.count; ++i) {
-      transmittances_[i] = transmittance;
-      weights_[i] = alphas_[i] * transmittance;
-      transmittance *= kept_[i];
-    }
-    return transmittance;
-  }
-
-  // Whether vectors should run along the channels.
-  bool is_wide() const { return channels_ >= 6; }
-
-  void accumulate(Ray block) {
-    const View<3>& values = p_.samples.values;
-    const T* const first = values.at<T>(block.row, block.first);
-    const int64_t stride = values.stride[1], across = values.stride[2];
-    if (is_wide()) {
-      cpu::for_each_vector_split<V>(channels_, [&](int64_t c, Mask mask) GRADOPS_INLINE_LAMBDA {
-        V sum = mask.load(colour_ + c);
-        for (int64_t i = 0; i < block.count; ++i)
-          sum += weights_[i] * mask.load(first + i * stride + c * across, across);
-        mask.store(colour_ + c, sum);
+        const V kept = exponent < -kLimit  ? V{}
+                       : exponent > kLimit ? V{} + INFINITY
+                                           : scale + scale * excess;
+        cpu::store(kept_ + i, kept);
+        cpu::store(alphas_ + i, (exponent < -kLimit) | (exponent > kLimit)
+                                    ? 1 - kept
+                                    : (1 - scale) - scale * excess);
       });
-      return;
+    } else {
+      for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
+        const V alpha = load(alphas, block, i, mask);
+        cpu::store(kept_ + i, 1 - alpha);
+        cpu::store(alphas_ + i, alpha);
+      });
     }
-    for_few_channels(channels_, [&](auto count, int64_t c) GRADOPS_INLINE_LAMBDA {
-      double sums[count] = {};
-      for (int64_t i = 0; i < block.count; ++i) {
-        cpu::unroll<count>([&](auto j) GRADOPS_INLINE_LAMBDA {
-          sums[j] += weights_[i] * widen(first[i * stride + (c + j) * across]);
-        });
+
+    // This loop leaves memory idle, so it fetches the values that later blocks will split.
+    const auto ahead = [&](const View<3>& view) {
+      const bool is_dense = view.data && view.stride[1] == channels_ && channels_ <= kPlanes;
+      return is_dense ? view.at<T>(block.row, block.first) : nullptr;
+    };
+    const T *const values = ahead(p_.samples.values), *const grad_values = ahead(p_.grads.values);
+    const int64_t channels = channels_;
+    V carry = transmittance - V{};
+    for (int64_t i = 0; i < block.count; i += kLanes) {
+      for (int64_t k = 0; k < kLanes * channels && (values || grad_values); k += 64 / sizeof(T)) {
+        if (values) cpu::prefetch(values, (i + kAhead) * channels + k);
+        if (grad_values) cpu::prefetch(grad_values, (i + kAhead) * channels + k);
       }
-      cpu::unroll<count>([&](auto j) GRADOPS_INLINE_LAMBDA { colour_[c + j] += sums[j]; });
-    });
+      V passed[] = {cpu::load<V>(kept_ + i)};
+      lanes::inclusive_scan(passed, V{} + 1);
+      const V before = carry * lanes::shuffle_up<1>(passed[0], V{} + 1);
+      cpu::store(transmittances_ + i, before);
+      cpu::store(weights_ + i, cpu::load<V>(alphas_ + i) * before);
+      carry *= lanes::broadcast<kLanes - 1>(passed[0]);
+    }
+    return carry[0];
   }
 
-  void write_grad_values(Ray block) const {
-    T* const first = p_.grads.values.template at<T>(block.row, block.first);
-    if (is_wide()) {
-      for (int64_t i = 0; i < block.count; ++i) {
-        cpu::for_each_vector_split<V>(channels_, [&](int64_t c, Mask mask) GRADOPS_INLINE_LAMBDA {
-          mask.store(first + i * channels_ + c, weights_[i] * mask.load(colour_ + c));
-        });
-      }
-      return;
+  // Some channels of the block, as `cpu::copy` takes them.
+  View<3> planes_of(const View<3>& values, Ray block, int64_t first) const {
+    return {values.at<T>(block.row, block.first, first),
+            values.dtype,
+            {lesser(kPlanes, channels_ - first), 1, block.count},
+            {values.stride[2], 1, values.stride[1]}};
+  }
+
+  cpu::Tile<Acc> planes() { return {planes_[0], std::ssize(planes_[0]), 0}; }
+
+  // Calls f(channel, plane) for each channel of the block's values.
+  template <class F>
+  GRADOPS_INLINE void for_each_plane(Ray block, F&& f) {
+    for (int64_t channel = 0; channel < channels_; ++channel) {
+      if (channel % kPlanes == 0) cpu::copy(planes_of(p_.samples.values, block, channel), planes());
+      f(channel, planes_[channel % kPlanes]);
     }
-    cpu::for_each_vector<V>(channels_, [&](int64_t c, Mask mask) GRADOPS_INLINE_LAMBDA {
-      const V colour = mask.load(colour_ + c);
-      for (int64_t i = 0; i < block.count; ++i)
-        mask.store(first + i * channels_ + c, weights_[i] * colour);
-    });
+  }
+
+  void write_grad_values(Ray block) {
+    for (int64_t first = 0; first < channels_; first += kPlanes) {
+      const View<3> part = planes_of(p_.grads.values, block, first);
+      for (int64_t k = 0; k < part.size[0]; ++k) {
+        const double upstream = colour_[first + k];
+        for (int64_t i = 0; i < block.count; i += kLanes)
+          Mask(kLanes).store(planes_[k] + i, upstream * cpu::load<V>(weights_ + i));
+      }
+      cpu::copy(planes(), part);
+    }
   }
 
   // Sums the upstream gradient of each weight.
   void gather_upstream(Ray block) {
+    const View<2> weights = p_.rays.weights;
     for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
-      cpu::store(upstream_ + i, p_.rays.weights.data ? load(p_.rays.weights, block, i, mask) : V{});
+      cpu::store(upstream_ + i, weights.data ? load(weights, block, i, mask) : V{});
     });
-    const View<3>& values = p_.samples.values;
-    if (!values.data) return;
-    const T* const first = values.at<T>(block.row, block.first);
-    const int64_t stride = values.stride[1], across = values.stride[2];
-    if (is_wide()) {
-      for (int64_t i = 0; i < block.count; ++i) {
-        V sum{};
-        cpu::for_each_vector_split<V>(channels_, [&](int64_t c, Mask mask) GRADOPS_INLINE_LAMBDA {
-          sum += mask.load(colour_ + c) * mask.load(first + i * stride + c * across, across);
-        });
-        upstream_[i] += cpu::lane_sum(sum);
-      }
-      return;
-    }
-    for_few_channels(channels_, [&](auto count, int64_t c) GRADOPS_INLINE_LAMBDA {
-      for (int64_t i = 0; i < block.count; ++i) {
-        double sum = upstream_[i];
-        cpu::unroll<count>([&](auto j) GRADOPS_INLINE_LAMBDA {
-          sum += colour_[c + j] * widen(first[i * stride + (c + j) * across]);
-        });
-        upstream_[i] = sum;
-      }
+    for_each_plane(block, [&](int64_t channel, const Acc* plane) GRADOPS_INLINE_LAMBDA {
+      const double upstream = colour_[channel];
+      for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
+        mask.store(upstream_ + i, cpu::load<V>(upstream_ + i) + upstream * mask.load(plane + i));
+      });
     });
   }
 
   // `upstream_` now includes the adjoints.
   void write_grad_alphas(Ray block) const {
-    const Samples &samples = p_.samples, &grads = p_.grads;
+    const Samples samples = p_.samples, grads = p_.grads;
     for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
       const auto write = [&](const View<2>& to, V value) GRADOPS_INLINE_LAMBDA {
-        mask.store(to.at<T>(block.row, block.first + i), value);
+        T* const first = to.at<T>(block.row, block.first + i);
+        cpu::prefetch(first, kAhead);
+        mask.store(first, value);
       };
-      const V of_alpha = mask.load(transmittances_ + i) * mask.load(upstream_ + i);
+      const V of_alpha = cpu::load<V>(transmittances_ + i) * cpu::load<V>(upstream_ + i);
       if (!samples.deltas.data) return write(grads.alphas, of_alpha);
-      const V of_product = of_alpha * mask.load(kept_ + i);
+      const V of_product = of_alpha * cpu::load<V>(kept_ + i);
       const auto times = [&](const View<2>& other) GRADOPS_INLINE_LAMBDA {
         return of_product == 0 ? V{} : of_product * load(other, block, i, mask);
       };
@@ -223,6 +229,7 @@ class Renderer {
   double* checkpoints_;
   alignas(64) double alphas_[kBlock], kept_[kBlock],
       transmittances_[kBlock], weights_[kBlock], upstream_[kBlock];
+  alignas(64) Acc planes_[kPlanes][kBlock + 16];
 };
 
 // Zeroes a contiguous result's samples from `first` to `end`, in every row.
