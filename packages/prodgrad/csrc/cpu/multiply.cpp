@@ -7,6 +7,7 @@
 
 #include "offsets.h"
 #include "range_flags.h"
+#include "vanishing.h"
 #include "workers.h"
 
 namespace gradops::prodgrad {
@@ -137,7 +138,7 @@ int64_t workspace_bytes(const Params&) { return 0; }
 void multiply(const Call& call, Stream) {
   const Params& p = call.params;
   if (p.is_segmented()) check_offsets(p.segments);
-  if (p.lines.size == 0) return;
+  if (p.lines.size == 0 || multiply_vanishing(p)) return;
   Schedule schedule(p);
   if (p.is_segmented()) {
     schedule.scan_segments();

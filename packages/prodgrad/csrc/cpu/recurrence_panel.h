@@ -286,7 +286,7 @@ class PanelScan {
         cpu::for_each_vector_split<V>(lanes, [&](int64_t k, Mask mask) GRADOPS_INLINE_LAMBDA {
           total += mask.load(terms + k);
         });
-        *sums += cpu::lane_sum(total);
+        *sums += cpu::lane_sum(cpu::in_register(total));
       } else {
         for (int64_t k = 0; k < lanes; ++k) sums[k * stride] += terms[k];
       }

@@ -59,10 +59,11 @@ class Renderer {
         for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
           sum += mask.load(weights_ + i) * mask.load(plane + i);
         });
-        colour_[channel] += cpu::lane_sum(sum);
+        colour_[channel] += cpu::lane_sum(cpu::in_register(sum));
       });
     }
-    *p_.rays.opacity.template at<T>(ray.row, ray.index) = narrow<T>(cpu::lane_sum(opacity));
+    *p_.rays.opacity.template at<T>(ray.row, ray.index) =
+        narrow<T>(cpu::lane_sum(cpu::in_register(opacity)));
     for (int64_t c = 0; c < channels_; ++c) {
       *p_.rays.accumulated.template at<T>(ray.row, ray.index, c) = narrow<T>(colour_[c]);
     }

@@ -1,0 +1,41 @@
+"""Long lines whose products underflow, which the CPU bounds in place of multiplying."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+import prodgrad
+
+pytestmark = pytest.mark.kernels
+
+FUNCTIONS = [
+    partial(prodgrad.prod, dim=1),
+    prodgrad.prod,
+    partial(prodgrad.cumprod, dim=1),
+    partial(prodgrad.cumprod, dim=1, exclusive=True),
+]
+
+
+@pytest.mark.fuzz(40)
+def test_they_match_float64_to_the_sign_of_a_zero(rng, device):
+    x = rng.choice([torch.rand, torch.randn])(rng.choice([1, 3, 20]), rng.randint(2049, 5000))
+    line = x[rng.randrange(len(x))]
+    step, event = (
+        rng.randrange(len(line) - 100),
+        rng.choice(["none", "return", 0, math.inf, math.nan]),
+    )
+    if event == "return":  # The product comes back to about the least float32, or above it.
+        missing = rng.choice([-152, -148, -130, 0]) - line[:step].double().abs().log2().sum().item()
+        line[step:] = 1
+        line[step : step + 100] = 2 ** (missing / 100)
+    elif event != "none":
+        line[step] = event
+    for function in FUNCTIONS:
+        actual, expected = function(x.to(device)).cpu(), function(x.double()).float()
+        torch.testing.assert_close(
+            actual, expected, rtol=5000 * 2**-24, atol=2**-149, equal_nan=True
+        )
+        assert torch.equal(actual.nan_to_num().signbit(), expected.nan_to_num().signbit())
+        assert torch.equal(actual == 0, expected == 0)
