@@ -21,7 +21,7 @@ def assert_each_is_refused(call, device, spoil, error, message):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda t: t.tolist(), "must be a tensor, but is a list"),
+        (lambda t: t.tolist(), "must be a tensor( or a number)?, but is a list"),
         (lambda t: t.to_sparse(), "must be a dense tensor"),
         (lambda t: torch.nested.as_nested_tensor(list(t)), "must be a dense tensor"),
     ],
@@ -53,6 +53,10 @@ def test_tensors_must_agree(call, target, error, device):
     for index, name in list(enumerate(call.op.tensor_names))[1:]:
         inputs = call.inputs(device)
         inputs[index] = inputs[index].to(target)
+        if call.op.promotes and error is TypeError:
+            expected = call(*(tensor.to(target) for tensor in inputs))
+            torch.testing.assert_close(call(*inputs), expected, rtol=0, atol=0)
+            continue
         with pytest.raises(error, match=f"^{name} must be .*{target}"):
             call(*inputs)
 

@@ -37,6 +37,9 @@ class Op:
     takes_any_dtype: bool = False
     """As a drop-in for a torch function does."""
 
+    promotes: bool = False
+    """Whether tensors of different dtypes give a result of their common one."""
+
     yields_to_torch: bool = False
     """Whether function modes, tensor subclasses and exports get its namesake in torch."""
 
@@ -94,7 +97,8 @@ class Op:
 
     @property
     def extension(self):
-        return importlib.import_module(f"{self.package}._ops")._extension
+        ops = importlib.import_module(f"{self.package}._ops")
+        return getattr(ops, "extension", None) or ops._extension
 
     def call(self, name):
         return Call(self, self.samples[name], name)
