@@ -7,9 +7,18 @@ from typing import Any
 
 import peers
 import torch
+from compositing import dense_case, ragged_case
 from harness import Batch, Case, unchanged
 from harness.gpu import Card, Trial, Workload, main
-from run import cumprod_case, in_dtype, leave_one_out_case, prod_case, segment_cases, with_a_zero
+from products import (
+    cumprod_case,
+    in_dtype,
+    leave_one_out_case,
+    prod_case,
+    segment_cases,
+    with_a_zero,
+)
+from scans import scan_case, segment_scan_case
 from torch import Tensor, bfloat16, float16, float32, float64, nn
 
 import prodgrad
@@ -31,6 +40,7 @@ LONG: list[Row] = [
     ("long lines", cumprod_case, (-1,), 0),
     ("long lines", prod_case, (-1, 3), 0),
 ]
+SCANS = [((-1, 1024, 128), 1), ((-1, 256, 2048), 2), ((1, -1, 16), 1)]
 
 
 def trials(card: Card) -> Iterator[Trial]:
@@ -43,12 +53,21 @@ def trials(card: Card) -> Iterator[Trial]:
 
     yield from (trial(row, float32) for row in COMMON + LONG)
     yield from (trial(row, bfloat16) for row in COMMON)
+    for dtype in float32, bfloat16:
+        for shape, dim in SCANS:
+            case = in_dtype(scan_case(card.fit(shape, dtype), dim), dtype)
+            yield Trial.of("linear scan", case, dim=dim)
+    count, samples, _ = card.fit((-1, 192, 3), float32)
+    for has_densities in False, True:
+        yield Trial.of("compositing", dense_case(count, samples, has_densities))
+    yield Trial.of("compositing", ragged_case(2 * count, samples, False), longest=samples)
     yield from (trial(row, float32, has_zero=True) for row in COMMON[:3])
     for kind in prod_case, cumprod_case:
         yield replace(Trial.of("call overhead", kind((32, 100), 1), dim=1), profiled=False)
     (rows,) = card.fit((-1,), float32)
     for case in segment_cases(max(rows, 500), 200):
         yield Trial.of("segments", case, longest=200)
+    yield Trial.of("segments", segment_scan_case((max(rows // 16, 500), 16), 200), longest=200)
     yield from (trial(row, dtype) for dtype in (float16, float64) for row in COMMON[:3])
 
 
@@ -58,16 +77,19 @@ class Renderer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.field = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 4))
-        self.cumprod: Callable[..., Tensor] = prodgrad.cumprod
+        self.composite: Callable[..., tuple[Tensor, ...]] = prodgrad.composite
 
     def forward(self, points: Tensor) -> Tensor:
         colour, density = self.field(points).float().split([3, 1], -1)
-        alpha = density.sigmoid() / 16
-        return (self.cumprod(1 - alpha, 1, exclusive=True) * alpha * colour).sum(1)
+        return self.composite(colour, density[..., 0].sigmoid() / 16)[0]
+
+
+def composite_in_torch(values: Tensor, alphas: Tensor) -> tuple[Tensor, ...]:
+    return peers.accumulate_by_sum(peers.weights_by_cumprod(alphas), values)
 
 
 def in_stock_torch(model: Any) -> nn.Module:
-    model.cumprod = peers.cumprod
+    model.composite = composite_in_torch
     return model
 
 

@@ -77,6 +77,25 @@ def test_a_wrong_result_is_never_timed(wrong):
         run_case(case, CPU, rounds=1, compiled=False, flops_per_ms=1, progress=lambda _: None)
 
 
+def test_a_prepared_peer_is_checked_unless_it_is_a_yardstick():
+    def run(factor, **options):
+        def prepare(inputs, grad_output):
+            return lambda: [factor * inputs[0].detach(), factor * grad_output]
+
+        case = Case("double", [(8,)], lambda x: 2 * x, {}, 16, prepared_peers={"other": prepare})
+        case = replace(case, **options)
+        return run_case(case, CPU, rounds=1, compiled=False, flops_per_ms=1, progress=print)
+
+    assert run(2).best_peer == run(3, peers_agree=False).best_peer == "other"
+    with pytest.raises(AssertionError, match="double against other"):
+        run(3)
+
+
+def test_a_target_below_one_allows_slower_rows():
+    assert Table("group", 0.5, [row(speedup=s) for s in (0.46, 0.6)]).meets_target
+    assert not Table("group", 0.5, [row(speedup=s) for s in (0.4, 9)]).meets_target
+
+
 @pytest.mark.parametrize("is_whole_step", [False, True])
 def test_float64_says_whose_rounding_is_to_blame(is_whole_step):
     def run(ours):

@@ -1,14 +1,18 @@
 """What is benchmarked, and what comes of it."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Function = Callable[..., Any]
+Draw = Callable[[Sequence[int]], Tensor]
+
+Prepare = Callable[[Sequence[Tensor], Any], Callable[[], Iterable[Tensor]]]
+"""(inputs, grad_output): a whole step on its own copies of them, giving output and gradients."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,23 @@ class Case:
     planar_peers: Sequence[str] = ()
     """The peers that get each (N, H, W, C) tensor as a view of a contiguous (N, C, H, W) one."""
 
+    eager_peers: Sequence[str] = ()
+    """The peers that are never compiled, such as a loop that would unroll to thousands of ops."""
+
+    prepared_peers: Mapping[str, Prepare] = field(default_factory=dict)
+    """Peers that need their own data, such as another framework's. Preparing it is not timed."""
+
+    peers_agree: bool = True
+    """If not, the peers compute something else, and are only a yardstick."""
+
     frozen: Sequence[int] = ()
     """The inputs that get no gradient."""
 
-    draw: Callable[[Sequence[int]], Tensor] = torch.randn
+    draw: Draw = torch.randn
     """Gives an input of that shape."""
+
+    draws: Mapping[int, Draw] = field(default_factory=dict)
+    """The inputs that are drawn otherwise."""
 
     tolerance: float = 16
     """How far a peer may be from our results, normwise, in units of the dtype's epsilon."""
@@ -92,4 +108,5 @@ class Table:
 
     @property
     def meets_target(self) -> bool:
-        return self.speedup >= (self.target or 0) and all(row.speedup >= 0.9 for row in self.rows)
+        least = 0.9 * min(self.target or 1, 1)
+        return self.speedup >= (self.target or 0) and all(row.speedup >= least for row in self.rows)

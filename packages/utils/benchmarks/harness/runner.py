@@ -1,6 +1,6 @@
 """Checks one case against its peers, and measures it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -37,7 +37,8 @@ def run_case(
     if compiled and not case.is_whole_step:
         torch.compiler.reset()
         for name, peer in case.peers.items():
-            functions[f"{name}, compiled"] = torch.compile(peer, fullgraph=True, dynamic=False)
+            if name not in case.eager_peers:
+                functions[f"{name}, compiled"] = torch.compile(peer, fullgraph=True, dynamic=False)
     step = stepper(case, inputs, grad_output)
     ours = partial(step, case.ours)
     steps = dict.fromkeys(functions, step)
@@ -45,14 +46,15 @@ def run_case(
         assert grad_output is not None
         planar = stepper(case, [*map(_planar, inputs)], _planar(grad_output))
         steps |= {name: planar for name in steps if name.split(",")[0] in case.planar_peers}
-    peers = {name: partial(steps[name], peer) for name, peer in functions.items()}
-    for name, peer in functions.items():
+    peers = {name: prepare(inputs, grad_output) for name, prepare in case.prepared_peers.items()}
+    peers |= {name: partial(steps[name], peer) for name, peer in functions.items()}
+    for name in peers if case.peers_agree else ():
         progress(f"checking against {name}")
         fault = _disagreement(ours(), peers[name](), case.tolerance)
-        if fault and case.dtype != torch.float64:
+        if fault and name in functions and case.dtype != torch.float64:
             # A peer's own rounding grows with the length of its sums.
             progress(f"{fault}, so checking in float64")
-            exact = in_float64(case, peer, inputs, grad_output)
+            exact = in_float64(case, functions[name], inputs, grad_output)
             fault = _disagreement(ours(), exact, case.tolerance)
         if fault:
             raise AssertionError(f"{case.name} against {name}: {fault}")
@@ -87,7 +89,10 @@ def run_case(
 
 def draw_inputs(case: Case, device: torch.device) -> list[Tensor]:
     torch.manual_seed(0)
-    inputs = [case.draw(tuple(shape)).to(device, case.dtype) for shape in case.shapes]
+    inputs = [
+        case.draws.get(index, case.draw)(tuple(shape)).to(device, case.dtype)
+        for index, shape in enumerate(case.shapes)
+    ]
     for index in case.channels_last:
         layout = memory_format(True, inputs[index].dim())
         inputs[index] = inputs[index].contiguous(memory_format=layout)
@@ -122,7 +127,7 @@ def _planar(tensor: Tensor) -> Tensor:
     return tensor.movedim(3, 1).contiguous().movedim(1, 3) if tensor.dim() == 4 else tensor
 
 
-def _disagreement(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> str | None:
+def _disagreement(ours: Sequence[Tensor], theirs: Iterable[Tensor], tolerance: float) -> str | None:
     """Normwise, since a peer may round every partial sum. The tests hold the tight bound."""
     for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
         error, size = torch.dist(mine.double(), other.double()), other.double().norm()
