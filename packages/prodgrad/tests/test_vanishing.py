@@ -39,3 +39,14 @@ def test_they_match_float64_to_the_sign_of_a_zero(rng, device):
         )
         assert torch.equal(actual.nan_to_num().signbit(), expected.nan_to_num().signbit())
         assert torch.equal(actual == 0, expected == 0)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("lines", [1, 3])
+def test_so_do_their_gradients(function, lines, device):
+    x = torch.randn(lines, 40000)
+    grad = torch.randn_like(function(x))
+    leaves = x.to(device).requires_grad_(), x.double().requires_grad_()
+    actual, expected = (torch.autograd.grad(function(t), t, grad.to(t))[0] for t in leaves)
+    (size,) = torch.autograd.grad(function(leaves[1].abs()), leaves[1], grad.abs().double())
+    assert ((actual.cpu() - expected).abs() <= 1000 * 2**-24 * size.abs() + 2**-149).all()

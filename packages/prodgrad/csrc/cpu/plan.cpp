@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "vanishing.h"
+
 namespace gradops::prodgrad {
 namespace {
 
@@ -64,6 +66,9 @@ Plan::Plan(Params& p, int64_t workers) : along(runs_along(p)) {
   const int64_t length = greater(p.steps.size, 1), step_run = greater(p.steps.dim[0].size, 1);
   lines = (along ? lines_along : lines_across)(p, length, workers);
   steps = along ? kBlockElements : steps_across(lines, length);
+  // Carries are renormalised between the blocks of a lone line, so a short block cannot underflow.
+  if (along && p.readout != Readout::kTotal && length > kBlockElements && starts_to_vanish(p))
+    steps = 384;
   // A block that keeps to one run of the steps needs no copy.
   steps = lesser(steps, 8 * step_run >= steps ? step_run : length);
 

@@ -101,24 +101,21 @@ bool scan_line(const float* factors, float* results, int64_t count) {
   return true;
 }
 
-// Whether the call is one that the shortcut takes, and its first line starts as if it will vanish.
-bool may_vanish(const Params& p) {
+}  // namespace
+
+bool starts_to_vanish(const Params& p) {
   const Dim& step = p.steps.dim[0];
-  const bool is_plain =
-      !p.backward && !p.directed && !p.is_segmented() && p.dtype[kInput] == DType::kFloat32;
-  const bool is_contiguous = p.steps.rank == 1 && step.stride[kInput] == 1 &&
-                             (p.readout == Readout::kTotal || step.stride[kOutput] == 1);
-  if (!is_plain || !is_contiguous ||
-      step.size < (p.readout == Readout::kTotal ? 512 : kLongRun / 2))
-    return false;
+  const bool is_contiguous = p.steps.rank == 1 && step.stride[kInput] == 1 && !p.is_segmented();
+  if (!is_contiguous || p.dtype[kInput] != DType::kFloat32 || step.size < 512) return false;
   return bound_of(static_cast<const float*>(p.data[kInput]), kShortRun).logarithm <
          -kShortRun / 2 * kOne;
 }
 
-}  // namespace
-
 bool multiply_vanishing(const Params& p) {
-  if (!may_vanish(p)) return false;
+  // A cumulative product's first few hundred results are multiplied one by one.
+  const bool pays =
+      p.readout == Readout::kTotal || (p.steps.size >= 2048 && p.steps.dim[0].stride[kOutput] == 1);
+  if (p.backward || p.directed || !pays || !starts_to_vanish(p)) return false;
   const int64_t lines = p.lines.size, steps = p.steps.size,
                 workers = cpu::workers_for(lines * steps / 4.);
   const auto line = [&](int64_t k, Operand operand) {

@@ -6,8 +6,10 @@
 
 namespace gradops::prodgrad {
 
-// Returns whether it wrote the result. It takes forward passes of contiguous float32 lines, and
-// only if all of them vanish.
+// Whether the lines are long, contiguous and float32, and the first starts as if it will vanish.
+bool starts_to_vanish(const Params& p);
+
+// Returns whether it wrote the result. It does for a forward pass in which every line vanishes.
 bool multiply_vanishing(const Params& p);
 
 }  // namespace gradops::prodgrad
