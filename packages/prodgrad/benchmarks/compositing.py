@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 
 import peers
 import torch
@@ -30,7 +30,7 @@ def case(
     stock: Mapping[str, Render],
 ) -> Case:
     function: Render = prodgrad.composite_densities if has_densities else prodgrad.composite
-    on = cache(lambda device: None if offsets is None else offsets.to(device))
+    on = (lambda _: None) if offsets is None else peers.on_any_device(offsets)
 
     def pixels(render: Render, *tensors: Tensor) -> Tensor:
         colours, opacity, *_ = render(*tensors)
@@ -67,7 +67,7 @@ def ragged_case(rays: int, longest: int, has_densities: bool) -> Case:
     offsets = F.pad(lengths.cumsum(0), (1, 0))
     padded, weigh = peers.Padded(offsets), WEIGHTS[has_densities]["nerfacc"]
     ray_of_each = torch.repeat_interleave(lengths)
-    ray_on, start_on = cache(ray_of_each.to), cache(offsets[ray_of_each].to)
+    ray_on, start_on = map(peers.on_any_device, (ray_of_each, offsets[ray_of_each]))
 
     def scatter(weights: Tensor, values: Tensor) -> Sequence[Tensor]:
         ray = ray_on(values.device)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import torch
 from jax import lax
 from jax import numpy as jnp
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 
 def prepare_scan(
@@ -49,6 +49,6 @@ def prepare_scan(
     def step() -> Iterator[Tensor]:
         results = jax.block_until_ready(compiled(*arrays))
         # Only the check reads this generator, so converting the results is not timed.
-        return (torch.from_dlpack(each).movedim(axis, dim) for each in results)
+        return (from_dlpack(each).movedim(axis, dim) for each in results)
 
     return step

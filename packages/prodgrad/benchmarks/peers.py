@@ -1,7 +1,7 @@
 """The same products, scans and compositing in stock torch."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +34,18 @@ def leave_one_out_by_division(x: Tensor, dim: int) -> Tensor:
     return x.prod(dim, keepdim=True) / x
 
 
+def on_any_device(tensor: Tensor) -> Callable[[torch.device], Tensor]:
+    """Copies it to each device once. Dynamo would look through `functools.cache`."""
+    copies: dict[str, Tensor] = {}
+
+    def on(device: torch.device) -> Tensor:
+        if device.type not in copies:
+            copies[device.type] = tensor.to(device)
+        return copies[device.type]
+
+    return on
+
+
 class Padded:
     """Segments as the rows of a matrix. Its index is made once, outside the timing."""
 
@@ -41,7 +53,7 @@ class Padded:
         lengths = offsets.diff()
         self.shape = len(lengths), int(lengths.max())
         is_real = torch.arange(self.shape[1]) < lengths.unsqueeze(1)
-        self._index_on = cache(is_real.flatten().nonzero().flatten().to)
+        self._index_on = on_any_device(is_real.flatten().nonzero().flatten())
 
     def pad(self, x: Tensor, value: float) -> Tensor:
         rows = x.new_full((self.shape[0] * self.shape[1], *x.shape[1:]), value)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import peers
@@ -67,7 +67,7 @@ def ragged_offsets(rows: int, longest: int) -> Tensor:
 
 def segment_cases(rows: int, longest: int) -> list[Case]:
     offsets = ragged_offsets(rows, longest)
-    on, padded = cache(offsets.to), peers.Padded(offsets)
+    on, padded = peers.on_any_device(offsets), peers.Padded(offsets)
     name = f"({rows},), segments of 0 to {longest}"
     return [
         case(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import peers
@@ -45,11 +45,11 @@ def scan_case(
 def segment_scan_case(shape: tuple[int, ...], longest: int) -> Case:
     offsets = ragged_offsets(shape[0], longest)
     passes = torch.ones(shape[0] + 1).index_fill(0, offsets, 0)[:-1]
-    on, padded = cache(offsets.to), peers.Padded(offsets)
-    passes_on = cache(passes.view(-1, *[1] * (len(shape) - 1)).to)
+    on, padded = peers.on_any_device(offsets), peers.Padded(offsets)
+    passes_on = peers.on_any_device(passes.view(-1, *[1] * (len(shape) - 1)))
 
     def with_resets(gates: Tensor, inputs: Tensor) -> Tensor:
-        return peers.scan_by_pairs(gates * passes_on(gates.device, gates.dtype), inputs, 0)
+        return peers.scan_by_pairs(gates * passes_on(gates.device).to(gates.dtype), inputs, 0)
 
     def with_padding(gates: Tensor, inputs: Tensor) -> Tensor:
         return padded.unpad(peers.scan_by_steps(padded.pad(gates, 0), padded.pad(inputs, 0), 1))
@@ -65,10 +65,10 @@ def segment_scan_case(shape: tuple[int, ...], longest: int) -> Case:
 def against_jax(
     shape: tuple[int, ...], dim: int, reverse: bool = False, gate: float | None = None
 ) -> Case:
-    def prepare(*tensors: Any, **formulation: Any) -> Any:
+    def prepare(inputs: Sequence[Tensor], grad: Tensor, **formulation: Any) -> Any:
         import jax_peers  # JAX is optional, and starts threads.
 
-        return jax_peers.prepare_scan(*tensors, dim, reverse, gate, **formulation)
+        return jax_peers.prepare_scan(inputs, grad, dim, reverse, gate, **formulation)
 
     formulations = {
         "lax.scan": partial(prepare, axis=0, unroll=1),
