@@ -22,6 +22,59 @@ FUNCTIONS = [
     lambda x: prodgrad.segment_prod(x, OFFSETS),
     lambda x: prodgrad.segment_cumprod(x, OFFSETS),
 ]
+# Each has the shapes of its tensors. Some of those are broadcast, and so have summed gradients.
+OF_SEVERAL = [
+    (lambda a, b: prodgrad.linear_scan(a, b, 1), (5, 3, 4), (5, 3, 4)),
+    (lambda a, b, h: prodgrad.linear_scan(a, b, 1, initial=h), (4,), (5, 3, 4), (5, 4)),
+    (lambda a, b, h: prodgrad.linear_scan(a, b, -1, initial=h), (5, 1, 4), (3, 1), (3,)),
+    (lambda b, h: prodgrad.linear_scan(0.5, b, 0, initial=h, reverse=True), (5, 1, 4), (4,)),
+    (lambda a, b, h: prodgrad.linear_scan(a, b, 1, initial=h), (), (5, 3), ()),
+    (
+        lambda a, b, h: prodgrad.segment_linear_scan(a, b, OFFSETS, initial=h),
+        (5, 1),
+        (5, 3),
+        (3, 3),
+    ),
+    (prodgrad.composite, (5, 3, 4, 2), (5, 3, 4)),
+    (prodgrad.composite_densities, (5, 3, 4, 2), (5, 3, 4), (3, 1)),
+    (prodgrad.composite_densities, (5, 3, 2), (5, 3), ()),
+    (lambda *tensors: prodgrad.composite(*tensors, OFFSETS), (5, 3), (5,)),
+]
+
+
+def compare_scans_and_rays(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    def results(function, tensors, gather):
+        outputs = function(*tensors)
+        outputs = [*map(gather, outputs if isinstance(outputs, tuple) else [outputs])]
+        grads = torch.autograd.grad(sum(each.square().sum() for each in outputs), tensors)
+        return [*outputs, *map(gather, grads)]
+
+    def spread(tensor, dim):
+        placement = Shard(dim) if 0 <= dim < tensor.dim() else Replicate()
+        return distribute_tensor(tensor.detach(), mesh, [placement]).requires_grad_()
+
+    for function, *shapes in OF_SEVERAL:
+        whole = [torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+        expected = results(function, whole, torch.clone)
+        for dims in (0, 0, 0), (1, 1, 1), (2, 2, 0), (0, -1, 1), (-1, -1, 0), (-1, -1, -1):
+            tensors = [spread(*pair) for pair in zip(whole, dims, strict=False)]
+            actual = results(function, tensors, lambda each: each.full_tensor())
+            torch.testing.assert_close(actual, expected)
+
+    x = spread(torch.rand(5, 3, 4), 0)
+    assert prodgrad.linear_scan(x, x, 1).placements == (Shard(0),)
+    assert {each.placements for each in prodgrad.composite(x, x[..., 0])} == {(Shard(0),)}
+    with pytest.raises(TypeError, match="gates must be a DTensor"):
+        prodgrad.linear_scan(torch.rand(4), x, 1)
+    compiled = torch.compile(prodgrad.linear_scan, fullgraph=True, backend="aot_eager")
+    expected = prodgrad.linear_scan(0.5, x.full_tensor(), 1)
+    torch.testing.assert_close(compiled(0.5, x, 1).full_tensor(), expected)
+    indices = distribute_tensor(torch.tensor([0, 0, 2, 2, 2]), mesh, [Shard(0)])
+    offsets = prodgrad.offsets_from_indices(indices, 3)
+    assert offsets.full_tensor().tolist() == [0, 2, 2, 5]
+    assert prodgrad.segment_linear_scan(1, torch.ones(5), offsets).tolist() == [1, 2, 1, 2, 3]
 
 
 def compare(rank, store):
@@ -53,6 +106,7 @@ def compare(rank, store):
     torch.testing.assert_close(prodgrad.prod(halves, 0).full_tensor(), prodgrad.prod(whole, 0))
     compiled = torch.compile(prodgrad.prod, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x, 0).full_tensor(), prodgrad.prod(whole, 0))
+    compare_scans_and_rays(mesh)
     dist.destroy_process_group()
 
 

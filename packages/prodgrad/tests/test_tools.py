@@ -18,7 +18,7 @@ pytestmark = pytest.mark.once
 DROP_INS = pytest.mark.parametrize("name", ["prod", "cumprod"])
 
 
-class Everything(nn.Module):
+class Products(nn.Module):
     def forward(self, x, offsets):
         return (
             prod(x),
@@ -31,6 +31,27 @@ class Everything(nn.Module):
             prodgrad.prod_backward(x[0], x, 0),
             prodgrad.segment_prod(x, offsets),
             prodgrad.segment_cumprod(x, offsets, reverse=True),
+        )
+
+
+class ScansAndRays(nn.Module):
+    def forward(self, x, offsets):
+        gates, rays = x.flip(0), offsets.size(0) - 1
+        colours, opacity, weights = prodgrad.composite(x, gates[:, 0], offsets)
+        dense = prodgrad.composite_densities(x, gates[:, 0].abs(), x[0, 0].abs())
+        return (
+            prodgrad.linear_scan(gates, x, 0),
+            prodgrad.linear_scan(0.99, x, dim=-1, initial=x[:, 0], reverse=True),
+            prodgrad.linear_scan(x[0] * 0.5j, x, x.dim() - 2).abs(),
+            prodgrad.segment_linear_scan(gates[:, :1], x, offsets, initial=x[:rays], reverse=True),
+            prodgrad.segment_linear_scan(1, x, offsets),
+            colours,
+            opacity,
+            weights,
+            dense[0],
+            dense[2],
+            prodgrad.offsets_from_indices(offsets, x.size(0) + 1),
+            prodgrad.offsets_from_indices(offsets, count=9),
         )
 
 
@@ -55,8 +76,9 @@ def reloaded(module):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*", "error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("tracer", ["fx", "trace", "script"])
-def test_a_traced_model_serves_other_sizes_and_dtypes(tracer):
-    model = Everything()
+@pytest.mark.parametrize("kind", [Products, ScansAndRays])
+def test_a_traced_model_serves_other_sizes_and_dtypes(kind, tracer):
+    model = kind()
     if tracer == "fx":
         traced = pickle.loads(pickle.dumps(fx.symbolic_trace(model)))
     elif tracer == "trace":
@@ -107,6 +129,24 @@ def test_modes_survive_an_error_and_see_out():
         assert prod(x, 0, out=torch.empty(())) == 12
     assert prod(x) == 6
     assert torch.prod(hard()).isnan()
+
+
+def test_a_mode_sees_the_ops_of_scans_and_rays():
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(str(func))
+            return func(*args, **(kwargs or {}))
+
+    seen, model = set(), ScansAndRays()
+    x, offsets = torch.rand(5, 2, requires_grad=True), torch.tensor([0, 1, 5])
+    with Noting():
+        outputs = model(x, offsets)
+    assert {"prodgrad.recurrence.default", "prodgrad.render.default"} <= seen
+    tagged = model(x.as_subclass(Tagged), offsets.as_subclass(Tagged))
+    for actual, of_subclass, expected in zip(outputs, tagged, model(x, offsets), strict=True):
+        assert_same(with_gradient(actual, x), with_gradient(expected, x))
+        assert type(of_subclass) is Tagged
+        assert_same(of_subclass.as_subclass(torch.Tensor), expected)
 
 
 class Tagged(torch.Tensor):

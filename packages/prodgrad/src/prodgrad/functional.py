@@ -254,4 +254,4 @@ def _in_format_of(input: Tensor, totals: Tensor) -> Tensor:
     return totals
 
 
-script.register(prod, cumprod, leave_one_out, prod_backward, segment_prod, segment_cumprod)
+script.register(*(globals()[name] for name in __all__))

@@ -4,7 +4,7 @@ A plain eager call never gets here once it is warm: only a planner's uncached pa
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from torch import Tensor, fx
@@ -15,12 +15,13 @@ from gradops_utils._torch_internals.tracers import (
     has_stand_in,
     is_exporting_to_onnx,
     is_jit_tracing,
+    untraced,
 )
 
 from .._spellings import as_constant
 from . import dtensor, onnx, overrides, script
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]
 
 Route = Callable[..., Tensor]
 """(public function, *tensors, **options): the function's result."""
@@ -39,8 +40,8 @@ def divertible(planner: Callable[..., Plan]) -> Callable[..., Plan]:
         if _has_proxy(*tensors, *options):
             return Detour(_record)
         if is_exporting_to_onnx():
-            planner(tensors, *options)  # For its checks.
-            return Detour(onnx.run)
+            with untraced():
+                return Detour(partial(onnx.run, planner(tensors, *options)))
         if is_jit_tracing():
             return Detour(script.run)
         if overrides.may_override(planner.__name__, tensors[0], options):

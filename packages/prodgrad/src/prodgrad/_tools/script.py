@@ -19,6 +19,9 @@ from .._spellings import as_constant
 
 _PROD = "Tensor input, int[1]? dim, bool keepdim, *, ScalarType? dtype"
 _CUMPROD = "Tensor input, int dim, *, bool exclusive, bool reverse, ScalarType? dtype"
+_DENSE = "Tensor inputs, int dim, *, Tensor? initial, bool reverse"
+_SEGMENTED = "Tensor inputs, Tensor offsets, *, Tensor? initial, bool reverse"
+_RAYS = "Tensor? offsets) -> (Tensor, Tensor, Tensor)"
 _SCHEMAS = {
     "prod": f"({_PROD}) -> Tensor",
     "prod.out": f"({_PROD}, Tensor(a!) out) -> Tensor(a!)",
@@ -28,7 +31,18 @@ _SCHEMAS = {
     "prod_backward": "(Tensor grad_output, Tensor input, int[1]? dim, bool keepdim) -> Tensor",
     "segment_prod": "(Tensor input, Tensor offsets) -> Tensor",
     "segment_cumprod": "(Tensor input, Tensor offsets, *, bool exclusive, bool reverse) -> Tensor",
+    "linear_scan": f"(Tensor gates, {_DENSE}) -> Tensor",
+    "linear_scan.number": f"(Scalar gates, {_DENSE}) -> Tensor",
+    "segment_linear_scan": f"(Tensor gates, {_SEGMENTED}) -> Tensor",
+    "segment_linear_scan.number": f"(Scalar gates, {_SEGMENTED}) -> Tensor",
+    "composite": f"(Tensor values, Tensor alphas, {_RAYS}",
+    "composite_densities": f"(Tensor values, Tensor densities, Tensor deltas, {_RAYS}",
+    # A traced size is a tensor, which an int argument would turn into a constant.
+    "offsets_from_indices": "(Tensor indices, Tensor count) -> Tensor",
+    "offsets_from_indices.number": "(Tensor indices, int count) -> Tensor",
 }
+
+Results = tuple[Tensor, Tensor, Tensor]
 
 _library = torch.library.Library("prodgrad", "FRAGMENT")
 
@@ -39,7 +53,7 @@ def register(*functions: Any) -> None:
         twin = globals()[function.__name__]
         function.__prepare_scriptable__ = lambda twin=twin: twin
         for name, schema in _SCHEMAS.items():
-            if name.removesuffix(".out") == function.__name__:
+            if name.partition(".")[0] == function.__name__:
                 _library.define(name + schema)
                 _library.impl(name, function, "CompositeImplicitAutograd")
 
@@ -47,7 +61,7 @@ def register(*functions: Any) -> None:
 def run(function: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> Tensor:
     """Calls the function's op, which `torch.jit.trace` records without looking inside."""
     options = {name: as_constant(option) for name, option in options.items()}
-    if isinstance(options.get("dim"), Tensor) and function.__name__ != "cumprod":
+    if isinstance(options.get("dim"), Tensor) and "int[1]" in _SCHEMAS[function.__name__]:
         options["dim"] = [options["dim"]]  # A traced int is a tensor, which `int[1]` does not take.
     output: Tensor = getattr(torch.ops.prodgrad, function.__name__)(*tensors, **options)
     return output
@@ -103,3 +117,45 @@ def segment_cumprod(
     input: Tensor, offsets: Tensor, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
     return torch.ops.prodgrad.segment_cumprod(input, offsets, exclusive=exclusive, reverse=reverse)
+
+
+def linear_scan(
+    gates: Tensor | int | float,
+    inputs: Tensor,
+    dim: int,
+    initial: Tensor | None = None,
+    reverse: bool = False,
+) -> Tensor:
+    if isinstance(gates, Tensor):  # Each branch has its own overload.
+        return torch.ops.prodgrad.linear_scan(gates, inputs, dim, initial=initial, reverse=reverse)
+    return torch.ops.prodgrad.linear_scan(gates, inputs, dim, initial=initial, reverse=reverse)
+
+
+def segment_linear_scan(
+    gates: Tensor | int | float,
+    inputs: Tensor,
+    offsets: Tensor,
+    initial: Tensor | None = None,
+    reverse: bool = False,
+) -> Tensor:
+    if isinstance(gates, Tensor):
+        return torch.ops.prodgrad.segment_linear_scan(
+            gates, inputs, offsets, initial=initial, reverse=reverse
+        )
+    return torch.ops.prodgrad.segment_linear_scan(
+        gates, inputs, offsets, initial=initial, reverse=reverse
+    )
+
+
+def composite(values: Tensor, alphas: Tensor, offsets: Tensor | None = None) -> Results:
+    return torch.ops.prodgrad.composite(values, alphas, offsets)
+
+
+def composite_densities(
+    values: Tensor, densities: Tensor, deltas: Tensor, offsets: Tensor | None = None
+) -> Results:
+    return torch.ops.prodgrad.composite_densities(values, densities, deltas, offsets)
+
+
+def offsets_from_indices(indices: Tensor, count: int) -> Tensor:
+    return torch.ops.prodgrad.offsets_from_indices(indices, count)

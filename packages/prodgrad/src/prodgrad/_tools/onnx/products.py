@@ -1,28 +1,23 @@
-"""The functions in standard ONNX operators, for any size. `prod` is a ReduceProd.
+"""The products. `prod` is a ReduceProd.
 
 The default opsets have no cumulative product, so the rest are sums in float64: of the factors'
 logarithms, and of how many are negative, zero or infinite. No partial product can then overflow.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _composed, _scan
-from .._scan import Dims
+from ... import _composed, _scan
+from ..._scan import Dims
+from .segments import segments_of
 
 # Logarithms are split at a multiple of this. The coarse parts add up exactly, so a difference of
 # two running sums is as good as a sum of the terms between them.
 _GRID = 2.0**-16
 
 _DOUBLINGS = 32  # An integer scan of unknown length covers 2**32 steps.
-
-
-def run(function: Callable[..., Tensor], *tensors: Tensor, **options: Any) -> Tensor:
-    output: Tensor = globals()[function.__name__](*tensors, **options)
-    return output
 
 
 def prod(input: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None) -> Tensor:
@@ -68,13 +63,7 @@ def segment_prod(input: Tensor, offsets: Tensor) -> Tensor:
 
 
 def segment_cumprod(input: Tensor, offsets: Tensor, exclusive: bool, reverse: bool) -> Tensor:
-    offsets, rows = offsets.long(), torch.arange(input.shape[0], device=input.device)
-    # ONNX has no binary search, so a running count of the offsets finds each row's segment.
-    marks = offsets.new_zeros(input.shape[0] + 1).scatter_add(0, offsets, torch.ones_like(offsets))
-    passed = marks.cumsum(0)[:-1]
-    bounds = torch.cat([offsets[:1], offsets, offsets[-1:]])
-    starts, ends = bounds.index_select(0, passed), bounds.index_select(0, passed + 1)
-    is_covered = starts < ends
+    rows, _, starts, ends, is_covered = segments_of(input, offsets)
     if reverse:
         starts = rows + 1 if exclusive else rows
     else:
