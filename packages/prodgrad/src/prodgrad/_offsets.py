@@ -1,13 +1,18 @@
 """Offsets from sorted indices, in torch's ops."""
 
+from numbers import Integral
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from gradops_utils import Plan, Tensors
+from gradops_utils import Op, Options, Plan, Tensors
 from gradops_utils._torch_internals import assert_on_device
 from gradops_utils.arguments import check_dense, ints
+from gradops_utils.operators import InnerOperator
 from gradops_utils.plans import cached
 
+from ._ops import extension
 from ._tools import divertible
 
 
@@ -23,11 +28,37 @@ def plan(tensors: Tensors) -> Plan:
     return Plan()
 
 
-def from_indices(indices: Tensor, count: int) -> Tensor:
-    (count,) = ints((count,), "count", 1, 0, None, "another kind of integer")
-    is_sorted = (indices[:-1] <= indices[1:]).all()
-    is_in_range = (indices[:1] >= 0).all() & (indices[-1:] < count).all()
-    assert_on_device(
-        is_sorted & is_in_range, "indices must not decrease, and must be from 0 to count - 1"
-    )
-    return torch.searchsorted(indices.contiguous(), torch.arange(count + 1, device=indices.device))
+def from_indices(indices: Tensor, count: Any) -> Tensor:
+    if isinstance(count, bool) or not isinstance(count, (Integral, torch.SymInt, Tensor)):
+        raise TypeError(f"count must be an int, but is {count!r}")
+    return _offsets(indices, *ints(count, "count", 1, 0, None, "an integer scalar"))
+
+
+class Offsets(InnerOperator):
+    """It is an op because `vmap` has no rule for an assertion. The last dimension has the rows."""
+
+    schema = "offsets_from_indices(Tensor indices, SymInt count) -> Tensor"
+    has_kernels = False
+
+    @staticmethod
+    def fake(indices: Tensor, count: int) -> Tensor:
+        return indices.new_empty(*indices.shape[:-1], count + 1, dtype=torch.int64)
+
+    @staticmethod
+    def fallback(indices: Tensor, count: int) -> Tensor:
+        if indices.dtype not in (torch.int32, torch.int64) or indices.dim() == 0 or count < 0:
+            raise RuntimeError("indices must be int32 or int64 rows, and count at least 0")
+        is_sorted = (indices[..., :-1] <= indices[..., 1:]).all()
+        is_in_range = (indices[..., :1] >= 0).all() & (indices[..., -1:].long() < count).all()
+        assert_on_device(
+            is_sorted & is_in_range, "indices must not decrease, and must be from 0 to count - 1"
+        )
+        segments = torch.arange(count + 1, device=indices.device).expand(*indices.shape[:-1], -1)
+        return torch.searchsorted(indices.contiguous(), segments.contiguous())
+
+    @staticmethod
+    def vmap(op: Op, size: int, tensors: Tensors, options: Options) -> Any:
+        return op(*tensors, *options)
+
+
+_offsets = extension.define(Offsets)

@@ -1,88 +1,127 @@
-"""Complex recurrences, composed of torch's ops, which autograd differentiates.
+"""`torch.ops.prodgrad.complex_recurrence`, whose derivatives are calls of itself.
 
-Neighbouring steps are joined in pairs, log2(n) times over, in O(n) work. A product of gates keeps
-its exponent apart, so that it neither overflows nor underflows.
+It takes the tensors of `recurrence`, each as `torch.view_as_real` gives it: compilers and the rules
+for `vmap` know only real numbers.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradops_utils import Context, Gradients, Needs, Op, Operator, Options, Tensors
+
 from .._fallback import check_offset_values
-from .steps import Setup, Steps
+from .._ops import extension
+from .._plan import check_offsets
+from . import complex_fallback
+from .fallback import Optional
+from .ops import vmap
+from .steps import Steps, times
 
 
-class Run(NamedTuple):
-    """Steps that take a state to mantissa * 2**exponent * state + shift."""
-
-    mantissa: Tensor
-    exponent: Tensor
-    shift: Tensor
-    restarts: Tensor
-    """Whether a segment starts within them, so that nothing earlier may pass."""
-
-    def take(self, steps: slice) -> "Run":
-        return Run(*(field[steps] for field in self))
-
-    def of(self, state: Tensor) -> Tensor:
-        scaled = self.mantissa * self._passed(state)
-        # In three factors, a power of two beyond the range still leaves a zero as it is.
-        largest = 1000 if scaled.dtype == torch.complex128 else 120
-        third = (self.exponent / 3).trunc().clamp(-largest, largest)
-        rest = (self.exponent - 2 * third).clamp(-largest, largest)
-        return scaled * third.exp2() * third.exp2() * rest.exp2() + self.shift
-
-    def after(self, first: "Run") -> "Run":
-        mantissa, exponent = _normalised(self.mantissa * self._passed(first.mantissa))
-        exponent = exponent + self.exponent + first.exponent.where(~self.restarts, 0)
-        return Run(mantissa, exponent, self.of(first.shift), self.restarts | first.restarts)
-
-    def _passed(self, earlier: Tensor) -> Tensor:
-        """A zero gate also stops a state that has overflowed."""
-        return earlier.where(~self.restarts & (earlier.isfinite() | (self.mantissa != 0)), 0)
+class Order(NamedTuple):
+    dim: int
+    reverse: bool
 
 
 def scan(
-    inputs: Tensor,
-    gates: Tensor | None,
-    initial: Tensor | None,
-    offsets: Tensor | None,
-    setup: Setup,
+    inputs: Tensor, gates: Tensor, initial: Optional, offsets: Optional, order: Order
 ) -> Tensor:
-    dim, flipped = setup.dim, [0] * setup.reverse
-    if offsets is not None and offsets.is_cpu and not torch.compiler.is_compiling():
-        check_offset_values(offsets, inputs.shape[dim])
-    wide = torch.complex128 if inputs.is_cpu else torch.promote_types(inputs.dtype, torch.complex64)
-    steps = Steps(inputs, offsets, dim, setup.reverse)
-    gates = (
-        inputs.new_full([1] * inputs.dim(), setup.gate, dtype=wide)
-        if gates is None
-        else gates.to(wide)
+    pairs = _pairs(inputs), _pairs(gates), _pairs(initial)
+    return torch.view_as_complex(complex_recurrence(*pairs, offsets, order))
+
+
+class ComplexScan(Operator):
+    schema = (
+        "complex_recurrence(Tensor inputs, Tensor gates, Tensor? initial, Tensor? offsets, "
+        "int dim, bool reverse) -> Tensor"
     )
-    gates, shift = (each.where(steps.is_covered, 0) for each in (gates, inputs.to(wide)))
-    if initial is not None:
-        shift = shift + gates.where(steps.is_first, 0) * steps.before(
-            torch.zeros_like(shift), initial
+    records = (Order,)
+    has_kernels = False
+    reads_output = True
+    vmap = staticmethod(vmap)
+
+    @staticmethod
+    def fake(inputs: Tensor, *_: object) -> Tensor:
+        return inputs.new_empty(inputs.shape)
+
+    @staticmethod
+    def fallback(
+        inputs: Tensor, gates: Tensor, initial: Optional, offsets: Optional, order: Order
+    ) -> Tensor:
+        _check(inputs, gates, initial, offsets, order.dim)
+        output = ComplexScan.fake(inputs)
+        states, *tensors = map(_numbers, (output, inputs, gates, initial))
+        if output.numel():
+            complex_fallback.scan(Steps(states, offsets, *order), states, *tensors)
+        return output
+
+    @staticmethod
+    def save(ctx: Context, needs: Needs, *tensors: Optional) -> None:
+        _, gates, initial, offsets, output = tensors
+        ctx.save_for_backward(gates, offsets, *((initial, output) if needs[1] else (None, None)))
+
+    @staticmethod
+    def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
+        (gates, offsets, initial, states), (order,) = saved, ctx.options
+        grad, gates, initial, states = map(_numbers, (grad, gates, initial, states))
+        steps, gates = Steps(grad, offsets, *order), gates.conj_physical()
+        backwards = order._replace(reverse=not order.reverse)
+        adjoints = scan(grad, steps.after(gates), None, offsets, backwards)
+        of_gates = of_initial = None
+        if needs[1]:
+            previous = steps.before(states, initial).conj_physical()
+            of_gates = times(adjoints, previous).sum_to_size(gates.shape)
+        if needs[2]:
+            of_initial = times(steps.first(adjoints), steps.first(gates.expand_as(grad)))
+        return _pairs(adjoints if needs[0] else None), _pairs(of_gates), _pairs(of_initial), None
+
+    @staticmethod
+    def jvp(op: Op, primals: Tensors, tangents: Tensors, options: Options) -> Tensor:
+        (_, gates, initial, offsets, states), (order,) = primals, options
+        gates, initial, states = map(_numbers, (gates, initial, states))
+        of_inputs, of_gates, of_initial = map(_numbers, tangents[:3])
+        forcing = torch.zeros_like(states) if of_inputs is None else of_inputs
+        if of_gates is not None:
+            previous = Steps(states, offsets, *order).before(states, initial)
+            forcing = forcing + times(of_gates, previous)
+        return _pairs(scan(forcing, gates, of_initial, offsets, order))
+
+
+def _pairs(numbers: Optional) -> Any:
+    return None if numbers is None else torch.view_as_real(numbers.resolve_conj())
+
+
+def _numbers(pairs: Optional) -> Any:
+    if pairs is None:
+        return None
+    return torch.view_as_complex(pairs if pairs.stride(-1) == 1 else pairs.contiguous())
+
+
+def _check(inputs: Tensor, gates: Tensor, initial: Optional, offsets: Optional, dim: int) -> None:
+    """Only a call through `torch.ops` can fail these, except for the offsets' values."""
+    if inputs.dtype not in (torch.float32, torch.float64) or inputs.shape[-1:] != (2,):
+        raise RuntimeError(
+            "inputs must be float32 or float64, with shape (..., 2), "
+            f"but is {inputs.dtype} with shape {tuple(inputs.shape)}"
         )
-    restarts = steps.is_first[(None,) * dim]
-    fields = *_normalised(gates), shift, restarts
-    states = _solve(Run(*(each.movedim(dim, 0).flip(flipped) for each in fields)))
-    return states.flip(flipped).movedim(0, dim).to(inputs.dtype)
+    if not 0 <= dim < inputs.dim() - 1:
+        raise RuntimeError(f"dim must be from 0 to {inputs.dim() - 2}, but is {dim}")
+    one_step = list(inputs.shape)
+    one_step[dim] = 1
+    if offsets is not None:
+        check_offsets(offsets, inputs, "inputs")
+        check_offset_values(offsets, inputs.shape[dim])
+        one_step[dim] = len(offsets) - 1
+    sizes = zip(inputs.shape[:-1], (*gates.shape, *inputs.shape), strict=False)
+    broadcast = [1 if own == 1 else size for size, own in sizes]
+    for name, tensor, shape in ("gates", gates, (*broadcast, 2)), ("initial", initial, one_step):
+        wanted = f"{inputs.dtype} with shape {tuple(shape)} on {inputs.device}"
+        if tensor is not None:
+            given = f"{tensor.dtype} with shape {tuple(tensor.shape)} on {tensor.device}"
+            if given != wanted:
+                raise RuntimeError(f"{name} must be {wanted}, but is {given}")
 
 
-def _solve(runs: Run) -> Tensor:
-    count = len(runs.shift)
-    if count < 2:
-        return runs.shift
-    odd = _solve(runs.take(slice(1, None, 2)).after(runs.take(slice(0, count - 1, 2))))
-    even = torch.cat([runs.shift[:1], runs.take(slice(2, None, 2)).of(odd[: (count - 1) // 2])])
-    pairs = torch.stack([even[: len(odd)], odd], 1).flatten(0, 1)
-    return torch.cat([pairs, even[len(odd) :]])
-
-
-def _normalised(number: Tensor) -> tuple[Tensor, Tensor]:
-    size = torch.view_as_real(number.detach().resolve_conj()).abs().amax(-1)
-    largest = 1000 if size.dtype == torch.float64 else 120
-    exponent = size.log2().floor().nan_to_num(0, 0, 0).clamp(-largest, largest)
-    return number * (-exponent).exp2(), exponent
+complex_recurrence = extension.define(ComplexScan)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gradops_utils import Context, Gradients, Needs, Op, Operator, Options, Tensors
 
-from .._extended import fieldwise
 from .._ops import extension
 from .fallback import Optional, Recurrence
 from .steps import Setup, Steps, times, wide_dtype
@@ -27,7 +26,7 @@ class Wanted(NamedTuple):
     needs_initial: bool
 
 
-def _vmap(op: Op, size: int, tensors: Tensors, options: Options) -> Any:
+def vmap(op: Op, size: int, tensors: Tensors, options: Options) -> Any:
     offsets, (setup, *rest) = tensors[-1], options
     if offsets is not None and offsets.dim() > 1 and size > 0:
         members = [op(*(t if t is None else t[k] for t in tensors), *options) for k in range(size)]
@@ -44,7 +43,7 @@ def _vmap(op: Op, size: int, tensors: Tensors, options: Options) -> Any:
 class Scan(Operator):
     schema = f"recurrence(Tensor inputs, {_OPTIONAL}, {_SETUP}) -> Tensor"
     records = (Setup,)
-    vmap = staticmethod(_vmap)
+    vmap = staticmethod(vmap)
 
     @staticmethod
     def fake(inputs: Tensor, *_: object) -> Tensor:
@@ -81,7 +80,7 @@ class ScanBackward(Operator):
         "bool needs_inputs, bool needs_gates, bool needs_initial) -> (Tensor, Tensor, Tensor)"
     )
     records = Setup, Wanted
-    vmap = staticmethod(_vmap)
+    vmap = staticmethod(vmap)
 
     @staticmethod
     def fake(grad: Tensor, inputs: Optional, gates: Any, *rest: Any) -> Tensors:
@@ -110,7 +109,7 @@ class ScanBackward(Operator):
             terms = adjoints * recurrence.previous_states(inputs, initial)
             results[1].copy_(terms.read().sum_to_size(gates.shape))
         if wanted.needs_initial:
-            results[2].copy_(fieldwise(recurrence.steps.first, recurrence.gates * adjoints).read())
+            results[2].copy_(recurrence.initial_gradient(adjoints))
         return results
 
     @staticmethod

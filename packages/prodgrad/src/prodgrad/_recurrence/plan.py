@@ -36,8 +36,14 @@ class ScanPlan(Plan):
         if inputs.shape != self.shape:
             inputs = inputs.expand(self.shape)
         if self.dtype.is_complex:
-            return complex_.scan(inputs.to(self.dtype), gates, initial, offsets, *self.options)
+            return self._run_complex(*self.cast((inputs, gates, initial, offsets)))
         return recurrence.run(self, inputs, gates, initial, offsets)
+
+    def _run_complex(self, inputs: Tensor, gates: Any, initial: Any, offsets: Any) -> Tensor:
+        gate, dim, reverse = self.options[0]
+        if gates is None:
+            gates = inputs.new_full([1] * inputs.dim(), gate)
+        return complex_.scan(inputs, gates, initial, offsets, complex_.Order(dim, reverse))
 
 
 def split_gates(gates: Any, inputs: Tensor) -> tuple[Any, float | None]:
@@ -76,6 +82,9 @@ def _checked_shape(tensors: Tensors, gate: float | None) -> Sequence[int]:
         if tensor is not None:
             check_dense(tensor, name)
             check_same_device(tensor, name, inputs, "inputs")
+    for name, tensor in zip(("inputs", "gates", "initial"), tensors, strict=True):
+        if tensor is not None and (tensor.is_floating_point() or tensor.is_complex()):
+            _check_dtype(tensor.dtype, name)
     shape = inputs.shape if gates is None else broadcast_shape(gates.shape, inputs.shape)
     if shape is None:
         raise ValueError(
@@ -121,8 +130,13 @@ def _promoted(tensors: Tensors) -> torch.dtype:
             dtype = torch.promote_types(dtype, torch.complex64)
         elif not (dtype.is_complex or dtype.is_floating_point):
             dtype = torch.promote_types(dtype, scalar)
-    if dtype not in KERNEL_DTYPES and not dtype.is_complex:
-        raise TypeError(
-            f"inputs must be float32, float64, bfloat16, float16 or complex, but is {dtype}"
-        )
+    _check_dtype(dtype, "inputs")
     return dtype
+
+
+def _check_dtype(dtype: torch.dtype, name: str) -> None:
+    if dtype not in (*KERNEL_DTYPES, torch.complex64, torch.complex128):
+        raise TypeError(
+            f"{name} must be float32, float64, bfloat16, float16, complex64 or complex128, "
+            f"but is {dtype}"
+        )

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradops_utils import Gradients, Needs, Tensors
 
 from .._recurrence.ops import recurrence
-from .._recurrence.steps import Setup, Steps, times, wide_dtype
+from .._recurrence.steps import Setup, Steps, wide_dtype
 
 Optional = Tensor | None
 
@@ -27,6 +27,10 @@ class Rays:
         self._values, self._densities, self._deltas = map(self._samples, (values, alphas, deltas))
         self._alphas, self._kept = self._densities, 1 - self._densities
         if deltas is not None:
+            # Finite factors pass no light either, and their derivatives of zero meet no infinity.
+            is_opaque = (self._densities * self._deltas).isposinf()
+            self._densities = self._densities.masked_fill(is_opaque, 1e4)
+            self._deltas = self._deltas.masked_fill(is_opaque, 1e4)
             exponent = -self._densities * self._deltas
             self._alphas, self._kept = -exponent.expm1(), exponent.exp()
         self._transmittances = self._carried(self._steps.is_first.to(self._wide).expand_as(alphas))
@@ -43,9 +47,9 @@ class Rays:
         of_values, of_alphas, of_deltas = map(self._samples, tangents)
         moved = torch.zeros_like(self._alphas) if of_alphas is None else of_alphas
         if self._deltas is not None:
-            moved = times(self._deltas, moved * self._kept)
+            moved = moved * self._kept * self._deltas
             if of_deltas is not None:
-                moved = moved + times(self._densities, of_deltas * self._kept)
+                moved = moved + of_deltas * self._kept * self._densities
         of_transmittances = self._carried(self._steps.before(-moved * self._transmittances))
         of_weights = moved * self._transmittances + self._alphas * of_transmittances
         terms = of_weights[..., None] * self._values
@@ -73,10 +77,7 @@ class Rays:
         of_alphas, of_deltas = self._transmittances * (upstream + adjoints), None
         if self._deltas is not None:
             of_products = of_alphas * self._kept
-            of_alphas, of_deltas = (
-                times(of_products, self._deltas),
-                times(of_products, self._densities),
-            )
+            of_alphas, of_deltas = of_products * self._deltas, of_products * self._densities
         return self._narrowed(
             of_values, of_alphas if needs[1] else None, of_deltas if needs[2] else None
         )
