@@ -52,7 +52,7 @@ def mapped(function, numbers):
 
 
 def exact_ray(tensors, grads, accumulator):
-    """For each of `step`'s results, its values to 80 digits, and the manual's bound beyond an ulp."""
+    """Each of `step`'s results to 80 digits, and the manual's bound beyond an ulp."""
     largest = [max([1, *t.abs().flatten().tolist()]) for t in (*tensors, *grads)]
     (values, *factors), grads = (mapped(Decimal, [t.tolist() for t in x]) for x in (tensors, grads))
     samples, channels = tensors[0].shape
@@ -333,7 +333,7 @@ class TestOffsetsFromIndices:
                 function(torch.tensor(indices), 3)
 
     def test_opcheck(self):
-        torch.library.opcheck(torch.ops.prodgrad.offsets_from_indices.default, (OFFSETS, 6))
+        torch.library.opcheck(torch.ops.prodgrad.index_offsets.default, (OFFSETS, 6))
 
     def test_it_compiles_once_for_any_sizes(self):
         torch.compiler.reset()

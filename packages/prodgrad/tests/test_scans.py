@@ -75,7 +75,7 @@ def any_size(count, dtype):
 
 
 def draw(kind, count, dtype):
-    """Gates, and two tensors of other numbers. Long lines are mostly ±1, so fractions stay short."""
+    """Gates, and two other tensors. Most gates of a long line are ±1, so fractions stay short."""
     gates = signed(torch.rand(count, dtype=torch.float64) ** 0.1)
     others = torch.randn(2, count, dtype=torch.float64)
     if kind == "growing":

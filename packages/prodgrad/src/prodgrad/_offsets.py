@@ -37,7 +37,7 @@ def from_indices(indices: Tensor, count: Any) -> Tensor:
 class Offsets(InnerOperator):
     """It is an op because `vmap` has no rule for an assertion. The last dimension has the rows."""
 
-    schema = "offsets_from_indices(Tensor indices, SymInt count) -> Tensor"
+    schema = "index_offsets(Tensor indices, SymInt count) -> Tensor"
     has_kernels = False
 
     @staticmethod
