@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradops_utils import Op, Options, Plan, Tensors
+from gradops_utils import Op, Operator, Options, Plan, Tensors
 from gradops_utils._torch_internals import assert_on_device
 from gradops_utils.arguments import check_dense, ints
-from gradops_utils.operators import InnerOperator
 from gradops_utils.plans import cached
 
 from ._ops import extension
@@ -34,7 +33,7 @@ def from_indices(indices: Tensor, count: Any) -> Tensor:
     return _offsets(indices, *ints(count, "count", 1, 0, None, "an integer scalar"))
 
 
-class Offsets(InnerOperator):
+class Offsets(Operator):
     """It is an op because `vmap` has no rule for an assertion. The last dimension has the rows."""
 
     schema = "index_offsets(Tensor indices, SymInt count) -> Tensor"
@@ -55,6 +54,10 @@ class Offsets(InnerOperator):
         )
         segments = torch.arange(count + 1, device=indices.device).expand(*indices.shape[:-1], -1)
         return torch.searchsorted(indices.contiguous(), segments.contiguous())
+
+    @staticmethod
+    def save(*_: object) -> None:
+        """Integers have no gradients."""
 
     @staticmethod
     def vmap(op: Op, size: int, tensors: Tensors, options: Options) -> Any:

@@ -39,9 +39,9 @@ def scan(
     is_spoiled = ~torch.view_as_real(output).sum(steps.dim).isfinite().all(-1).flatten()
     if is_spoiled.any():
         starts = steps.before(torch.zeros_like(inputs), initial)
-        columns = (steps.to_lines(each)[:, is_spoiled] for each in (gates, inputs, starts))
+        a, b, h = (steps.to_lines(each)[:, is_spoiled] for each in (gates, inputs, starts))
         lines = steps.to_lines(output)
-        mantissas, exponents = sequential.scan(*columns, steps.restarts())
+        mantissas, exponents = sequential.scan(a, b, h, steps.restarts())
         lines[:, is_spoiled] = _scaled(mantissas, exponents.to(mantissas.real.dtype))
         output.copy_(steps.from_lines(lines).clone())
 
