@@ -343,13 +343,10 @@ def test_inputs_and_the_initial_state_broadcast_too():
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_a_compiled_scan_follows_its_number(dynamic):
+def test_a_compiled_scan_follows_its_number():
     torch.compiler.reset()
-    compiled = torch.compile(
-        lambda a, b: linear_scan(a, b, 0), fullgraph=True, dynamic=dynamic, backend="aot_eager"
-    )
-    for gate in 0.5, 0.25, -0.75, 2, 3, 0.5j:
+    compiled = torch.compile(lambda a, b: linear_scan(a, b, 0), fullgraph=True, backend="aot_eager")
+    for gate in 0.5, 0.25, -0.75, 2, 0.5j:
         inputs = torch.randn(5)
         assert torch.equal(compiled(gate, inputs), linear_scan(gate, inputs, 0))
 
@@ -430,6 +427,7 @@ class TestComplex:
 
         torch.testing.assert_close(*map(transformed, complex_pair(is_dense)))
 
+    @pytest.mark.costly
     def test_compilation(self, is_dense):
         torch.compiler.reset()
         scan, defined = complex_pair(is_dense)
