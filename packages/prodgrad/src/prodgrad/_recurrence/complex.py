@@ -66,12 +66,12 @@ class ComplexScan(Operator):
     def backward(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
         (gates, offsets, initial, states), (order,) = saved, ctx.options
         grad, gates, initial, states = map(_numbers, (grad, gates, initial, states))
-        steps, gates = Steps(grad, offsets, *order), gates.conj_physical()
+        steps, gates = Steps(grad, offsets, *order), gates.conj().resolve_conj()
         backwards = order._replace(reverse=not order.reverse)
         adjoints = scan(grad, steps.after(gates), None, offsets, backwards)
         of_gates = of_initial = None
         if needs[1]:
-            previous = steps.before(states, initial).conj_physical()
+            previous = steps.before(states, initial).conj().resolve_conj()
             of_gates = times(adjoints, previous).sum_to_size(gates.shape)
         if needs[2]:
             of_initial = times(steps.first(adjoints), steps.first(gates.expand_as(grad)))
