@@ -22,7 +22,7 @@ __global__ void write_empty_totals(const __grid_constant__ Params p) {
   });
 }
 
-__global__ void check_offsets(const Segments segments) {
+__global__ void assert_valid(const Offsets segments) {
   cuda::grid_stride(segments.count + 1, [&](int64_t k) {
     assert(segments.is_valid(k) && "offsets must not decrease, and must lie within the input");
   });
@@ -30,14 +30,18 @@ __global__ void check_offsets(const Segments segments) {
 
 }  // namespace
 
+void check_offsets(const Offsets& segments, Stream stream) {
+  cuda::launch(assert_valid, {ceil_div(segments.count + 1, kThreads), kThreads, 0, stream},
+               segments);
+}
+
 void finish_segments(const Params& p, Stream stream) {
   if (p.readout == Readout::kTotal && !p.backward) {
     const bool is_double = p.dtype[kInput] == DType::kFloat64;
     cuda::launch(is_double ? write_empty_totals<double> : write_empty_totals<float>,
                  {ceil_div(p.segments.count * p.lines.size, kThreads), kThreads, 0, stream}, p);
   }
-  cuda::launch(check_offsets, {ceil_div(p.segments.count + 1, kThreads), kThreads, 0, stream},
-               p.segments);
+  check_offsets(p.segments, stream);
 }
 
 }  // namespace gradops::prodgrad

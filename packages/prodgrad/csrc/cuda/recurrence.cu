@@ -1,0 +1,415 @@
+// The recurrence in the hardware's numbers. Each item records its peaks, from which `finish` tells
+// whether the results stand. Chunks are first summarised, and each then composes those before it.
+#include <gradops/cuda/split_k.cuh>
+#include <utility>
+
+#include "recurrence_access.cuh"
+#include "recurrence_runs.cuh"
+
+namespace gradops::prodgrad::recurrence {
+namespace {
+
+// One thread's part in walking an item.
+template <class F>
+class Walk {
+ public:
+  __device__ __forceinline__ Walk(const Plan& plan, F gate, Group<F>& group, int64_t block)
+      : plan_(plan), gate_(gate), group_(group) {
+    const int thread = threadIdx.x, apart = 1 << plan.log_apart;
+    way_ = thread >> plan.log_apart & ((1 << plan.log_ways) - 1);
+    int64_t item = block * (blockDim.x >> plan.log_ways) + (thread >> plan.log_ways & -apart) +
+                   (thread & (apart - 1));
+    is_idle_ = item >= plan.items();
+    if (is_idle_) item = 0;
+    index_ = plan.segments * plan.chunks > 1 ? cuda::peel(item, plan.lines.size) : item;
+    if (plan.segments * plan.chunks > 1) {
+      chunk_ = plan.chunks > 1 ? cuda::peel(item, plan.chunks) : 0;
+      segment_ = item;
+    }
+  }
+
+  __device__ __forceinline__ void summarise(int round) {
+    start(round);
+    Run<F> states, adjoints;
+    for (int64_t tile = 0; tile < tiles_; ++tile) {
+      const Window window = window_in(tile);
+      const Load<F> a = load(kGates, window), b = load(kInputs, window);
+      if (!plan_.backward) {
+        group_.template scan<kForwards>(of_states(gates(a), scaled(b)), states);
+        continue;
+      }
+      const Load<F> g = load(kOutput, window);
+      const Values<F> factors = gates(a);
+      if (plan_.has(kInputs)) group_.template scan<kForwards>(of_states(factors, scaled(b)), states);
+      Run<F> later;
+      group_.template scan<kBackwards>(of_adjoints(factors, scaled(g)), later);
+      adjoints = then(later, adjoints);
+    }
+    if (!is_leader()) return;
+    summaries(kForwards, round)[chunk_] = states;
+    summaries(kBackwards, round)[chunk_] = adjoints;
+  }
+
+  __device__ __forceinline__ void forward() {
+    start(0);
+    Carry<F> carry = entering<kForwards>(0, initial());
+    for (int64_t tile = 0; tile < tiles_; ++tile) {
+      const Window window = window_in(tile);
+      const Load<F> a = load(kGates, window), b = load(kInputs, window);
+      const Values<F> factors = gates(a);
+      Values<F> run = scaled(b);
+      const Run<F> own = of_states(factors, run);
+      const Carry<F> before = group_.template scan<kForwards>(own, carry);
+      F state = before.value;
+      raise(peaks_.state, state);
+#pragma unroll
+      for (int k = 0; k < kRun; ++k) {
+        state = factors.values[k] * state + run.values[k];
+        raise(peaks_.state, state);
+        run.values[k] = state * kUnscale<F>;
+      }
+      check(peaks_.state, state, before.growth * own.growth);
+      store(plan_, line_, kOutput, window, run);
+    }
+  }
+
+  __device__ __forceinline__ void backward(int round) {
+    start(round);
+    const bool needs_states = plan_.has(kGradGates);
+    const F first_state = needs_states ? save_checkpoints(round) : 0;
+    Carry<F> carry = entering<kBackwards>(round, 0);
+    F sum = 0;
+    for (int64_t tile = tiles_ - 1; tile >= 0; --tile) {
+      const Window window = window_in(tile);
+      const Load<F> a = load(kGates, window), g = load(kOutput, window), b = load(kInputs, window);
+      const F checkpoint = needs_states && has_checkpoint(tile) ? checkpoint_of(tile) : first_state;
+      const Values<F> factors = gates(a);
+      Values<F> adjoints = scaled(g);
+      find_adjoints(factors, adjoints, carry);
+      if (plan_.has(kGradInputs)) {
+        Values<F> run;
+#pragma unroll
+        for (int k = 0; k < kRun; ++k) run.values[k] = adjoints.values[k] * kUnscale<F>;
+        store(plan_, line_, kGradInputs, window, run);
+      }
+      if (!needs_states) continue;
+      const Values<F> terms = gate_terms(factors, scaled(b), adjoints, checkpoint);
+      plan_.sums_steps ? void(sum += total(terms, window)) : put_terms(terms, window, round);
+    }
+
+    if (plan_.sums_steps) {
+      sum = group_.reduce(sum, [](F x, F y) { return x + y; });
+      if (is_leader()) write(plan_, line_, kGradGates, segment_ * plan_.chunks + chunk_, sum);
+    }
+    if (plan_.has(kGradInitial) && is_leader() && exists_ && chunk_ == 0) {
+      check(peaks_.adjoint, carry.value, 1);
+      raise(peaks_.adjoint, carry.value);
+      write(plan_, line_, kGradInitial, segment_, carry.value * kUnscale<F>);
+    }
+  }
+
+  __device__ __forceinline__ void record_peaks(bool has_adjoints) {
+    const auto higher = [](F x, F y) { return std::fmax(x, y); };
+    const Peaks<F> peaks{group_.reduce(peaks_.state, higher),
+                         has_adjoints ? group_.reduce(peaks_.adjoint, higher) : 0};
+    if (is_leader()) static_cast<Peaks<F>*>(plan_.peaks)[first_chunk() + chunk_] = peaks;
+  }
+
+ private:
+  __device__ __forceinline__ bool is_leader() const { return way_ == 0 && !is_idle_; }
+
+  __device__ __forceinline__ int64_t first_chunk() const {
+    return (segment_ * plan_.lines.size + index_) * plan_.chunks;
+  }
+
+  // Finds the item's steps. Its runs start at multiples of kRun, where vectors are aligned.
+  __device__ __forceinline__ void start(int round) {
+    exists_ = plan_.locate(index_, round, line_) && !is_idle_;
+    const int64_t begin = plan_.bound(segment_);
+    plan_.set_rows(line_, begin, greater(begin, plan_.bound(segment_ + 1)));
+    first_ = line_.begin & -kRun;
+    tiles_ = plan_.tiles_in(line_.end - first_);
+    if (plan_.chunks > 1) {
+      tiles_ = ceil_div(tiles_, plan_.chunks);
+      first_ += chunk_ * tiles_ << plan_.log_tile();
+      line_.end = lesser(line_.end, first_ + (tiles_ << plan_.log_tile()));
+    }
+    if (!exists_) line_.end = 0;
+    if (plan_.offsets.offsets) tiles_ = group_.longest(tiles_);
+  }
+
+  __device__ __forceinline__ Window window_in(int64_t tile) const {
+    return {line_, first_ + (tile << plan_.log_tile()) + way_ * kRun};
+  }
+
+  __device__ __forceinline__ Load<F> load(Operand operand, Window window) const {
+    return {plan_, line_, operand, window};
+  }
+
+  __device__ __forceinline__ Values<F> gates(const Load<F>& load) const {
+    return load.get(gate_, 1);
+  }
+
+  static __device__ __forceinline__ Values<F> scaled(const Load<F>& load) {
+    Values<F> run = load.get(0, 0);
+#pragma unroll
+    for (int k = 0; k < kRun; ++k) run.values[k] *= kHeadroom<F>;
+    return run;
+  }
+
+  __device__ __forceinline__ F initial() const {
+    const bool is_given = plan_.has(kInitial) && exists_;
+    return is_given ? read<F>(plan_, line_, kInitial, segment_) * kHeadroom<F> : 0;
+  }
+
+  // The growth here bounds every product of the run's gates, wherever it ends.
+  static __device__ __forceinline__ Run<F> of_gates(const Values<F>& gates) {
+    Run<F> run;
+#pragma unroll
+    for (int k = 0; k < kRun; ++k) {
+      run.scale *= gates.values[k];
+      run.growth *= std::fmax(std::abs(gates.values[k]), F(1));
+    }
+    return run;
+  }
+
+  static __device__ __forceinline__ Run<F> of_states(const Values<F>& gates,
+                                                     const Values<F>& inputs) {
+    Run<F> run = of_gates(gates);
+    run.shift = inputs.values[0];
+#pragma unroll
+    for (int k = 1; k < kRun; ++k) run.shift = gates.values[k] * run.shift + inputs.values[k];
+    return run;
+  }
+
+  // The carry between steps t and t - 1 is a(t) r(t), so that a run needs only its own gates.
+  static __device__ __forceinline__ Run<F> of_adjoints(const Values<F>& gates,
+                                                       const Values<F>& upstream) {
+    Run<F> run = of_gates(gates);
+#pragma unroll
+    for (int k = kRun - 1; k >= 0; --k) run.shift = gates.values[k] * (run.shift + upstream.values[k]);
+    return run;
+  }
+
+  static __device__ __forceinline__ void raise(F& peak, F value) {
+    peak = std::fmax(peak, std::abs(value));
+  }
+
+  // A NaN survives to the end of its run, so the last value tells of any.
+  static __device__ __forceinline__ void check(F& peak, F last, F growth) {
+    if (last != last || !(growth <= kMostGrowth)) peak = extended::infinity<F>();
+  }
+
+  __device__ __forceinline__ Run<F>* summaries(Direction direction, int round) const {
+    const int set = direction == kForwards ? round : plan_.rounds + round;
+    return static_cast<Run<F>*>(plan_.summaries) + set * plan_.items() + first_chunk();
+  }
+
+  // The carry that enters this chunk, if `value` enters the segment.
+  template <Direction direction>
+  __device__ __forceinline__ Carry<F> entering(int round, F value) {
+    Carry<F> carry{value, 1};
+    if (plan_.chunks == 1) return carry;
+    const int count = direction == kForwards ? chunk_ : plan_.chunks - 1 - chunk_;
+    const int share = (count >> plan_.log_ways) + 1, end = lesser(count, (way_ + 1) * share);
+    const Run<F>* const first =
+        summaries(direction, round) + (direction == kForwards ? 0 : plan_.chunks - 1);
+    Run<F> own;
+#pragma unroll 4
+    for (int k = way_ * share; k < end; ++k) own = then(own, first[direction * k]);
+    group_.template scan<kForwards>(own, carry);
+    return carry;
+  }
+
+  // Those of different segments are at least a tile apart, so each has a slot to itself.
+  __device__ __forceinline__ bool has_checkpoint(int64_t tile) const {
+    return tile > 0 && first_ + (tile << plan_.log_tile()) < line_.end;
+  }
+
+  __device__ __forceinline__ F& checkpoint_of(int64_t tile) const {
+    const int64_t slot = (first_ >> plan_.log_tile()) + tile;
+    return static_cast<F*>(plan_.checkpoints)[slot * plan_.lines.size + index_];
+  }
+
+  // Saves the state that enters each tile, but returns that of the first.
+  __device__ __forceinline__ F save_checkpoints(int round) {
+    Carry<F> carry = entering<kForwards>(round, initial());
+    const F first_state = carry.value;
+    for (int64_t tile = 1; tile < tiles_; ++tile) {
+      const Window window = window_in(tile - 1);
+      const Load<F> a = load(kGates, window), b = load(kInputs, window);
+      group_.template scan<kForwards>(of_states(gates(a), scaled(b)), carry);
+      if (way_ == 0 && has_checkpoint(tile)) checkpoint_of(tile) = carry.value;
+    }
+    group_.sync();
+    return first_state;
+  }
+
+  // Turns upstream gradients into adjoints.
+  __device__ __forceinline__ void find_adjoints(const Values<F>& gates, Values<F>& run,
+                                                Carry<F>& carry) {
+    const Run<F> own = of_adjoints(gates, run);
+    const Carry<F> after = group_.template scan<kBackwards>(own, carry);
+    F carried = after.value;
+#pragma unroll
+    for (int k = kRun - 1; k >= 0; --k) {
+      run.values[k] += carried;
+      raise(peaks_.adjoint, run.values[k]);
+      carried = gates.values[k] * run.values[k];
+    }
+    check(peaks_.adjoint, carried, after.growth * own.growth);
+  }
+
+  __device__ __forceinline__ Values<F> gate_terms(const Values<F>& gates, const Values<F>& inputs,
+                                                  const Values<F>& adjoints, F checkpoint) {
+    Carry<F> carry{checkpoint, 1};
+    F state = group_.template scan<kForwards>(of_states(gates, inputs), carry).value;
+    Values<F> terms;
+#pragma unroll
+    for (int k = 0; k < kRun; ++k) {
+      raise(peaks_.state, state);
+      terms.values[k] = adjoints.values[k] * state * (kUnscale<F> * kUnscale<F>);
+      state = gates.values[k] * state + inputs.values[k];
+    }
+    check(peaks_.state, state, 1);
+    return terms;
+  }
+
+  static __device__ __forceinline__ F total(const Values<F>& terms, Window window) {
+    F sum = 0;
+#pragma unroll
+    for (int k = 0; k < kRun; ++k) {
+      if (window.has(k)) sum += terms.values[k];
+    }
+    return sum;
+  }
+
+  __device__ __forceinline__ void put_terms(Values<F> terms, Window window, int round) const {
+    if (round > 0) {
+      const Values<F> earlier = load(kGradGates, window).get(0, 0);
+#pragma unroll
+      for (int k = 0; k < kRun; ++k) terms.values[k] += earlier.values[k];
+    }
+    store(plan_, line_, kGradGates, window, terms);
+  }
+
+  const Plan& plan_;
+  F gate_;
+  Group<F>& group_;
+  int way_, chunk_ = 0;
+  int64_t index_, segment_ = 0;
+  bool is_idle_, exists_;
+  Line line_;
+  int64_t first_, tiles_;
+  Peaks<F> peaks_{};
+};
+
+template <class F, class Body>
+__device__ __forceinline__ void for_each_item(const Plan& plan, F gate, Body f) {
+  Group<F> group(plan);
+  for (int64_t block = blockIdx.x; block < plan.blocks; block += gridDim.x) {
+    Walk<F> walk(plan, gate, group, block);
+    f(walk);
+  }
+}
+
+template <class F>
+__global__ void __launch_bounds__(kMostThreads)
+    summarise_chunks(const __grid_constant__ Plan plan, F gate) {
+  for_each_item(plan, gate, [&](Walk<F>& walk) {
+    for (int round = 0; round < plan.rounds; ++round) walk.summarise(round);
+  });
+}
+
+template <class F>
+__global__ void __launch_bounds__(kMostThreads, 8 / sizeof(F))
+    scan_forward(const __grid_constant__ Plan plan, F gate) {
+  for_each_item(plan, gate, [&](Walk<F>& walk) {
+    walk.forward();
+    walk.record_peaks(false);
+  });
+}
+
+template <class F>
+__global__ void __launch_bounds__(kMostThreads)
+    scan_backward(const __grid_constant__ Plan plan, F gate) {
+  for_each_item(plan, gate, [&](Walk<F>& walk) {
+    for (int round = 0; round < plan.rounds; ++round) walk.backward(round);
+    walk.record_peaks(true);
+  });
+}
+
+template <class F>
+__global__ void add_gate_sums(const __grid_constant__ GateSums sums, const F* partial,
+                              const cuda::SplitK split_k) {
+  cuda::grid_stride(sums.kept.size * split_k.count, [&](int64_t split) {
+    const int64_t gate = cuda::peel(split, sums.kept.size);
+    const F* const terms = partial + sums.kept.offset(gate, GateSums::kPartial);
+    const int64_t end = split_k.begin(split + 1, sums.summed.size);
+    F sum = 0;
+    for (int64_t k = split_k.begin(split, sums.summed.size); k < end; ++k)
+      sum += terms[sums.summed.offset(k, GateSums::kPartial)];
+    const int64_t offset = sums.kept.offset(gate, GateSums::kResult);
+    with_type<F>(sums.dtype, [&]<class T>(T) { split_k.put<T>(split, offset, sum); });
+  });
+}
+
+// A gate that F cannot hold becomes NaN, which sends every line to extended range.
+template <class F>
+F in_range(double gate) {
+  const bool fits = std::is_same_v<F, double> || gate == 0 ||
+                    (0x1p-126 <= std::abs(gate) && std::abs(gate) <= 0x1p127);
+  return fits ? F(gate) : F(NAN);
+}
+
+template <class F>
+void scan_as(const Params& p, Stream stream) {
+  GateSums sums{};
+  Plan plan = plan_of(p, sums);
+
+  int64_t bytes = 0;
+  const auto reserve = [&](int64_t more) { return std::exchange(bytes, round_up(bytes + more, 16)); };
+  const int64_t tiles = plan.tiles_in(plan.steps + plan.skew);
+  const int64_t peaks = reserve(plan.items() * sizeof(Peaks<F>));
+  const int64_t summaries =
+      reserve(plan.chunks > 1 ? 2 * plan.rounds * plan.items() * sizeof(Run<F>) : 0);
+  const int64_t checkpoints =
+      reserve(plan.has(kGradGates) && tiles > 1 ? tiles * plan.lines.size * sizeof(F) : 0);
+  const int64_t partial = reserve(sums.kept.size * sums.summed.size * sizeof(F)), splits = bytes;
+  cuda::SplitK split_k{};
+  if (p.sums_gates()) {
+    split_k = cuda::SplitK::of(sums.result, sums.dtype, sums.kept.size,
+                               ceil_div(sums.kept.size, cuda::kWarpSize),
+                               sums.summed.size / 32 + 1, [&](int64_t more) {
+                                 reserve(more);
+                                 return nullptr;
+                               });
+  }
+  char* const workspace = static_cast<char*>(p.workspace(greater(bytes, 1)));
+  plan.peaks = workspace + peaks;
+  plan.summaries = workspace + summaries;
+  plan.checkpoints = workspace + checkpoints;
+  split_k.partial = workspace + splits;
+  if (p.sums_gates()) plan.operand[kGradGates].data = workspace + partial;
+
+  const F gate = in_range<F>(p.gate);
+  const cuda::Launch shape{plan.blocks, plan.threads, Group<F>::shared_bytes(plan), stream};
+  if (plan.chunks > 1) cuda::launch(summarise_chunks<F>, shape, plan, gate);
+  cuda::launch(p.backward ? scan_backward<F> : scan_forward<F>, shape, plan, gate);
+  finish(plan, p.dtype[kOutput], p.gate, stream);
+  if (!p.sums_gates()) return;
+  cuda::launch(add_gate_sums<F>,
+               {ceil_div(sums.kept.size * split_k.count, cuda::kThreads), cuda::kThreads, 0, stream},
+               sums, reinterpret_cast<const F*>(workspace + partial), split_k);
+  split_k.reduce(sums.dtype, stream);
+}
+
+}  // namespace
+
+void scan(const Params& p, Stream stream) {
+  if (p.lines.size > 0 && p.steps.size > 0)
+    dispatch_accumulator(p.dtype[kOutput], [&]<class F>(F) { scan_as<F>(p, stream); });
+  if (p.is_segmented()) check_offsets(p.segments, stream);
+}
+
+}  // namespace gradops::prodgrad::recurrence
