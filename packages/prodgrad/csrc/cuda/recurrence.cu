@@ -10,9 +10,11 @@ namespace gradops::prodgrad::recurrence {
 namespace {
 
 // One thread's part in walking an item.
-template <class F>
+template <class Stored>
 class Walk {
  public:
+  using F = typename Storage<Stored>::F;
+
   __device__ __forceinline__ Walk(const Plan& plan, F gate, Group<F>& group, int64_t block)
       : plan_(plan), gate_(gate), group_(group) {
     const int thread = threadIdx.x, apart = 1 << plan.log_apart;
@@ -33,14 +35,15 @@ class Walk {
     Run<F> states, adjoints;
     for (int64_t tile = 0; tile < tiles_; ++tile) {
       const Window window = window_in(tile);
-      const Load<F> a = load(kGates, window), b = load(kInputs, window);
+      const Load<Stored> a = load(kGates, window), b = load(kInputs, window);
       if (!plan_.backward) {
         group_.template scan<kForwards>(of_states(gates(a), scaled(b)), states);
         continue;
       }
-      const Load<F> g = load(kOutput, window);
+      const Load<Stored> g = load(kOutput, window);
       const Values<F> factors = gates(a);
-      if (plan_.has(kInputs)) group_.template scan<kForwards>(of_states(factors, scaled(b)), states);
+      if (plan_.has(kInputs))
+        group_.template scan<kForwards>(of_states(factors, scaled(b)), states);
       Run<F> later;
       group_.template scan<kBackwards>(of_adjoints(factors, scaled(g)), later);
       adjoints = then(later, adjoints);
@@ -55,7 +58,7 @@ class Walk {
     Carry<F> carry = entering<kForwards>(0, initial());
     for (int64_t tile = 0; tile < tiles_; ++tile) {
       const Window window = window_in(tile);
-      const Load<F> a = load(kGates, window), b = load(kInputs, window);
+      const Load<Stored> a = load(kGates, window), b = load(kInputs, window);
       const Values<F> factors = gates(a);
       Values<F> run = scaled(b);
       const Run<F> own = of_states(factors, run);
@@ -69,7 +72,7 @@ class Walk {
         run.values[k] = state * kUnscale<F>;
       }
       check(peaks_.state, state, before.growth * own.growth);
-      store(plan_, line_, kOutput, window, run);
+      store<Stored>(plan_, line_, kOutput, window, run);
     }
   }
 
@@ -81,7 +84,8 @@ class Walk {
     F sum = 0;
     for (int64_t tile = tiles_ - 1; tile >= 0; --tile) {
       const Window window = window_in(tile);
-      const Load<F> a = load(kGates, window), g = load(kOutput, window), b = load(kInputs, window);
+      const Load<Stored> a = load(kGates, window), g = load(kOutput, window),
+                         b = load(kInputs, window);
       const F checkpoint = needs_states && has_checkpoint(tile) ? checkpoint_of(tile) : first_state;
       const Values<F> factors = gates(a);
       Values<F> adjoints = scaled(g);
@@ -90,7 +94,7 @@ class Walk {
         Values<F> run;
 #pragma unroll
         for (int k = 0; k < kRun; ++k) run.values[k] = adjoints.values[k] * kUnscale<F>;
-        store(plan_, line_, kGradInputs, window, run);
+        store<Stored>(plan_, line_, kGradInputs, window, run);
       }
       if (!needs_states) continue;
       const Values<F> terms = gate_terms(factors, scaled(b), adjoints, checkpoint);
@@ -142,16 +146,16 @@ class Walk {
     return {line_, first_ + (tile << plan_.log_tile()) + way_ * kRun};
   }
 
-  __device__ __forceinline__ Load<F> load(Operand operand, Window window) const {
-    return {plan_, line_, operand, window};
+  __device__ __forceinline__ Load<Stored> load(Operand operand, Window window) const {
+    return {plan_, line_, operand, window, F(operand == kGates)};
   }
 
-  __device__ __forceinline__ Values<F> gates(const Load<F>& load) const {
-    return load.get(gate_, 1);
+  __device__ __forceinline__ Values<F> gates(const Load<Stored>& load) const {
+    return load.get(gate_);
   }
 
-  static __device__ __forceinline__ Values<F> scaled(const Load<F>& load) {
-    Values<F> run = load.get(0, 0);
+  static __device__ __forceinline__ Values<F> scaled(const Load<Stored>& load) {
+    Values<F> run = load.get(0);
 #pragma unroll
     for (int k = 0; k < kRun; ++k) run.values[k] *= kHeadroom<F>;
     return run;
@@ -167,7 +171,7 @@ class Walk {
     Run<F> run;
 #pragma unroll
     for (int k = 0; k < kRun; ++k) {
-      run.scale *= gates.values[k];
+      run.map.scale *= gates.values[k];
       run.growth *= std::fmax(std::abs(gates.values[k]), F(1));
     }
     return run;
@@ -176,9 +180,10 @@ class Walk {
   static __device__ __forceinline__ Run<F> of_states(const Values<F>& gates,
                                                      const Values<F>& inputs) {
     Run<F> run = of_gates(gates);
-    run.shift = inputs.values[0];
+    run.map.shift = inputs.values[0];
 #pragma unroll
-    for (int k = 1; k < kRun; ++k) run.shift = gates.values[k] * run.shift + inputs.values[k];
+    for (int k = 1; k < kRun; ++k)
+      run.map.shift = gates.values[k] * run.map.shift + inputs.values[k];
     return run;
   }
 
@@ -187,7 +192,8 @@ class Walk {
                                                        const Values<F>& upstream) {
     Run<F> run = of_gates(gates);
 #pragma unroll
-    for (int k = kRun - 1; k >= 0; --k) run.shift = gates.values[k] * (run.shift + upstream.values[k]);
+    for (int k = kRun - 1; k >= 0; --k)
+      run.map.shift = gates.values[k] * (run.map.shift + upstream.values[k]);
     return run;
   }
 
@@ -233,13 +239,13 @@ class Walk {
 
   // Saves the state that enters each tile, but returns that of the first.
   __device__ __forceinline__ F save_checkpoints(int round) {
-    Carry<F> carry = entering<kForwards>(round, initial());
-    const F first_state = carry.value;
+    const F first_state = entering<kForwards>(round, initial()).value;
+    F state = first_state;
     for (int64_t tile = 1; tile < tiles_; ++tile) {
       const Window window = window_in(tile - 1);
-      const Load<F> a = load(kGates, window), b = load(kInputs, window);
-      group_.template scan<kForwards>(of_states(gates(a), scaled(b)), carry);
-      if (way_ == 0 && has_checkpoint(tile)) checkpoint_of(tile) = carry.value;
+      const Load<Stored> a = load(kGates, window), b = load(kInputs, window);
+      group_.template scan<kForwards>(of_states(gates(a), scaled(b)).map, state);
+      if (way_ == 0 && has_checkpoint(tile)) checkpoint_of(tile) = state;
     }
     group_.sync();
     return first_state;
@@ -262,8 +268,7 @@ class Walk {
 
   __device__ __forceinline__ Values<F> gate_terms(const Values<F>& gates, const Values<F>& inputs,
                                                   const Values<F>& adjoints, F checkpoint) {
-    Carry<F> carry{checkpoint, 1};
-    F state = group_.template scan<kForwards>(of_states(gates, inputs), carry).value;
+    F state = group_.template scan<kForwards>(of_states(gates, inputs).map, checkpoint);
     Values<F> terms;
 #pragma unroll
     for (int k = 0; k < kRun; ++k) {
@@ -286,11 +291,11 @@ class Walk {
 
   __device__ __forceinline__ void put_terms(Values<F> terms, Window window, int round) const {
     if (round > 0) {
-      const Values<F> earlier = load(kGradGates, window).get(0, 0);
+      const Values<F> earlier = load(kGradGates, window).get(0);
 #pragma unroll
       for (int k = 0; k < kRun; ++k) terms.values[k] += earlier.values[k];
     }
-    store(plan_, line_, kGradGates, window, terms);
+    store<Stored>(plan_, line_, kGradGates, window, terms);
   }
 
   const Plan& plan_;
@@ -304,39 +309,55 @@ class Walk {
   Peaks<F> peaks_{};
 };
 
-template <class F, class Body>
+template <class Stored, class F, class Body>
 __device__ __forceinline__ void for_each_item(const Plan& plan, F gate, Body f) {
   Group<F> group(plan);
   for (int64_t block = blockIdx.x; block < plan.blocks; block += gridDim.x) {
-    Walk<F> walk(plan, gate, group, block);
+    Walk<Stored> walk(plan, gate, group, block);
     f(walk);
   }
 }
 
 template <class F>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(most_threads(kDTypeOf<F>), 1)
     summarise_chunks(const __grid_constant__ Plan plan, F gate) {
-  for_each_item(plan, gate, [&](Walk<F>& walk) {
+  for_each_item<Any<F>>(plan, gate, [&](auto& walk) {
     for (int round = 0; round < plan.rounds; ++round) walk.summarise(round);
   });
 }
 
-template <class F>
-__global__ void __launch_bounds__(kMostThreads, 8 / sizeof(F))
+template <class Stored, class F>
+__global__ void __launch_bounds__(most_threads(kDTypeOf<F>), 1)
     scan_forward(const __grid_constant__ Plan plan, F gate) {
-  for_each_item(plan, gate, [&](Walk<F>& walk) {
+  for_each_item<Stored>(plan, gate, [&](auto& walk) {
     walk.forward();
     walk.record_peaks(false);
   });
 }
 
-template <class F>
-__global__ void __launch_bounds__(kMostThreads)
+template <class Stored, class F>
+__global__ void __launch_bounds__(most_threads(kDTypeOf<F>), 1)
     scan_backward(const __grid_constant__ Plan plan, F gate) {
-  for_each_item(plan, gate, [&](Walk<F>& walk) {
+  for_each_item<Stored>(plan, gate, [&](auto& walk) {
     for (int round = 0; round < plan.rounds; ++round) walk.backward(round);
     walk.record_peaks(true);
   });
+}
+
+template <class F>
+auto kernel_for(const Plan& plan) {
+  const auto of = [&]<class Stored>(Stored) {
+    return plan.backward ? scan_backward<Stored, F> : scan_forward<Stored, F>;
+  };
+  if constexpr (std::is_same_v<F, float>) {
+    const auto are_all = [&](DType dtype) {
+      const auto is = [&](Operand k) { return !plan.has(k) || plan.operand[k].dtype == dtype; };
+      return is(kOutput) && is(kGates) && (is(kGradGates) || plan.sums_steps);
+    };
+    if (are_all(DType::kBFloat16)) return of(BFloat16{});
+    if (are_all(DType::kFloat16)) return of(Float16{});
+  }
+  return of(Any<F>{});
 }
 
 template <class F>
@@ -368,7 +389,9 @@ void scan_as(const Params& p, Stream stream) {
   Plan plan = plan_of(p, sums);
 
   int64_t bytes = 0;
-  const auto reserve = [&](int64_t more) { return std::exchange(bytes, round_up(bytes + more, 16)); };
+  const auto reserve = [&](int64_t more) {
+    return std::exchange(bytes, round_up(bytes + more, 16));
+  };
   const int64_t tiles = plan.tiles_in(plan.steps + plan.skew);
   const int64_t peaks = reserve(plan.items() * sizeof(Peaks<F>));
   const int64_t summaries =
@@ -379,8 +402,8 @@ void scan_as(const Params& p, Stream stream) {
   cuda::SplitK split_k{};
   if (p.sums_gates()) {
     split_k = cuda::SplitK::of(sums.result, sums.dtype, sums.kept.size,
-                               ceil_div(sums.kept.size, cuda::kWarpSize),
-                               sums.summed.size / 32 + 1, [&](int64_t more) {
+                               ceil_div(sums.kept.size, cuda::kWarpSize), sums.summed.size / 32 + 1,
+                               [&](int64_t more) {
                                  reserve(more);
                                  return nullptr;
                                });
@@ -395,12 +418,13 @@ void scan_as(const Params& p, Stream stream) {
   const F gate = in_range<F>(p.gate);
   const cuda::Launch shape{plan.blocks, plan.threads, Group<F>::shared_bytes(plan), stream};
   if (plan.chunks > 1) cuda::launch(summarise_chunks<F>, shape, plan, gate);
-  cuda::launch(p.backward ? scan_backward<F> : scan_forward<F>, shape, plan, gate);
+  cuda::launch(kernel_for<F>(plan), shape, plan, gate);
   finish(plan, p.dtype[kOutput], p.gate, stream);
   if (!p.sums_gates()) return;
-  cuda::launch(add_gate_sums<F>,
-               {ceil_div(sums.kept.size * split_k.count, cuda::kThreads), cuda::kThreads, 0, stream},
-               sums, reinterpret_cast<const F*>(workspace + partial), split_k);
+  cuda::launch(
+      add_gate_sums<F>,
+      {ceil_div(sums.kept.size * split_k.count, cuda::kThreads), cuda::kThreads, 0, stream}, sums,
+      reinterpret_cast<const F*>(workspace + partial), split_k);
   split_k.reduce(sums.dtype, stream);
 }
 

@@ -62,8 +62,8 @@ class Loop {
   }
 
  private:
-  // At step t, this is the state after t steps, rounded down to a multiple of 2^level. Counting down
-  // then recomputes each step about log2(steps) / 2 times, and needs no workspace.
+  // At step t, this is the state after t steps, rounded down to a multiple of 2^level. Counting
+  // down then recomputes each step about log2(steps) / 2 times, and needs no workspace.
   static __device__ __forceinline__ Number& saved(int level) {
     return cuda::shared_memory<Number>()[level * kThreads + threadIdx.x];
   }

@@ -8,7 +8,7 @@ namespace gradops::prodgrad::recurrence {
 namespace {
 
 // These are constants so that the order of operations, and so the bits, do not depend on the card.
-constexpr int64_t kEnoughThreads = 1 << 17;
+constexpr int64_t kEnoughThreads = 1 << 16;
 // Chunks read their operands twice, so they pay only where most of a GPU would be idle.
 constexpr int64_t kTooFewThreads = 1 << 15;
 constexpr int kMostRounds = 8;
@@ -46,7 +46,7 @@ void choose_groups(const Params& p, Plan& plan) {
   const int64_t count = plan.lines.size * plan.segments;
   const int64_t length = ceil_div(plan.steps, greater(plan.segments, 1));
   const int most_ways = length <= 2 * kRun ? 0 : ceil_log2(ceil_div(length, kRun));
-  const int most_span = ceil_log2(kMostThreads);
+  const int most_span = ceil_log2(most_threads(p.dtype[kOutput]));
   int ways = ceil_log2(ceil_div(kEnoughThreads, greater(count, 1))), apart = 0;
   if (spacing(p, plan.lines.dim[0]) < spacing(p, p.steps)) {
     // Adjacent threads take adjacent lines: a warp's worth, or a sector's to make room for ways.
@@ -62,7 +62,7 @@ void choose_groups(const Params& p, Plan& plan) {
   plan.threads = span > cuda::kWarpSize ? span : 128;
 
   const int64_t busy = greater(count, 1) << plan.log_ways, tiles = plan.tiles_in(length);
-  const bool is_cut = busy <= kTooFewThreads && tiles > 4;
+  const bool is_cut = busy < kTooFewThreads && tiles > 4;
   plan.chunks = is_cut ? ceil_div(tiles, ceil_div(tiles, 2 * kEnoughThreads / busy)) : 1;
   plan.blocks = ceil_div(plan.items() << plan.log_ways, plan.threads);
 }

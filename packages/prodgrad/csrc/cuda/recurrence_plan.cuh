@@ -11,7 +11,11 @@
 namespace gradops::prodgrad::recurrence {
 
 inline constexpr int kLogRun = 3, kRun = 1 << kLogRun;
-inline constexpr int kMostThreads = 512;
+
+// In a block. float64 needs twice the registers.
+GRADOPS_INLINE constexpr int most_threads(DType dtype) {
+  return dtype == DType::kFloat64 ? 256 : 512;
+}
 
 // An operand, whose strides are in bytes. The steps are in the scan's order.
 struct Strided {

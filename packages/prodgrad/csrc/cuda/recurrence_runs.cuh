@@ -20,8 +20,14 @@ struct alignas(2 * sizeof(F)) Peaks {
   F state, adjoint;
 
   __device__ __forceinline__ bool are_low() const {
-    return (1 + state * kUnscale<F>) * (1 + adjoint * kUnscale<F>) <= kHeadroom<F> / kMostGrowth;
+    return (1 + state * kUnscale<F>)*(1 + adjoint * kUnscale<F>) <= kHeadroom<F> / kMostGrowth;
   }
+};
+
+// Takes x to scale * x + shift.
+template <class F>
+struct alignas(2 * sizeof(F)) Affine {
+  F scale = kHeadroom<F>, shift = 0;
 };
 
 // What enters a run. `growth` bounds the products of consecutive gates that end there.
@@ -30,39 +36,58 @@ struct Carry {
   F value, growth;
 };
 
-// Takes a carry's value x to scale * x + shift. `growth` is that of the carry that leaves it.
+// What a run does to a carry. `growth` is the least that the carry leaves with.
 template <class F>
 struct alignas(16) Run {
-  F scale = kHeadroom<F>, shift = 0, growth = 1;
+  Affine<F> map;
+  F growth = 1;
 };
 
 template <class F>
+__device__ __forceinline__ F then(F value, Affine<F> map) {
+  return map.scale * value * kUnscale<F> + map.shift;
+}
+
+template <class F>
+__device__ __forceinline__ Affine<F> then(Affine<F> first, Affine<F> second) {
+  return {first.scale * second.scale * kUnscale<F>, then(first.shift, second)};
+}
+
+template <class F>
 __device__ __forceinline__ Carry<F> then(Carry<F> carry, Run<F> run) {
-  return {run.scale * carry.value * kUnscale<F> + run.shift,
-          std::fmax(std::abs(run.scale) * kUnscale<F> * carry.growth, run.growth)};
+  return {then(carry.value, run.map),
+          std::fmax(std::abs(run.map.scale) * kUnscale<F> * carry.growth, run.growth)};
 }
 
 template <class F>
 __device__ __forceinline__ Run<F> then(Run<F> first, Run<F> second) {
-  const Carry<F> carry = then(Carry<F>{first.shift, first.growth}, second);
-  return {first.scale * second.scale * kUnscale<F>, carry.value, carry.growth};
+  return {then(first.map, second.map), then(Carry<F>{0, first.growth}, second).growth};
+}
+
+template <class F>
+__device__ __forceinline__ F from_lane(F x, int lane) {
+  return __shfl_sync(~0u, x, lane);
+}
+
+template <class F>
+__device__ __forceinline__ Affine<F> from_lane(Affine<F> x, int lane) {
+  return {from_lane(x.scale, lane), from_lane(x.shift, lane)};
 }
 
 template <class F>
 __device__ __forceinline__ Carry<F> from_lane(Carry<F> x, int lane) {
-  return {__shfl_sync(~0u, x.value, lane), __shfl_sync(~0u, x.growth, lane)};
+  return {from_lane(x.value, lane), from_lane(x.growth, lane)};
 }
 
 template <class F>
 __device__ __forceinline__ Run<F> from_lane(Run<F> x, int lane) {
-  return {__shfl_sync(~0u, x.scale, lane), __shfl_sync(~0u, x.shift, lane),
-          __shfl_sync(~0u, x.growth, lane)};
+  return {from_lane(x.map, lane), from_lane(x.growth, lane)};
 }
 
 enum Direction { kForwards = 1, kBackwards = -1 };
 
-// The threads that share an item. A group that spans warps spans its block, and the whole block must
-// then make the same calls. Otherwise the whole warp must.
+// The threads that share an item. A group that spans warps spans its block, and the whole block
+// must then make the same calls. Otherwise the whole warp must.
 template <class F>
 class Group {
  public:
@@ -75,20 +100,25 @@ class Group {
       : apart_(1 << plan.log_apart), span_(apart_ << plan.log_ways) {}
 
   // Returns `carry` after the runs before this thread's, and takes `carry` itself past them all.
-  template <Direction direction, class C>
-  __device__ __forceinline__ C scan(Run<F> own, C& carry) {
+  template <Direction direction, class R, class C>
+  __device__ __forceinline__ C scan(R own, C& carry) {
+    if (span_ == apart_) {
+      const C before = carry;
+      carry = then(carry, own);
+      return before;
+    }
     const int lane = threadIdx.x % kWarp, width = span_ < kWarp ? span_ : kWarp;
     const int place = (direction == kForwards ? lane : ~lane) & (width - 1);
 #pragma unroll 1
     for (int distance = apart_; distance < width; distance *= 2) {
-      const Run<F> earlier = from_lane(own, lane - direction * distance);
+      const R earlier = from_lane(own, lane - direction * distance);
       if (place >= distance) own = then(earlier, own);
     }
 
     C before = carry;
     if (span_ > kWarp) {
-      const Run<F>* const totals = publish(own, place >= kWarp - apart_, apart_);
-      const int own_warp = threadIdx.x & -kWarp;
+      const R* const totals = publish(own, place >= kWarp - apart_, apart_);
+      const int own_warp = threadIdx.x / kWarp * kWarp;
 #pragma unroll 2
       for (int k = 0; k < span_; k += kWarp) {
         const int warp = direction == kForwards ? k : span_ - kWarp - k;
@@ -129,7 +159,7 @@ class Group {
     turn_ ^= blockDim.x;
     T* const slots =
         reinterpret_cast<T*>(cuda::shared_memory<Run<F>>() + turn_) + (threadIdx.x & (apart - 1));
-    if (is_writer) slots[threadIdx.x & -kWarp] = value;
+    if (is_writer) slots[threadIdx.x / kWarp * kWarp] = value;
     __syncthreads();
     return slots;
   }

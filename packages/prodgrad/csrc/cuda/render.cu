@@ -37,7 +37,8 @@ class Ray {
   __device__ __forceinline__ Ray(const Plan& plan, int64_t ray)
       : p_(plan),
         lane_(threadIdx.x % kTile),
-        index_(plan.segments.offsets ? (plan.rows > 1 ? cuda::peel(ray, plan.rays_per_row) : ray) : 0),
+        index_(plan.segments.offsets ? (plan.rows > 1 ? cuda::peel(ray, plan.rays_per_row) : ray)
+                                     : 0),
         row_(plan.rows > 1 ? ray : 0),
         begin_(plan.bound(index_)),
         end_(plan.bound(index_ + 1)) {}
@@ -85,7 +86,8 @@ class Ray {
     opacity = sum_of_lanes(opacity, 1);
     if (has_channel && own == 0)
       *p_.rays.accumulated.template at<T>(row_, index_, channel) = narrow<T>(colour);
-    if (slice == 0 && lane_ == 0) *p_.rays.opacity.template at<T>(row_, index_) = narrow<T>(opacity);
+    if (slice == 0 && lane_ == 0)
+      *p_.rays.opacity.template at<T>(row_, index_) = narrow<T>(opacity);
   }
 
   // Goes to the ray's end for the transmittances and the values' gradient, and back for the rest.
@@ -131,7 +133,8 @@ class Ray {
     Sample sample{};
     if (lane_ >= count) return sample;
     sample.alpha = *p_.samples.alphas.template at<T>(row_, first + lane_);
-    if (p_.samples.deltas.data) sample.delta = *p_.samples.deltas.template at<T>(row_, first + lane_);
+    if (p_.samples.deltas.data)
+      sample.delta = *p_.samples.deltas.template at<T>(row_, first + lane_);
     return sample;
   }
 
@@ -247,7 +250,7 @@ __device__ __forceinline__ void zero_uncovered(const Plan& p, void* result, int6
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) render_forward(const __grid_constant__ Plan p) {
+__global__ void __launch_bounds__(kThreads, 1) render_forward(const __grid_constant__ Plan p) {
   cuda::grid_stride(p.rows * p.rays_per_row * p.slices * kTile, [&](int64_t thread) {
     int64_t ray = thread / kTile;
     const int64_t slice = p.slices > 1 ? cuda::peel(ray, p.slices) : 0;
@@ -257,7 +260,7 @@ __global__ void __launch_bounds__(kThreads) render_forward(const __grid_constant
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) render_backward(const __grid_constant__ Plan p) {
+__global__ void __launch_bounds__(kThreads, 1) render_backward(const __grid_constant__ Plan p) {
   cuda::grid_stride(p.rows * p.rays_per_row * kTile,
                     [&](int64_t thread) { Ray<T>(p, thread / kTile).backward(); });
   zero_uncovered<T>(p, p.grads.values.data, p.channels);
@@ -266,8 +269,8 @@ __global__ void __launch_bounds__(kThreads) render_backward(const __grid_constan
 }
 
 Plan plan_of(const Params& p) {
-  Plan plan{p.samples, p.grads, p.rays, p.segments, p.rows(), p.row_length(), p.rays_per_row(),
-            p.channels(), 0, 1, nullptr};
+  Plan plan{p.samples,        p.grads,      p.rays, p.segments, p.rows(), p.row_length(),
+            p.rays_per_row(), p.channels(), 0,      1,          nullptr};
   while (1 << plan.log_width < lesser(plan.channels, kTile)) ++plan.log_width;
   return plan;
 }
