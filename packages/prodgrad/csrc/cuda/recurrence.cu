@@ -10,10 +10,10 @@ namespace gradops::prodgrad::recurrence {
 namespace {
 
 // One thread's part in walking an item.
-template <class Stored>
+template <class Layout>
 class Walk {
  public:
-  using F = typename Storage<Stored>::F;
+  using F = typename Layout::F;
 
   __device__ __forceinline__ Walk(const Plan& plan, F gate, Group<F>& group, int64_t block)
       : plan_(plan), gate_(gate), group_(group) {
@@ -30,22 +30,18 @@ class Walk {
     }
   }
 
+  template <bool kHasUpstream>
   __device__ __forceinline__ void summarise(int round) {
     start(round);
     Run<F> states, adjoints;
-    for (int64_t tile = 0; tile < tiles_; ++tile) {
-      const Window window = window_in(tile);
-      const Load<Stored> a = load(kGates, window), b = load(kInputs, window);
-      if (!plan_.backward) {
-        group_.template scan<kForwards>(of_states(gates(a), scaled(b)), states);
-        continue;
-      }
-      const Load<Stored> g = load(kOutput, window);
-      const Values<F> factors = gates(a);
+    auto runs = reader<kHasUpstream>(0);
+    for (int64_t left = tiles_; left > 0; --left) {
+      const Steps<F> run = runs.template next<kForwards>(left > 1);
       if (plan_.has(kInputs))
-        group_.template scan<kForwards>(of_states(factors, scaled(b)), states);
+        group_.template scan<kForwards>(of_states(run.gates, run.inputs), states);
+      if (!kHasUpstream) continue;
       Run<F> later;
-      group_.template scan<kBackwards>(of_adjoints(factors, scaled(g)), later);
+      group_.template scan<kBackwards>(of_adjoints(run.gates, run.upstream), later);
       adjoints = then(later, adjoints);
     }
     if (!is_leader()) return;
@@ -55,24 +51,23 @@ class Walk {
 
   __device__ __forceinline__ void forward() {
     start(0);
+    auto runs = reader<false>(0);
     Carry<F> carry = entering<kForwards>(0, initial());
-    for (int64_t tile = 0; tile < tiles_; ++tile) {
-      const Window window = window_in(tile);
-      const Load<Stored> a = load(kGates, window), b = load(kInputs, window);
-      const Values<F> factors = gates(a);
-      Values<F> run = scaled(b);
-      const Run<F> own = of_states(factors, run);
+    for (int64_t left = tiles_; left > 0; --left) {
+      const Steps<F> run = runs.template next<kForwards>(left > 1);
+      const Run<F> own = of_states(run.gates, run.inputs);
       const Carry<F> before = group_.template scan<kForwards>(own, carry);
       F state = before.value;
       raise(peaks_.state, state);
+      Values<F> states;
 #pragma unroll
       for (int k = 0; k < kRun; ++k) {
-        state = factors.values[k] * state + run.values[k];
+        state = run.gates.values[k] * state + run.inputs.values[k];
         raise(peaks_.state, state);
-        run.values[k] = state * kUnscale<F>;
+        states.values[k] = state * kUnscale<F>;
       }
       check(peaks_.state, state, before.growth * own.growth);
-      store<Stored>(plan_, line_, kOutput, window, run);
+      store<Layout>(plan_, line_, kOutput, run.window, states);
     }
   }
 
@@ -82,23 +77,29 @@ class Walk {
     const F first_state = needs_states ? save_checkpoints(round) : 0;
     Carry<F> carry = entering<kBackwards>(round, 0);
     F sum = 0;
+    auto runs = reader<true>(tiles_ - 1);
+    const auto state_before = [&](int64_t tile) {
+      return needs_states && has_checkpoint(tile) ? checkpoint_of(tile) : first_state;
+    };
+    F coming = state_before(tiles_ - 1);
     for (int64_t tile = tiles_ - 1; tile >= 0; --tile) {
-      const Window window = window_in(tile);
-      const Load<Stored> a = load(kGates, window), g = load(kOutput, window),
-                         b = load(kInputs, window);
-      const F checkpoint = needs_states && has_checkpoint(tile) ? checkpoint_of(tile) : first_state;
-      const Values<F> factors = gates(a);
-      Values<F> adjoints = scaled(g);
-      find_adjoints(factors, adjoints, carry);
+      const F checkpoint = coming;
+      const Steps<F> run = runs.template next<kBackwards>(tile > 0);
+      coming = state_before(tile - 1);
+      const Values<F> adjoints = adjoints_of(run.gates, run.upstream, carry);
       if (plan_.has(kGradInputs)) {
-        Values<F> run;
+        Values<F> grads;
 #pragma unroll
-        for (int k = 0; k < kRun; ++k) run.values[k] = adjoints.values[k] * kUnscale<F>;
-        store<Stored>(plan_, line_, kGradInputs, window, run);
+        for (int k = 0; k < kRun; ++k) grads.values[k] = adjoints.values[k] * kUnscale<F>;
+        store<Layout>(plan_, line_, kGradInputs, run.window, grads);
       }
       if (!needs_states) continue;
-      const Values<F> terms = gate_terms(factors, scaled(b), adjoints, checkpoint);
-      plan_.sums_steps ? void(sum += total(terms, window)) : put_terms(terms, window, round);
+      const Values<F> terms = gate_terms(run.gates, run.inputs, adjoints, checkpoint);
+      if (plan_.sums_steps) {
+        sum += total(terms, run.window);
+      } else {
+        put_terms(terms, run.window, round);
+      }
     }
 
     if (plan_.sums_steps) {
@@ -108,7 +109,9 @@ class Walk {
     if (plan_.has(kGradInitial) && is_leader() && exists_ && chunk_ == 0) {
       check(peaks_.adjoint, carry.value, 1);
       raise(peaks_.adjoint, carry.value);
-      write(plan_, line_, kGradInitial, segment_, carry.value * kUnscale<F>);
+      Line line;  // Finding it again spares the loop above two registers.
+      plan_.locate(index_, round, line);
+      write(plan_, line, kGradInitial, segment_, carry.value * kUnscale<F>);
     }
   }
 
@@ -142,23 +145,9 @@ class Walk {
     if (plan_.offsets.offsets) tiles_ = group_.longest(tiles_);
   }
 
-  __device__ __forceinline__ Window window_in(int64_t tile) const {
-    return {line_, first_ + (tile << plan_.log_tile()) + way_ * kRun};
-  }
-
-  __device__ __forceinline__ Load<Stored> load(Operand operand, Window window) const {
-    return {plan_, line_, operand, window, F(operand == kGates)};
-  }
-
-  __device__ __forceinline__ Values<F> gates(const Load<Stored>& load) const {
-    return load.get(gate_);
-  }
-
-  static __device__ __forceinline__ Values<F> scaled(const Load<Stored>& load) {
-    Values<F> run = load.get(0);
-#pragma unroll
-    for (int k = 0; k < kRun; ++k) run.values[k] *= kHeadroom<F>;
-    return run;
+  template <bool kHasUpstream>
+  __device__ __forceinline__ Reader<Layout, kHasUpstream> reader(int64_t tile) const {
+    return {plan_, line_, gate_, first_ + tile * (1 << plan_.log_tile()) + way_ * kRun};
   }
 
   __device__ __forceinline__ F initial() const {
@@ -240,11 +229,12 @@ class Walk {
   // Saves the state that enters each tile, but returns that of the first.
   __device__ __forceinline__ F save_checkpoints(int round) {
     const F first_state = entering<kForwards>(round, initial()).value;
+    if (tiles_ <= 1) return first_state;
     F state = first_state;
+    auto runs = reader<false>(0);
     for (int64_t tile = 1; tile < tiles_; ++tile) {
-      const Window window = window_in(tile - 1);
-      const Load<Stored> a = load(kGates, window), b = load(kInputs, window);
-      group_.template scan<kForwards>(of_states(gates(a), scaled(b)).map, state);
+      const Steps<F> run = runs.template next<kForwards>(tile + 1 < tiles_);
+      group_.template scan<kForwards>(of_states(run.gates, run.inputs).map, state);
       if (way_ == 0 && has_checkpoint(tile)) checkpoint_of(tile) = state;
     }
     group_.sync();
@@ -252,8 +242,8 @@ class Walk {
   }
 
   // Turns upstream gradients into adjoints.
-  __device__ __forceinline__ void find_adjoints(const Values<F>& gates, Values<F>& run,
-                                                Carry<F>& carry) {
+  __device__ __forceinline__ Values<F> adjoints_of(const Values<F>& gates, Values<F> run,
+                                                   Carry<F>& carry) {
     const Run<F> own = of_adjoints(gates, run);
     const Carry<F> after = group_.template scan<kBackwards>(own, carry);
     F carried = after.value;
@@ -264,6 +254,7 @@ class Walk {
       carried = gates.values[k] * run.values[k];
     }
     check(peaks_.adjoint, carried, after.growth * own.growth);
+    return run;
   }
 
   __device__ __forceinline__ Values<F> gate_terms(const Values<F>& gates, const Values<F>& inputs,
@@ -291,11 +282,13 @@ class Walk {
 
   __device__ __forceinline__ void put_terms(Values<F> terms, Window window, int round) const {
     if (round > 0) {
-      const Values<F> earlier = load(kGradGates, window).get(0);
+      Load<Layout, kGradGates> load(plan_);
+      load.start(line_, window);
+      const Values<F> earlier = load.get(window);
 #pragma unroll
       for (int k = 0; k < kRun; ++k) terms.values[k] += earlier.values[k];
     }
-    store<Stored>(plan_, line_, kGradGates, window, terms);
+    store<Layout>(plan_, line_, kGradGates, window, terms);
   }
 
   const Plan& plan_;
@@ -309,11 +302,11 @@ class Walk {
   Peaks<F> peaks_{};
 };
 
-template <class Stored, class F, class Body>
+template <class Layout, class F, class Body>
 __device__ __forceinline__ void for_each_item(const Plan& plan, F gate, Body f) {
   Group<F> group(plan);
   for (int64_t block = blockIdx.x; block < plan.blocks; block += gridDim.x) {
-    Walk<Stored> walk(plan, gate, group, block);
+    Walk<Layout> walk(plan, gate, group, block);
     f(walk);
   }
 }
@@ -322,23 +315,25 @@ template <class F>
 __global__ void __launch_bounds__(most_threads(kDTypeOf<F>), 1)
     summarise_chunks(const __grid_constant__ Plan plan, F gate) {
   for_each_item<Any<F>>(plan, gate, [&](auto& walk) {
-    for (int round = 0; round < plan.rounds; ++round) walk.summarise(round);
+    for (int round = 0; round < plan.rounds; ++round) {
+      plan.backward ? walk.template summarise<true>(round) : walk.template summarise<false>(round);
+    }
   });
 }
 
-template <class Stored, class F>
+template <class Layout, class F>
 __global__ void __launch_bounds__(most_threads(kDTypeOf<F>), 1)
     scan_forward(const __grid_constant__ Plan plan, F gate) {
-  for_each_item<Stored>(plan, gate, [&](auto& walk) {
+  for_each_item<Layout>(plan, gate, [&](auto& walk) {
     walk.forward();
     walk.record_peaks(false);
   });
 }
 
-template <class Stored, class F>
+template <class Layout, class F>
 __global__ void __launch_bounds__(most_threads(kDTypeOf<F>), 1)
     scan_backward(const __grid_constant__ Plan plan, F gate) {
-  for_each_item<Stored>(plan, gate, [&](auto& walk) {
+  for_each_item<Layout>(plan, gate, [&](auto& walk) {
     for (int round = 0; round < plan.rounds; ++round) walk.backward(round);
     walk.record_peaks(true);
   });
@@ -346,16 +341,20 @@ __global__ void __launch_bounds__(most_threads(kDTypeOf<F>), 1)
 
 template <class F>
 auto kernel_for(const Plan& plan) {
-  const auto of = [&]<class Stored>(Stored) {
-    return plan.backward ? scan_backward<Stored, F> : scan_forward<Stored, F>;
+  const auto of = [&]<class Layout>(Layout) {
+    return plan.backward ? scan_backward<Layout, F> : scan_forward<Layout, F>;
   };
   if constexpr (std::is_same_v<F, float>) {
-    const auto are_all = [&](DType dtype) {
-      const auto is = [&](Operand k) { return !plan.has(k) || plan.operand[k].dtype == dtype; };
-      return is(kOutput) && is(kGates) && (is(kGradGates) || plan.sums_steps);
+    const auto are_narrow = [&](bool is_packed) {
+      const auto is = [&](Operand k) {
+        const Strided& operand = plan.operand[k];
+        return !operand.data || (size_of(operand.dtype) == 2 && operand.is_packed == is_packed);
+      };
+      return is(kOutput) && is(kInputs) && is(kGates) && is(kGradInputs) &&
+             (is(kGradGates) || plan.sums_steps);
     };
-    if (are_all(DType::kBFloat16)) return of(BFloat16{});
-    if (are_all(DType::kFloat16)) return of(Float16{});
+    if (are_narrow(true)) return of(Narrow<true>{});
+    if (are_narrow(false)) return of(Narrow<false>{});
   }
   return of(Any<F>{});
 }
@@ -402,7 +401,7 @@ void scan_as(const Params& p, Stream stream) {
   cuda::SplitK split_k{};
   if (p.sums_gates()) {
     split_k = cuda::SplitK::of(sums.result, sums.dtype, sums.kept.size,
-                               ceil_div(sums.kept.size, cuda::kWarpSize), sums.summed.size / 32 + 1,
+                               ceil_div(sums.kept.size, cuda::kWarpSize), sums.summed.size / 4 + 1,
                                [&](int64_t more) {
                                  reserve(more);
                                  return nullptr;

@@ -4,7 +4,7 @@
 
 #include <gradops/cuda/packed.cuh>
 
-#include "recurrence_plan.cuh"
+#include "recurrence_runs.cuh"
 
 namespace gradops::prodgrad::recurrence {
 
@@ -35,28 +35,36 @@ __device__ __forceinline__ void write(const Plan& plan, const Line& line, Operan
                [&]<class T>(T) { *reinterpret_cast<T*>(to) = narrow<T>(value); });
 }
 
-// A kernel is compiled for the type that its runs have in memory. Narrow ones leave little time for
-// each element. For the others, and for mixtures, this stands for any type that accumulates in F.
-template <class F>
-struct Any {};
+// What a kernel knows about its runs in memory: only that they accumulate in `Float`.
+template <class Float>
+struct Any {
+  using F = Float;
 
-template <class Stored>
-struct Storage {
-  using F = float;
+  static __device__ __forceinline__ bool is_packed(const Strided& operand) {
+    return operand.is_packed;
+  }
+
+  static __device__ __forceinline__ bool is_narrow(const Strided& operand) {
+    return std::is_same_v<F, float> && operand.dtype != DType::kFloat32;
+  }
 
   template <class Body>
-  static __device__ __forceinline__ void with_type(DType, Body&& f) {
-    f(Stored{});
+  static __device__ __forceinline__ void with_type(const Strided& operand, Body&& f) {
+    recurrence::with_type<F>(operand.dtype, f);
   }
 };
 
-template <class Float>
-struct Storage<Any<Float>> {
-  using F = Float;
+// All have 16 bits, and all or none are packed. Such elements leave little time for branches.
+template <bool kIsPacked>
+struct Narrow {
+  using F = float;
+
+  static __device__ __forceinline__ bool is_packed(const Strided&) { return kIsPacked; }
+  static __device__ __forceinline__ bool is_narrow(const Strided&) { return true; }
 
   template <class Body>
-  static __device__ __forceinline__ void with_type(DType dtype, Body&& f) {
-    recurrence::with_type<F>(dtype, f);
+  static __device__ __forceinline__ void with_type(const Strided& operand, Body&& f) {
+    operand.dtype == DType::kBFloat16 ? f(BFloat16{}) : f(Float16{});
   }
 };
 
@@ -66,9 +74,12 @@ struct Window {
 
   int64_t first;
   unsigned mask = kWhole;
+  bool is_readable = true;  // The whole run is in the tensor, even if it is not in the segment.
 
-  __device__ __forceinline__ Window(const Line& line, int64_t step) : first(step) {
+  __device__ __forceinline__ Window(const Plan& plan, const Line& line, int64_t step)
+      : first(step) {
     if (line.begin <= step && step + kRun <= line.end) return;
+    is_readable = plan.skew <= step && step + kRun <= plan.skew + plan.steps;
     mask &= kWhole << clamped(line.begin - step, kRun);
     mask &= kWhole >> clamped(step + kRun - line.end, kRun);
   }
@@ -88,49 +99,39 @@ __device__ __forceinline__ Values<T> reversed(const Values<T>& run) {
   return result;
 }
 
+// Keeps the compiler from moving a word's zero-extension away from its load, which does it for
+// free. Anywhere else it would wait for memory.
+template <class Word>
+__device__ __forceinline__ Word pinned(Word word) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Word) == 4) asm("" : "+r"(word));
+#endif
+  return word;
+}
+
 // A run of an operand, on its way from memory. Nothing waits for it until `get`, so that the loads
-// of all operands are in flight together. Steps outside the line are `neutral`.
-template <class Stored>
+// of all operands are in flight together, and during the work on the tile before.
+template <class Layout, Operand which>
 class Load {
  public:
-  using F = typename Storage<Stored>::F;
+  using F = typename Layout::F;
 
-  __device__ __forceinline__ Load(const Plan& plan, const Line& line, Operand which, Window window,
-                                  F neutral)
-      : operand_(plan.operand[which]), window_(window), neutral_(neutral) {
-    if (!operand_.data) return;
-    const int64_t step = operand_.step;
-    const char* from = line.data[which] + window.first * step;
-    Storage<Stored>::with_type(operand_.dtype, [&]<class T>(T) {
-      using Code = std::conditional_t<sizeof(T) == 2, uint16_t, Word>;
-      if (!window.is_whole()) {
-#pragma unroll
-        for (int k = 0; k < kRun; ++k, from += step) {
-          words_[k] = bits::cast<Code>(narrow<T>(neutral));
-          if (window.has(k)) words_[k] = *reinterpret_cast<const Code*>(from);
-        }
-      } else if (operand_.is_packed) {
-        constexpr int kWords = kRun * sizeof(T) / sizeof(Word);
-        const auto packed = *reinterpret_cast<const cuda::Packed<Word, kWords>*>(
-            step < 0 ? from - (kRun - 1) * sizeof(T) : from);
-#pragma unroll
-        for (int k = 0; k < kWords; ++k) words_[k] = packed.values[k];
-      } else {
-#pragma unroll
-        for (int k = 0; k < kRun; ++k, from += step)
-          words_[k] = *reinterpret_cast<const Code*>(from);
-      }
-    });
+  __device__ __forceinline__ explicit Load(const Plan& plan) : operand_(plan.operand[which]) {}
+
+  __device__ __forceinline__ void start(const Line& line, Window window) {
+    if (!operand_.data || !window.mask) return;
+    const char* const from = line.data[which] + window.first * operand_.step;
+    Layout::is_narrow(operand_) ? fetch<uint16_t>(from, window) : fetch<Word>(from, window);
   }
 
-  // An absent operand is `absent` throughout the line.
-  __device__ __forceinline__ Values<F> get(F absent) const {
+  // An absent operand is `absent` throughout. Steps outside the line are not defined.
+  __device__ __forceinline__ Values<F> get(Window window, F absent = 0) const {
     Values<F> run;
     if (operand_.data) {
-      Storage<Stored>::with_type(operand_.dtype, [&]<class T>(T) { run = decoded<T>(); });
+      Layout::with_type(operand_, [&]<class T>(T) { run = decoded<T>(window); });
     } else {
 #pragma unroll
-      for (int k = 0; k < kRun; ++k) run.values[k] = window_.has(k) ? absent : neutral_;
+      for (int k = 0; k < kRun; ++k) run.values[k] = absent;
     }
     return run;
   }
@@ -138,8 +139,29 @@ class Load {
  private:
   using Word = std::conditional_t<sizeof(F) == 4, uint32_t, uint64_t>;
 
+  template <class Code>
+  __device__ __forceinline__ void fetch(const char* from, Window window) {
+    const int64_t step = operand_.step;
+    if (!window.is_readable) {
+#pragma unroll
+      for (int k = 0; k < kRun; ++k, from += step) {
+        if (window.has(k)) words_[k] = pinned<Word>(*reinterpret_cast<const Code*>(from));
+      }
+    } else if (Layout::is_packed(operand_)) {
+      constexpr int kWords = kRun * sizeof(Code) / sizeof(Word);
+      const auto packed = *reinterpret_cast<const cuda::Packed<Word, kWords>*>(
+          step < 0 ? from - (kRun - 1) * sizeof(Code) : from);
+#pragma unroll
+      for (int k = 0; k < kWords; ++k) words_[k] = pinned(packed.values[k]);
+    } else {
+#pragma unroll
+      for (int k = 0; k < kRun; ++k, from += step)
+        words_[k] = pinned<Word>(*reinterpret_cast<const Code*>(from));
+    }
+  }
+
   template <class T>
-  __device__ __forceinline__ Values<F> decoded() const {
+  __device__ __forceinline__ Values<F> decoded(Window window) const {
     const auto element = [&](int k, bool is_paired) {
       if constexpr (sizeof(T) == 2) {
         return widen(T(is_paired ? words_[k / 2] >> k % 2 * 16 : words_[k]));
@@ -148,7 +170,7 @@ class Load {
       }
     };
     Values<F> run;
-    if (!operand_.is_packed || !window_.is_whole()) {
+    if (!Layout::is_packed(operand_) || !window.is_readable) {
 #pragma unroll
       for (int k = 0; k < kRun; ++k) run.values[k] = element(k, false);
     } else if (operand_.step > 0) {
@@ -162,17 +184,80 @@ class Load {
   }
 
   const Strided& operand_;
-  Window window_;
-  F neutral_;
+
   Word words_[kRun] = {};
 };
 
-template <class Stored, class F>
+template <class F>
+struct Steps {
+  Window window;
+  Values<F> gates, inputs, upstream;  // The last two have headroom.
+};
+
+// Reads a thread's runs, each while the one before is worked on. Steps outside the line pass a
+// carry on unchanged.
+template <class Layout, bool kHasUpstream>
+class Reader {
+ public:
+  using F = typename Layout::F;
+
+  __device__ __forceinline__ Reader(const Plan& plan, const Line& line, F gate, int64_t step)
+      : plan_(plan),
+        line_(line),
+        gate_(gate),
+        window_(plan, line, step),
+        gates_(plan),
+        inputs_(plan),
+        upstream_(plan) {
+    start();
+  }
+
+  template <Direction direction>
+  __device__ __forceinline__ Steps<F> next(bool has_more) {
+    Steps<F> run{window_, gates_.get(window_, gate_), inputs_.get(window_), {}};
+    if (kHasUpstream) run.upstream = upstream_.get(window_);
+    if (!window_.is_whole()) {
+#pragma unroll
+      for (int k = 0; k < kRun; ++k) {
+        if (window_.has(k)) continue;
+        run.gates.values[k] = 1;
+        run.inputs.values[k] = run.upstream.values[k] = 0;
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kRun; ++k) {
+      run.inputs.values[k] *= kHeadroom<F>;
+      run.upstream.values[k] *= kHeadroom<F>;
+    }
+    if (has_more) {
+      window_ = {plan_, line_, window_.first + direction * (1 << plan_.log_tile())};
+      start();
+    }
+    return run;
+  }
+
+ private:
+  __device__ __forceinline__ void start() {
+    gates_.start(line_, window_);
+    inputs_.start(line_, window_);
+    if (kHasUpstream) upstream_.start(line_, window_);
+  }
+
+  const Plan& plan_;
+  const Line& line_;
+  F gate_;
+  Window window_;
+  Load<Layout, kGates> gates_;
+  Load<Layout, kInputs> inputs_;
+  Load<Layout, kOutput> upstream_;
+};
+
+template <class Layout, class F>
 __device__ __forceinline__ void store(const Plan& plan, const Line& line, Operand which,
                                       Window window, const Values<F>& run) {
   const Strided& operand = plan.operand[which];
   char* to = line.data[which] + window.first * operand.step;
-  Storage<Stored>::with_type(operand.dtype, [&]<class T>(T) {
+  Layout::with_type(operand, [&]<class T>(T) {
     const auto narrowed = [](const Values<F>& wide) {
       Values<T> elements;
 #pragma unroll
@@ -184,7 +269,7 @@ __device__ __forceinline__ void store(const Plan& plan, const Line& line, Operan
       for (int k = 0; k < kRun; ++k, to += operand.step) {
         if (window.has(k)) *reinterpret_cast<T*>(to) = narrow<T>(run.values[k]);
       }
-    } else if (!operand.is_packed) {
+    } else if (!Layout::is_packed(operand)) {
 #pragma unroll
       for (int k = 0; k < kRun; ++k, to += operand.step)
         *reinterpret_cast<T*>(to) = narrow<T>(run.values[k]);

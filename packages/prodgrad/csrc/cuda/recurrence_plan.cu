@@ -58,12 +58,16 @@ void choose_groups(const Params& p, Plan& plan) {
   ways = std::max(ways, (p.is_segmented() ? std::clamp(most_ways - 2, 3, 5) : 3) - apart);
   plan.log_ways = std::min({ways, most_ways, most_span - apart});
   plan.log_apart = apart;
+
+  plan.chunks = 1;
+  if (0 < count && count << plan.log_ways < kTooFewThreads && plan.tiles_in(length) > 4) {
+    // Chunks bring threads enough, and a group with fewer warps composes its runs sooner.
+    plan.log_ways = std::min(plan.log_ways, std::max(7 - apart, 4));
+    const int64_t tiles = plan.tiles_in(length), wanted = kEnoughThreads / (count << plan.log_ways);
+    plan.chunks = ceil_div(tiles, ceil_div(tiles, wanted));
+  }
   const int span = 1 << (plan.log_ways + apart);
   plan.threads = span > cuda::kWarpSize ? span : 128;
-
-  const int64_t busy = greater(count, 1) << plan.log_ways, tiles = plan.tiles_in(length);
-  const bool is_cut = busy < kTooFewThreads && tiles > 4;
-  plan.chunks = is_cut ? ceil_div(tiles, ceil_div(tiles, 2 * kEnoughThreads / busy)) : 1;
   plan.blocks = ceil_div(plan.items() << plan.log_ways, plan.threads);
 }
 

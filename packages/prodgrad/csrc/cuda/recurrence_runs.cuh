@@ -119,7 +119,7 @@ class Group {
     if (span_ > kWarp) {
       const R* const totals = publish(own, place >= kWarp - apart_, apart_);
       const int own_warp = threadIdx.x / kWarp * kWarp;
-#pragma unroll 2
+#pragma unroll 4
       for (int k = 0; k < span_; k += kWarp) {
         const int warp = direction == kForwards ? k : span_ - kWarp - k;
         if (warp == own_warp) before = carry;

@@ -29,6 +29,19 @@ struct Plan {
   }
 };
 
+// A lane's element in the current tile. It moves by additions, which cost far less than finding it.
+template <class T>
+struct Cursor {
+  T* element;
+  int64_t stride;  // From one sample to the next.
+
+  template <int Rank, class... Index>
+  __device__ __forceinline__ Cursor(const View<Rank>& view, Index... index)
+      : element(view.template at<T>(index...)), stride(view.stride[1]) {}
+
+  __device__ __forceinline__ void move(int tiles) { element += tiles * kTile * stride; }
+};
+
 template <class T>
 class Ray {
  public:
@@ -37,50 +50,54 @@ class Ray {
   __device__ __forceinline__ Ray(const Plan& plan, int64_t ray)
       : p_(plan),
         lane_(threadIdx.x % kTile),
-        index_(plan.segments.offsets ? (plan.rows > 1 ? cuda::peel(ray, plan.rays_per_row) : ray)
-                                     : 0),
+        index_(!plan.segments.offsets ? 0
+               : plan.rows > 1        ? cuda::peel(ray, plan.rays_per_row)
+                                      : ray),
         row_(plan.rows > 1 ? ray : 0),
         begin_(plan.bound(index_)),
-        end_(plan.bound(index_ + 1)) {}
+        length_(plan.bound(index_ + 1) - begin_),
+        alphas_(plan.samples.alphas, row_, begin_ + lane_),
+        deltas_(plan.samples.deltas, row_, begin_ + lane_) {}
 
-  __device__ __forceinline__ void forward(int64_t slice) const {
-    const View<3>& values = p_.samples.values;
+  __device__ __forceinline__ void forward(int64_t slice) {
     const int width = 1 << p_.log_width, pace = kTile >> p_.log_width, own = lane_ >> p_.log_width;
     const int64_t channel = slice * kTile + (lane_ & (width - 1));
     const bool has_channel = channel < p_.channels;
-    const T* value = values.at<T>(row_, begin_ + own, channel);
-    const int64_t stride = pace * values.stride[1];
+    Cursor<const T> values(p_.samples.values, row_, begin_ + own, channel);
+    const int64_t stride = pace * values.stride;
+    T* weights = p_.rays.weights.template at<T>(row_, begin_ + lane_);
     F transmittance = 1, opacity = 0, colour = 0;
-    for (int64_t first = begin_; first < end_; first += kTile) {
-      const int count = lesser(end_ - first, kTile), readable = has_channel ? count : 0;
-      const Sample sample = read(first, count);
+    for (int64_t left = length_; left > 0; left -= kTile, weights += kTile) {
+      const int count = lesser(left, kTile), readable = has_channel ? count - own : 0;
+      const Sample sample = read(count);
       // The first values are on their way while the weights are found.
+      const T* value = values.element;
       T batch[kBatch] = {};
-      const auto fetch = [&](int from) {
+      const auto fetch = [&](int done) {
 #pragma unroll
-        for (int k = 0; k < kBatch; ++k) {
-          if (from + k * pace < readable) batch[k] = value[k * stride];
+        for (int k = 0; k < kBatch; ++k, value += stride) {
+          if (done + k * pace < readable) batch[k] = *value;
         }
       };
-      fetch(own);
+      fetch(0);
       const Light light = light_of(sample);
       const F weight = light.alpha * transmit(light.kept, transmittance);
       if (lane_ < count) {
         opacity += weight;
-        if (slice == 0) *p_.rays.weights.template at<T>(row_, first + lane_) = narrow<T>(weight);
+        if (slice == 0) *weights = narrow<T>(weight);
       }
+#pragma unroll 1
       for (int done = 0;;) {
 #pragma unroll
-        for (int k = 0; k < kBatch; ++k) {
-          const int source = done + own + k * pace;
-          const F factor = __shfl_sync(~0u, weight, source);
-          if (source < readable) colour += factor * widen(batch[k]);
+        for (int k = 0; k < kBatch; ++k, done += pace) {
+          const F factor = __shfl_sync(~0u, weight, done + own);
+          if (done < readable) colour += factor * widen(batch[k]);
         }
-        value += (width < kBatch ? width : kBatch) * stride;
-        done += kBatch * pace;
         if (done >= count) break;
-        fetch(done + own);
+        fetch(done);
       }
+      move(1);
+      values.move(1);
     }
     colour = sum_of_lanes(colour, width);
     opacity = sum_of_lanes(opacity, 1);
@@ -91,29 +108,49 @@ class Ray {
   }
 
   // Goes to the ray's end for the transmittances and the values' gradient, and back for the rest.
-  __device__ __forceinline__ void backward() const {
+  __device__ __forceinline__ void backward() {
+    // A ray's first tile saves none, so the checkpoints of different rays are a tile or more apart.
+    F* const checkpoints = static_cast<F*>(p_.checkpoints);
+    int64_t slot = row_ * p_.tiles_per_row() + uint64_t(begin_) / kTile;
+    const int channel = lane_ & ((1 << p_.log_width) - 1);
+    const F colour = grad_colour(channel);
+    Cursor<T> grad_values(p_.grads.values, row_, begin_ + (lane_ >> p_.log_width), channel);
     F transmittance = 1;
-    int64_t first = begin_;
-    for (; first < end_; first += kTile) {
-      const int count = lesser(end_ - first, kTile);
-      if (p_.checkpoints && first > begin_ && lane_ == 0) checkpoint(first) = transmittance;
-      const Light light = light_of(read(first, count));
+    int64_t done = 0;
+    for (; done < length_; done += kTile, ++slot) {
+      const int count = lesser(length_ - done, kTile);
+      if (checkpoints && done > 0 && lane_ == 0) checkpoints[slot] = transmittance;
+      const Light light = light_of(read(count));
       const F weight = light.alpha * transmit(light.kept, transmittance);
-      if (p_.grads.values.data) write_grad_values(first, count, weight);
+      if (p_.grads.values.data) write_grad_values(grad_values.element, count, weight, colour);
+      move(1);
+      grad_values.move(1);
     }
-    if (!p_.checkpoints) return;
+    if (!checkpoints) return;
     __syncwarp();
 
+    F colours[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) colours[k] = __shfl_sync(~0u, colour, k);
+    Cursor<const T> values(p_.samples.values, row_, begin_ + done + lane_);
+    Cursor<const T> grad_weights(p_.rays.weights, row_, begin_ + done + lane_);
+    const int64_t first = row_ * p_.row_length + begin_ + lane_;
     F adjoint = p_.rays.opacity.data ? widen(*p_.rays.opacity.template at<T>(row_, index_)) : 0;
-    for (first -= kTile; first >= begin_; first -= kTile) {
-      const int count = lesser(end_ - first, kTile);
-      const Sample sample = read(first, count);
-      transmittance = first > begin_ ? checkpoint(first) : 1;
-      const F upstream = lane_ < count ? upstream_of(first + lane_) : 0;
+    while (done > 0) {
+      done -= kTile;
+      --slot;
+      move(-1);
+      values.move(-1);
+      grad_weights.move(-1);
+      const int count = lesser(length_ - done, kTile);
+      const Sample sample = read(count);
+      transmittance = done > 0 ? checkpoints[slot] : 1;
+      const F upstream =
+          lane_ < count ? upstream_of(grad_weights.element, values.element, colours) : 0;
       const Light light = light_of(sample);
       const F of_alpha = transmit(light.kept, transmittance) *
                          (upstream + pull_back(light.kept, -light.alpha * upstream, adjoint));
-      if (lane_ < count) write_grad_alphas(first + lane_, sample, light.kept, of_alpha);
+      if (lane_ < count) write_grad_alphas(first + done, sample, light.kept, of_alpha);
     }
   }
 
@@ -128,14 +165,15 @@ class Ray {
     F alpha, kept;
   };
 
+  __device__ __forceinline__ void move(int tiles) {
+    alphas_.move(tiles);
+    deltas_.move(tiles);
+  }
+
   // A lane past the ray's end has a transparent sample.
-  __device__ __forceinline__ Sample read(int64_t first, int count) const {
-    Sample sample{};
-    if (lane_ >= count) return sample;
-    sample.alpha = *p_.samples.alphas.template at<T>(row_, first + lane_);
-    if (p_.samples.deltas.data)
-      sample.delta = *p_.samples.deltas.template at<T>(row_, first + lane_);
-    return sample;
+  __device__ __forceinline__ Sample read(int count) const {
+    return {lane_ < count ? *alphas_.element : T{},
+            lane_ < count && p_.samples.deltas.data ? *deltas_.element : T{}};
   }
 
   __device__ __forceinline__ Light light_of(Sample sample) const {
@@ -181,50 +219,58 @@ class Ray {
     return value;
   }
 
-  // A ray's first tile has none, so those of different rays are at least a tile apart.
-  __device__ __forceinline__ F& checkpoint(int64_t first) const {
-    return static_cast<F*>(p_.checkpoints)[row_ * p_.tiles_per_row() + uint64_t(first) / kTile];
-  }
-
   __device__ __forceinline__ F grad_colour(int64_t channel) const {
+    if (channel >= p_.channels) return 0;
     return widen(*p_.rays.accumulated.template at<T>(row_, index_, channel));
   }
 
-  __device__ __forceinline__ void write_grad_values(int64_t first, int count, F weight) const {
-    const int width = 1 << p_.log_width, pace = kTile >> p_.log_width, own = lane_ >> p_.log_width;
+  // `colour` is the gradient of this lane's first channel, which `first` points into.
+  __device__ __forceinline__ void write_grad_values(T* first, int count, F weight, F colour) const {
+    const int pace = kTile >> p_.log_width, own = lane_ >> p_.log_width;
+    const int channel = lane_ & ((1 << p_.log_width) - 1);
+    const int64_t stride = pace * p_.channels;
 #pragma unroll 1
-    for (int64_t slice = 0; slice < p_.channels; slice += kTile) {
-      const int64_t channel = slice + (lane_ & (width - 1));
-      const int writable = channel < p_.channels ? count : 0;
-      const F colour = writable ? grad_colour(channel) : 0;
-      T* to = p_.grads.values.template at<T>(row_, first + own, channel);
+    for (int64_t slice = 0;;) {
+      const int writable = slice + channel < p_.channels ? count - own : 0;
+      T* to = first + slice;
 #pragma unroll 1
-      for (int done = 0; done < count; done += pace, to += pace * p_.channels) {
-        const F factor = __shfl_sync(~0u, weight, done + own);
-        if (done + own < writable) *to = narrow<T>(factor * colour);
+      for (int done = 0; done < count;) {
+#pragma unroll
+        for (int k = 0; k < kBatch; ++k, done += pace, to += stride) {
+          const F factor = __shfl_sync(~0u, weight, done + own);
+          if (done < writable) *to = narrow<T>(factor * colour);
+        }
       }
+      slice += kTile;
+      if (slice >= p_.channels) break;
+      colour = grad_colour(slice + channel);
     }
   }
 
-  __device__ __forceinline__ F upstream_of(int64_t sample) const {
-    F sum = p_.rays.weights.data ? widen(*p_.rays.weights.template at<T>(row_, sample)) : 0;
-    if (!p_.samples.values.data) return sum;
-    const T* value = p_.samples.values.template at<T>(row_, sample);
-#pragma unroll 1
-    for (int64_t first = 0; first < p_.channels; first += kBatch) {
-      const int count = lesser(p_.channels - first, kBatch);
+  // `colours` are the gradients of the first channels.
+  __device__ __forceinline__ F upstream_of(const T* grad_weight, const T* value,
+                                           const F (&colours)[kBatch]) const {
+    const int64_t stride = p_.samples.values.stride[2];
+    T batch[kBatch] = {};
 #pragma unroll
-      for (int k = 0; k < kBatch; ++k, value += p_.samples.values.stride[2]) {
-        if (k < count) sum += grad_colour(first + k) * widen(*value);
-      }
+    for (int k = 0; k < kBatch; ++k, value += stride) {
+      if (k < p_.channels) batch[k] = *value;
     }
+    F sum = p_.rays.weights.data ? widen(*grad_weight) : 0;
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (k < p_.channels) sum += colours[k] * widen(batch[k]);
+    }
+#pragma unroll 4
+    for (int64_t channel = kBatch; channel < p_.channels; ++channel, value += stride)
+      sum += grad_colour(channel) * widen(*value);
     return sum;
   }
 
   __device__ __forceinline__ void write_grad_alphas(int64_t at, Sample sample, F kept,
                                                     F of_alpha) const {
     const auto write = [&](const View<2>& to, F value) {
-      if (to.data) static_cast<T*>(to.data)[row_ * p_.row_length + at] = narrow<T>(value);
+      if (to.data) static_cast<T*>(to.data)[at] = narrow<T>(value);
     };
     if (!p_.samples.deltas.data) return write(p_.grads.alphas, of_alpha);
     const F of_depth = of_alpha * kept;
@@ -234,8 +280,14 @@ class Ray {
 
   const Plan& p_;
   int lane_;
-  int64_t index_, row_, begin_, end_;
+  int64_t index_, row_, begin_, length_;
+  Cursor<const T> alphas_, deltas_;
 };
+
+// The shuffle tells the compiler that all lanes have one ray, and so never part in its loops.
+__device__ __forceinline__ int64_t warp_of(int64_t thread) {
+  return __shfl_sync(~0u, thread / kTile, 0);
+}
 
 // Zeroes the samples of a contiguous result that are in no ray.
 template <class T>
@@ -252,7 +304,7 @@ __device__ __forceinline__ void zero_uncovered(const Plan& p, void* result, int6
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) render_forward(const __grid_constant__ Plan p) {
   cuda::grid_stride(p.rows * p.rays_per_row * p.slices * kTile, [&](int64_t thread) {
-    int64_t ray = thread / kTile;
+    int64_t ray = warp_of(thread);
     const int64_t slice = p.slices > 1 ? cuda::peel(ray, p.slices) : 0;
     Ray<T>(p, ray).forward(slice);
   });
@@ -262,7 +314,7 @@ __global__ void __launch_bounds__(kThreads, 1) render_forward(const __grid_const
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) render_backward(const __grid_constant__ Plan p) {
   cuda::grid_stride(p.rows * p.rays_per_row * kTile,
-                    [&](int64_t thread) { Ray<T>(p, thread / kTile).backward(); });
+                    [&](int64_t thread) { Ray<T>(p, warp_of(thread)).backward(); });
   zero_uncovered<T>(p, p.grads.values.data, p.channels);
   zero_uncovered<T>(p, p.grads.alphas.data, 1);
   zero_uncovered<T>(p, p.grads.deltas.data, 1);
