@@ -63,13 +63,18 @@ def assert_scan_is_exact(tensors, grad, where, reverse, dtypes, device, layout=c
 def test_random_scans(rng, device):
     shape = rng.choices([1, 2, 3, 8, 17, 40], k=rng.randint(0, 2))
     steps = rng.choice([1, 7, 16, 64, 100, 520, 3000, 24000])
-    steps = min(steps, 24000 // math.prod(shape))
+    # One gate for all the steps has a gradient that grows as their square, and must stay exact.
+    is_broadcast = rng.random() < 0.5
+    is_constant = is_broadcast and rng.random() < 0.5
+    steps = min(steps, 520 if is_constant else 24000, 24000 // math.prod(shape))
     where = rng.randint(0, len(shape))
     if rng.random() < 0.4:
         cuts = sorted(rng.choices(range(steps + 1), k=rng.choice([1, 2, 5, 30])))
         where = torch.tensor([0, *cuts, steps] if rng.random() < 0.5 else cuts)
-    shape.insert(where if isinstance(where, int) else 0, steps)
-    gate_shape = [rng.choice([size, 1]) for size in shape] if rng.random() < 0.5 else shape
+    gate_shape = [rng.choice([size, 1]) if is_broadcast else size for size in shape]
+    dim = where if isinstance(where, int) else 0
+    shape.insert(dim, steps)
+    gate_shape.insert(dim, 1 if is_constant else steps)
 
     tensors = [signs(gate_shape, rng.choice([0, 0.01])), small(shape)]
     if rng.random() < 0.6:
@@ -104,13 +109,17 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize(("dtype", "reverse"), [(torch.float32, False), (torch.bfloat16, True)])
+@pytest.mark.parametrize(
+    ("dtype", "reverse", "scale"),
+    [(torch.float32, False, 1), (torch.bfloat16, True, 1), (torch.float32, True, 2.0**60)],
+    ids=["float32", "bfloat16", "extended range"],
+)
 @pytest.mark.parametrize("path", PATHS)
-def test_each_way_to_divide_a_scan(path, dtype, reverse, device):
+def test_each_way_to_divide_a_scan(path, dtype, reverse, scale, device):
     shape, gate_shape, where = PATHS[path]
     where = where if isinstance(where, int) else torch.tensor(where)
     tensors = [signs(gate_shape or shape), small(shape), small(initial_shape(shape, where))]
-    assert_scan_is_exact(tensors, small(shape), where, reverse, [dtype], device)
+    assert_scan_is_exact(tensors, scale * small(shape), where, reverse, [dtype], device)
 
 
 @pytest.mark.parametrize("steps", [100, 3000, 30000])
@@ -177,7 +186,11 @@ def test_random_rays(rng, device):
     used = rng.sample(range(3), rng.randint(1, 3))
 
     def composite(module, offsets):
-        return lambda *leaves: [getattr(module, name)(*leaves, offsets)[k] for k in used]
+        def call(*leaves):
+            outputs = getattr(module, name)(*leaves, offsets)
+            return [outputs[k] for k in used]
+
+        return call
 
     grads = [small(each.shape) for each in composite(reference, offsets)(*tensors)]
 
