@@ -118,8 +118,11 @@ PATHS = {
 def test_each_way_to_divide_a_scan(path, dtype, reverse, scale, device):
     shape, gate_shape, where = PATHS[path]
     where = where if isinstance(where, int) else torch.tensor(where)
-    tensors = [signs(gate_shape or shape), small(shape), small(initial_shape(shape, where))]
-    assert_scan_is_exact(tensors, scale * small(shape), where, reverse, [dtype], device)
+    # Sparse terms keep the sums for broadcast gates below 2^24, where they are exact.
+    density = 100 / max(shape) if gate_shape else 1
+    inputs, grad = (small(shape) * (torch.rand(shape) < density) for _ in range(2))
+    tensors = [signs(gate_shape or shape), inputs, small(initial_shape(shape, where))]
+    assert_scan_is_exact(tensors, scale * grad, where, reverse, [dtype], device)
 
 
 @pytest.mark.parametrize("steps", [100, 3000, 30000])
