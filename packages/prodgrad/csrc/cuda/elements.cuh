@@ -10,78 +10,98 @@
 
 namespace gradops::prodgrad {
 
-// Calls f(T*) with the address of an operand's element.
+using cuda::Packed;
+
+// Calls f(T*) with the address of an element.
+template <class Float, class F>
+__device__ __forceinline__ void at_element(void* data, DType dtype, int64_t offset, F&& f) {
+  if constexpr (std::is_same_v<Float, float>) {
+    if (dtype == DType::kBFloat16) return f(static_cast<BFloat16*>(data) + offset);
+    if (dtype == DType::kFloat16) return f(static_cast<Float16*>(data) + offset);
+  }
+  f(static_cast<Float*>(data) + offset);
+}
+
 template <class Float, class F>
 __device__ __forceinline__ void at_element(const Params& p, Operand operand, int64_t offset,
                                            F&& f) {
-  if constexpr (std::is_same_v<Float, float>) {
-    if (p.dtype[operand] == DType::kBFloat16) {
-      return f(static_cast<BFloat16*>(p.data[operand]) + offset);
-    }
-    if (p.dtype[operand] == DType::kFloat16) {
-      return f(static_cast<Float16*>(p.data[operand]) + offset);
-    }
+  at_element<Float>(p.data[operand], p.dtype[operand], offset, f);
+}
+
+// Calls f(vector, stride, count) for the widest aligned vectors that cover `count` elements,
+// `stride` apart from `first` on. With a negative stride, the elements lie in each vector in
+// reverse. The vectors of a thread that has few elements are never wider than four.
+template <int N, class T, class F>
+__device__ __forceinline__ void in_vectors(T* first, int64_t stride, int count, F&& f) {
+  const auto attempt = [&]<int Width, int Stride>(Int<Width>, Int<Stride>) {
+    using Vector = Packed<T, Width>;
+    T* const lowest = Stride < 0 ? first - (Width - 1) : first;
+    const bool fits = stride == Stride && count % Width == 0 &&
+                      reinterpret_cast<uintptr_t>(lowest) % alignof(Vector) == 0;
+    if (fits) f(reinterpret_cast<Vector*>(lowest), Stride, count);
+    return fits;
+  };
+  constexpr int kWidest = sizeof(T) == 2 && N >= 8 ? 8 : 4;
+  if (attempt(Int<kWidest>{}, Int<1>{}) || attempt(Int<kWidest>{}, Int<-1>{})) return;
+  if constexpr (kWidest > 4) {
+    if (attempt(Int<4>{}, Int<1>{})) return;
   }
-  f(static_cast<Float*>(p.data[operand]) + offset);
+  auto* const scalars = reinterpret_cast<Packed<T, 1>*>(first);
+  if (N > 8 && count == N) return f(scalars, stride, N);
+  f(scalars, stride, count);
 }
 
-using cuda::Quad;
-
-// Whether `count` elements, `stride` apart from `first` on, can be accessed as aligned vectors of
-// four.
-template <class T>
-__device__ __forceinline__ bool is_vectorisable(const T* first, int64_t stride, int count) {
-  return count % 4 == 0 && (stride == 1 || stride == -1) &&
-         reinterpret_cast<uintptr_t>(first + (stride < 0)) % alignof(Quad<T>) == 0;
-}
-
-// The quad that holds elements k to k + 3. With a negative stride they lie in it in reverse.
-template <class T>
-__device__ __forceinline__ Quad<T>& quad_at(T* first, int64_t stride, int k) {
-  return *reinterpret_cast<Quad<T>*>(stride < 0 ? first - k - 3 : first + k);
-}
-
+// The values past `count` are `padding`, which must be 0 or 1.
 template <class T, class Float, int N>
-__device__ __forceinline__ void load(T* first, int64_t stride, int count, Float (&values)[N]) {
-  if (!is_vectorisable(first, stride, count)) {
+__device__ __forceinline__ void load(T* first, int64_t stride, int count, Float (&values)[N],
+                                     int padding) {
+  in_vectors<N>(first, stride, count,
+                [&]<int Width>(Packed<T, Width>* vector, int64_t step, int count) {
+                  // nvcc unpacks 16-bit elements best if they stay in 32-bit words until they are
+                  // widened.
+                  constexpr bool kPaired = sizeof(T) == 2 && Width > 1;
+                  using Word = std::conditional_t<kPaired, uint32_t, T>;
+                  using Words = Packed<Word, Width / (1 + kPaired)>;
+                  const T fill = narrow<T>(padding);
+                  Words vectors[N / Width];
 #pragma unroll
-    for (int k = 0; k < N; ++k) {
-      if (k < count) values[k] = widen(first[k * stride]);
-    }
-    return;
-  }
-  Quad<T> quads[N / 4] = {};
+                  for (int k = 0; k < N; k += Width, vector += step) {
+                    for (Word& word : vectors[k / Width].values) {
+                      if constexpr (kPaired) {
+                        word = uint32_t(fill) * 0x10001;
+                      } else {
+                        word = fill;
+                      }
+                    }
+                    if (k < count) vectors[k / Width] = *reinterpret_cast<Words*>(vector);
+                  }
 #pragma unroll
-  for (int k = 0; k < N; k += 4) {
-    if (k < count) quads[k / 4] = quad_at(first, stride, k);
-  }
-#pragma unroll
-  for (int k = 0; k < N; ++k) {
-    const T in_order = quads[k / 4].values[k % 4], reversed = quads[k / 4].values[3 - k % 4];
-    if (k / 4 * 4 < count) values[k] = widen(stride < 0 ? reversed : in_order);
-  }
+                  for (int k = 0; k < N; ++k) {
+                    const int lane = step < 0 ? Width - 1 - k % Width : k % Width;
+                    if constexpr (kPaired) {
+                      values[k] = widen(T(vectors[k / Width].values[lane / 2] >> lane % 2 * 16));
+                    } else {
+                      values[k] = widen(vectors[k / Width].values[lane]);
+                    }
+                  }
+                });
 }
 
 template <class T, class Float, int N>
 __device__ __forceinline__ void store(T* first, int64_t stride, int count,
                                       const Float (&values)[N]) {
-  if (!is_vectorisable(first, stride, count)) {
+  in_vectors<N>(first, stride, count,
+                [&]<int Width>(Packed<T, Width>* vector, int64_t step, int count) {
 #pragma unroll
-    for (int k = 0; k < N; ++k) {
-      if (k < count) first[k * stride] = narrow<T>(values[k]);
-    }
-    return;
-  }
+                  for (int k = 0; k < N; k += Width, vector += step) {
+                    Packed<T, Width> packed;
 #pragma unroll
-  for (int k = 0; k < N; k += 4) {
-    Quad<T> quad;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const Float in_order = values[k + j], reversed = values[k + 3 - j];
-      quad.values[j] = narrow<T>(stride < 0 ? reversed : in_order);
-    }
-    if (k < count) quad_at(first, stride, k) = quad;
-  }
+                    for (int j = 0; j < Width; ++j) {
+                      packed.values[j] = narrow<T>(values[k + (step < 0 ? Width - 1 - j : j)]);
+                    }
+                    if (k < count) *vector = packed;
+                  }
+                });
 }
 
 }  // namespace gradops::prodgrad

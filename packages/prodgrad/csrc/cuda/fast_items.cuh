@@ -1,90 +1,88 @@
 // A thread's items for the usual call: float32 factors or narrower, with no segments or tangents.
 //
 // Extended-range arithmetic costs several times a step's memory traffic, so it is used only between
-// threads. Within a thread, float64 has enough range for all but extreme factors. Items with such
-// factors, or with values that are not finite, fall back on extended range, one step at a time.
+// threads. A thread multiplies its factors onto the carry's mantissa in plain float32, and applies
+// the carry's exponent last. Items whose products could leave float32's range, or are not finite,
+// fall back on extended range, one step at a time.
 #pragma once
 
 #include "thread_items.cuh"
 
 namespace gradops::prodgrad {
 
-// More items for each thread mean fewer scans, but the registers must suffice for two blocks on an
-// SM.
-template <Pass Kind>
-class FastItems : public ThreadItems<Algebra<ExtendedRange<float>, false>, Kind,
-                                     Kind == Pass::kScanBackward ? 8 : 16> {
-  using A = Algebra<ExtendedRange<float>, false>;
+template <Pass Kind, int Steps = 16>
+class FastItems : public ThreadItems<Algebra<ExtendedRange<float>, false>, Kind, Steps, false> {
   using Base = typename FastItems::ThreadItems;
+  using A = typename Base::Algebra;
   using Base::at_items, Base::for_each_step, Base::read, Base::step_back, Base::write;
-  using Base::count_, Base::line_, Base::p_, Base::step_;
+  using Base::count_, Base::p_, Base::step_;
 
  public:
   using Base::kSteps, Base::identity_suffix;
   using typename Base::Factor, typename Base::Suffix;
+  using typename Base::PrefixPartial, typename Base::SuffixPartial;
 
-  static constexpr int kMinBlocksPerSm = 2;
+  static constexpr int kMinBlocksPerSm = Kind == Pass::kForward         ? 4
+                                         : Kind == Pass::kTotalBackward ? 3
+                                                                        : 2;
 
-  // Steps that do not exist act as factors of one with no gradient.
-  __device__ __forceinline__ FastItems(const Params& p, int64_t line, int64_t index)
-      : Base(p, line, index) {
+  // `place` is as for a constructor of ThreadItems.
+  __device__ __forceinline__ FastItems(const Params& p, Cursor line, auto... place)
+      : Base(p, line, place...) {
+    read(kInput, x_);
+    if (Kind == Pass::kScanBackward) read(kOutput, g_);
+    if (Kind == Pass::kTotalBackward) g_[0] = count_ && p.data[kOutput] ? element(kOutput, 0) : 1;
+
+    // Whichever factors are picked, their product is at most that of all the 1 + |x|, and unless it
+    // is zero, at least that of all the nonzero |x| / (1 + |x|).
     for_each_step([&](int k) {
-      x_[k] = 1;
-      g_[k] = 0;
+      product_ *= x_[k];
+      growth_ = fmaf(growth_, fabsf(x_[k]), growth_);
     });
-    if (count_) read(kInput, x_);
-    if (count_ && Kind == Pass::kScanBackward) read(kOutput, g_);
-    if (count_ && Kind == Pass::kTotalBackward) g_[0] = p.data[kOutput] ? element(kOutput, 0) : 1;
-
-    int binades = 0;
-    float not_finite = 0;
-    for_each_step([&](int k) {
-      const int exponent = (bits::cast<int>(x_[k]) >> 23 & 0xff) - 127;
-      if (x_[k] != 0) binades += abs(exponent);
-      not_finite += 0 * x_[k];
-      if (Kind == Pass::kScanBackward) not_finite += 0 * g_[k];
-    });
-    fits_double_ = binades <= kMaxBinades && not_finite == 0;
-  }
-
-  __device__ __forceinline__ Partial<Factor> prefix() const {
-    if (!fits_double_) return {extended_prefix(A::one(), count_), false};
-    double product = 1;
-    for_each_step([&](int k) { product *= x_[k]; });
-    return {to_extended(product), false};
-  }
-
-  __device__ __forceinline__ Partial<Suffix> suffix() const {
-    if constexpr (Kind == Pass::kScanBackward) {
-      if (!fits_double_) {
-        return {extended_scan_backward(identity_suffix().value, [](int, auto) {}), false};
-      }
-      // An inclusive step is an exclusive one and then its factor.
-      double sum = 0;
-      float times_infinity = 0;
-      const auto times = [&](float x) {
-        sum *= x;
-        times_infinity = times_infinity == 0 ? 0 : x * times_infinity;
-      };
-      for_each_step([&](int back) {
-        const int k = kSteps - 1 - back;
-        times(is_inclusive() ? (back ? x_[(k + 1) % kSteps] : 1) : x_[k]);
-        sum += g_[k];
-        times_infinity += A::upstream(g_[k], 0).times_infinity;
+    nonzero_product_ = product_;
+    if (product_ == 0) {
+      nonzero_product_ = 1;
+      for_each_step([&](int k) {
+        if (x_[k] != 0) nonzero_product_ *= x_[k];
       });
-      if (is_inclusive()) times(x_[0]);
-      return {{prefix().value, {to_extended(sum), times_infinity}}, false};
+    }
+
+    if (Kind != Pass::kScanBackward) return;
+    for_each_step([&](int k) {
+      g_sum_ += fabsf(g_[k]);
+      if (g_[k] != 0) g_least_ = fminf(g_least_, fabsf(g_[k]));
+    });
+    // An exclusive output is the inclusive one of the step before.
+    if (is_inclusive()) return;
+    g_before_ = g_[0];
+    for_each_step([&](int k) { g_[k] = k + 1 < kSteps ? g_[(k + 1) % kSteps] : 0; });
+  }
+
+  __device__ __forceinline__ PrefixPartial prefix() const {
+    return {fits(1, 1) ? A::factor(product_, 0) : extended_prefix(A::one(), count_)};
+  }
+
+  __device__ __forceinline__ SuffixPartial suffix() const {
+    if constexpr (Kind == Pass::kScanBackward) {
+      if (!fits(g_least_, g_sum_ + 1)) {
+        return {extended_scan_backward(identity_suffix().value, [](int, auto) {})};
+      }
+      float sum = 0, times_infinity = 0;
+      const auto step = [&](float g, float x) {
+        if (g != 0) times_infinity = fmaf(g, INFINITY, times_infinity);
+        times_infinity *= x;
+        sum = (sum + g) * x;
+      };
+      for_each_step([&](int back) { step(g_[kSteps - 1 - back], x_[kSteps - 1 - back]); });
+      step(g_before_, 1);
+      return {{A::factor(product_, 0), {extended::normalised(sum), times_infinity}}};
     } else {
       return prefix();
     }
   }
 
   __device__ __forceinline__ void write_output(Factor carry_in) const {
-    if (p_.readout == Readout::kTotal) {
-      if (!count_ || step_ + count_ < p_.steps.size) return;
-      return set_element(kOutput, 0, A::to_float(carry_in * prefix().value));
-    }
-    if (!fits_double_) {
+    if (!fits(1, 1)) {
 #pragma unroll 1
       for (int k = 0; k < count_; ++k) {
         const Factor next = carry_in * A::factor(element(kInput, k), 0);
@@ -93,25 +91,34 @@ class FastItems : public ThreadItems<Algebra<ExtendedRange<float>, false>, Kind,
       }
       return;
     }
-    float y[kSteps];
-    double product = to_clamped_double(carry_in);
+    const Scale scaled(carry_in.exponent);
+    float y[kSteps], product = carry_in.mantissa;
     for_each_step([&](int k) {
-      product *= is_inclusive() ? x_[k] : k ? x_[(k + kSteps - 1) % kSteps] : 1;
-      y[k] = product;
+      const float next = product * x_[k];
+      y[k] = scaled(is_inclusive() ? next : product);
+      product = next;
     });
     write(kOutput, y);
   }
 
   __device__ __forceinline__ void write_gradient(Factor carry_in, Suffix suffix_in) const {
-    Factor outside;  // What the steps outside these items contribute to each gradient.
-    bool fits_double = fits_double_;
+    // Each gradient is `outside` times a float32 product or sum, which starts from `rest`.
+    Factor outside = carry_in;
+    float rest = 1;
+    bool is_in_range;
     if constexpr (Kind == Pass::kScanBackward) {
-      outside = (carry_in * suffix_in.shift).value;
-      fits_double = fits_double && can_be_added(carry_in) && can_be_added(outside);
+      // The adjoint that enters is one more upstream gradient. If it is the only one, it may have
+      // any exponent. An infinite prefix must multiply each upstream gradient separately.
+      const Factor adjoint = suffix_in.shift.value;
+      rest = g_sum_ == 0 ? adjoint.mantissa : rounded(adjoint);
+      if (g_sum_ == 0) outside.exponent += adjoint.exponent;
+      const float least = adjoint.mantissa == 0 ? g_least_ : fminf(g_least_, fabsf(rest));
+      is_in_range = fits(least, g_sum_ + fabsf(rest) + 1) && 0 * carry_in.mantissa == 0;
     } else {
       outside = (carry_in * suffix_in * A::upstream(g_[0], 0)).value;
+      is_in_range = fits(1, 1);
     }
-    if (!fits_double) {
+    if (!is_in_range) {
       extended_scan_backward(suffix_in, [&](int k, auto rest) {
         const auto term = extended_prefix(carry_in, k) * rest;
         if constexpr (Kind == Pass::kScanBackward) {
@@ -123,47 +130,39 @@ class FastItems : public ThreadItems<Algebra<ExtendedRange<float>, false>, Kind,
       return;
     }
 
-    double rests[kSteps], rest = to_clamped_double(outside);
-    const double scale = to_clamped_double(carry_in);
+    float dx[kSteps];
     for_each_step([&](int back) {
       const int k = kSteps - 1 - back;
-      if constexpr (Kind == Pass::kScanBackward) {
-        rest += scale * (is_inclusive() ? g_[k] : back ? g_[(k + 1) % kSteps] : 0);
-      }
-      rests[k] = rest;
-      rest *= x_[k];
+      dx[k] = Kind == Pass::kScanBackward ? rest + g_[k] : rest;
+      rest = dx[k] * x_[k];
     });
-    float dx[kSteps];
-    double product = 1;
+    const Scale scaled(outside.exponent);
+    float product = outside.mantissa;
     for_each_step([&](int k) {
-      dx[k] = product * rests[k];
+      dx[k] = scaled(product * dx[k]);
       product *= x_[k];
     });
     write(kGradInput, dx);
   }
 
  private:
-  // If the magnitudes of the factors' exponents add up to no more than this, then any product of
-  // them is zero, or within a factor of 2^320 of one.
-  static constexpr int kMaxBinades = 256;
+  // Multiplies by a power of two, in two halves. The exponent is clamped to where every value that
+  // `fits`, times a mantissa, has already underflowed or overflowed.
+  struct Scale {
+    float first, second;
 
-  static __device__ __forceinline__ Factor to_extended(double value) {
-    const ExtendedFloat<double> term = extended::normalised(value);
-    return {float(term.mantissa), term.exponent};
-  }
+    __device__ __forceinline__ explicit Scale(int64_t exponent) {
+      const int clamped = lesser(greater(exponent, -252), 252);
+      first = extended::power_of_two<float>(clamped >> 1);
+      second = extended::power_of_two<float>(clamped - (clamped >> 1));
+    }
+    __device__ __forceinline__ float operator()(float x) const { return x * first * second; }
+  };
 
-  // Converts to double with a clamped exponent. Beyond the clamp, no factors that fit float64 and
-  // no upstream gradient can bring a result back into float32's range.
-  static __device__ __forceinline__ double to_clamped_double(Factor term) {
-    constexpr int kMaxExponent = 640;
-    const int64_t exponent = lesser(greater(term.exponent, -kMaxExponent), kMaxExponent);
-    return term.mantissa * extended::power_of_two<double>(exponent);
-  }
-
-  // Whether a term can be summed in float64. Huge terms could cancel after clamping, and one that
-  // is not finite must multiply each upstream gradient separately.
-  static __device__ __forceinline__ bool can_be_added(Factor term) {
-    return term.mantissa == 0 || (0 * term.mantissa == 0 && term.exponent < 500);
+  // Whether any of the factors, times a weight from `least` to `most`, give zero or a product from
+  // 2^-120 to 2^96. `least` is at most 1, and `most` at least 1.
+  __device__ __forceinline__ bool fits(float least, float most) const {
+    return growth_ * most <= 0x1p96f && fabsf(nonzero_product_) * least >= growth_ * 0x1p-120f;
   }
 
   __device__ __forceinline__ bool is_inclusive() const { return p_.readout == Readout::kInclusive; }
@@ -199,7 +198,9 @@ class FastItems : public ThreadItems<Algebra<ExtendedRange<float>, false>, Kind,
   }
 
   float x_[kSteps], g_[kSteps];  // For a total, g_[0] is the upstream gradient.
-  bool fits_double_;
+  float product_ = 1, nonzero_product_, growth_ = 1;
+  float g_before_ = 0;             // The upstream gradient of the prefix that enters.
+  float g_sum_ = 0, g_least_ = 1;  // Of the nonzero magnitudes.
 };
 
 }  // namespace gradops::prodgrad

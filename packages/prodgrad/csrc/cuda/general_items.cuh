@@ -12,10 +12,10 @@ namespace gradops::prodgrad {
 
 template <class A, Pass Kind>
 class GeneralItems
-    : public ThreadItems<A, Kind, sizeof(typename A::Float) == 4 && !A::kDirected ? 8 : 4> {
+    : public ThreadItems<A, Kind, sizeof(typename A::Float) == 4 && !A::kDirected ? 8 : 4, true> {
   using Base = typename GeneralItems::ThreadItems;
-  using Base::count_, Base::line_, Base::p_, Base::step_;
-  using Base::for_each_step, Base::read, Base::step_back, Base::write;
+  using Base::at_items, Base::for_each_step, Base::read, Base::step_back, Base::write;
+  using Base::count_, Base::p_, Base::step_;
 
  public:
   using Base::kSteps, Base::identity_suffix;
@@ -24,8 +24,8 @@ class GeneralItems
   static constexpr int kMinBlocksPerSm = 1;
 
   // Steps that do not exist, or are in no segment, act as factors of one with no gradient.
-  __device__ __forceinline__ GeneralItems(const Params& p, int64_t line, int64_t index)
-      : Base(p, line, index) {
+  __device__ __forceinline__ GeneralItems(const Params& p, Cursor line, bool exists, int64_t index)
+      : Base(p, line, exists, index) {
     for_each_step([&](int k) {
       x_[k] = 1;
       v_[k] = 0;
@@ -127,7 +127,7 @@ class GeneralItems
         ends_ |= 1 << k;
         return;
       }
-      ends_ |= (step + 1 >= (p_.is_segmented() ? segments.bound(segment + 1) : p_.steps.size)) << k;
+      ends_ |= (p_.is_segmented() && step + 1 >= segments.bound(segment + 1)) << k;
       segment_[k] = segment;
     });
   }
@@ -136,7 +136,7 @@ class GeneralItems
   template <class F>
   __device__ __forceinline__ void for_each_total(Operand operand, F&& f) const {
     if (count_ == 0) return;
-    at_element<Float>(p_, operand, p_.lines.offset(line_, operand), [&](auto* first) {
+    at_items(operand, [&](auto* first, int64_t) {
       for_each_step([&](int k) {
         if (segment_[k] >= 0) f(k, first + segment_[k] * p_.segments.totals.stride[operand]);
       });
@@ -148,7 +148,7 @@ class GeneralItems
     for_each_total(operand, [&](int k, auto* total) { values[k] = widen(*total); });
   }
 
-  unsigned ends_ = 0;  // Bit k says that step k is the last of its segment or line.
+  unsigned ends_ = 0;  // Bit k says that step k is the last of its segment.
   Float x_[kSteps], v_[kSteps], g_[kSteps], g_tangent_[kSteps];
   int64_t segment_[kSteps];  // -1 for a step that is in no segment.
 };

@@ -6,12 +6,13 @@
 //   scan_spine  scans the partials into the carry that enters each partition
 //   downsweep   scans each partition from its carry, and writes the results
 //
-// A line of one partition needs only the downsweep. No block ever waits for another. Values that
-// pass between threads are always in extended range, since a GPU has no overflow or underflow
-// flags.
+// A line of one partition needs only the downsweep, and a total needs none. No block ever waits for
+// another. Values that pass between threads are always in extended range, since a GPU has no
+// overflow or underflow flags.
 #include "fast_items.cuh"
 #include "general_items.cuh"
 #include "offsets.cuh"
+#include "short_lines.cuh"
 
 namespace gradops::prodgrad {
 namespace {
@@ -21,8 +22,8 @@ struct Partitions {
   int64_t count;  // Partitions in each line.
   int64_t tiles;  // Tiles in each partition.
   // The workspace: a partial for each partition of each line. It is empty if lines have only one.
-  Partial<typename Items::Factor>* prefixes;
-  Partial<typename Items::Suffix>* suffixes;
+  typename Items::PrefixPartial* prefixes;
+  typename Items::SuffixPartial* suffixes;
 };
 
 // One partition of a block's lines, as one thread sees it.
@@ -30,20 +31,27 @@ template <class Items>
 struct Task {
   const Params& p;
   const ThreadGroups& groups;
-  int64_t line, first_tile, last_tile;
-  int64_t partial_index;  // Its index in the workspace, or -1 if it has none.
+  Cursor line;
+  bool exists;
+  int64_t first_tile = 0;
+  int tiles;
+  int64_t partial_index = -1;  // Its index in the workspace, or -1 if it has none.
 
   __device__ __forceinline__ Task(const Params& p, const ThreadGroups& groups,
                                   const Partitions<Items>& partitions, int64_t index)
-      : p(p), groups(groups) {
-    line = groups.line(cuda::peel(index, groups.line_blocks));
-    partial_index = partitions.count > 1 && line < groups.lines ? index * groups.lines + line : -1;
+      : p(p), groups(groups), line(p), tiles(partitions.tiles) {
+    const bool is_split = partitions.count > 1;
+    const int64_t number = groups.line(is_split ? cuda::peel(index, groups.line_blocks) : index);
+    line.advance(p.lines, number);
+    exists = number < groups.lines;
+    if (!is_split) return;
+    if (exists) partial_index = index * groups.lines + number;
     first_tile = index * partitions.tiles;
-    last_tile = lesser(first_tile + partitions.tiles, groups.tiles) - 1;
+    tiles = lesser(tiles, groups.tiles - first_tile);
   }
 
-  __device__ __forceinline__ Items items(int64_t tile) const {
-    return Items(p, line, tile * groups.group_size + groups.rank());
+  __device__ __forceinline__ Items items(int tile) const {
+    return Items(p, line, exists, (first_tile + tile) * groups.group_size + groups.rank());
   }
 };
 
@@ -54,89 +62,146 @@ __global__ void __launch_bounds__(kThreads, Items::kMinBlocksPerSm)
   for (int64_t index = blockIdx.x; index < partitions.count * groups.line_blocks;
        index += gridDim.x) {
     const Task<Items> task(p, groups, partitions, index);
-    auto prefix = Items::identity_prefix();
+    auto prefix = Items::identity_prefix(), own = prefix;
     [[maybe_unused]] auto suffix = Items::identity_suffix();
-    for (int64_t tile = task.first_tile; tile <= task.last_tile; ++tile) {
+    // Without segments the order of the factors is free, so the threads meet only once.
+    for (int tile = 0; tile < task.tiles; ++tile) {
       const Items items = task.items(tile);
-      group_scan<false>(groups, items.prefix(), prefix);
-      if constexpr (Items::kBackward) {
+      own = Items::kSegmented ? items.prefix() : items.prefix().after(own);
+      if (Items::kSegmented || tile + 1 == task.tiles) group_scan<false>(groups, own, prefix);
+      if constexpr (Items::kBackward && !Items::kUnordered) {
         auto later = Items::identity_suffix();
         group_scan<true>(groups, items.suffix(), later);
         suffix = suffix.after(later);
+      } else if constexpr (Items::kBackward) {
+        suffix = prefix;
       }
     }
-    if (task.partial_index < 0 || groups.rank() != 0) continue;
-    partitions.prefixes[task.partial_index] = prefix;
-    if constexpr (Items::kBackward) partitions.suffixes[task.partial_index] = suffix;
+    if (!task.exists || groups.rank() != 0) continue;
+    if (Items::is_reduction(p) && partitions.count == 1) {
+      Items::write_total(p, task.line, prefix.value);
+    } else {
+      partitions.prefixes[task.partial_index] = prefix;
+      if constexpr (Items::kBackward) partitions.suffixes[task.partial_index] = suffix;
+    }
   }
 }
 
-// Replaces each partial by the carry that enters it: an exclusive scan, in place.
-template <class T>
+// Replaces each of a line's partials by the carry that enters it: an exclusive scan, in place.
+// Returns their reduction.
+template <class P>
+__device__ __forceinline__ P scan_partials(const ThreadGroups& groups, int64_t line, P* partials,
+                                           int64_t count, bool reverse, P identity) {
+  // Each thread reduces a run of partials, so one group scan is enough however many there are.
+  const int64_t first = groups.rank() * groups.tiles;
+  const int64_t end = line < groups.lines ? lesser(first + groups.tiles, count) : 0;
+  const auto at = [&](int64_t k) -> auto& {
+    return partials[(reverse ? count - 1 - k : k) * groups.lines + line];
+  };
+  P own = identity, carry = identity;
+#pragma unroll 1
+  for (int64_t k = first; k < end; ++k) own = P(at(k)).after(own);
+  P carry_in = group_scan<false>(groups, own, carry);
+#pragma unroll 1
+  for (int64_t k = first; k < end; ++k) {
+    const P next = P(at(k)).after(carry_in);
+    at(k) = carry_in;
+    carry_in = next;
+  }
+  return carry;
+}
+
+template <class Items>
 __global__ void __launch_bounds__(kThreads, 1)
-    scan_spine(const ThreadGroups groups, Partial<T>* partials, int64_t count, bool reverse,
-               Partial<T> identity) {
+    scan_spine(const __grid_constant__ Params p, const ThreadGroups groups,
+               const Partitions<Items> partitions) {
   for (int64_t line_block = blockIdx.x; line_block < groups.line_blocks; line_block += gridDim.x) {
     const int64_t line = groups.line(line_block);
-    // Each thread reduces a run of partials, so one group scan is enough however many there are.
-    const int64_t first = groups.rank() * groups.tiles;
-    const int64_t end = line < groups.lines ? lesser(first + groups.tiles, count) : 0;
-    const auto at = [&](int64_t k) -> auto& {
-      return partials[(reverse ? count - 1 - k : k) * groups.lines + line];
-    };
-    Partial<T> own = identity, carry = identity;
-#pragma unroll 4
-    for (int64_t k = first; k < end; ++k) own = Partial<T>(at(k)).after(own);
-    Partial<T> carry_in = group_scan<false>(groups, own, carry);
-    for (int64_t k = first; k < end; ++k) {
-      const Partial<T> next = Partial<T>(at(k)).after(carry_in);
-      at(k) = carry_in;
-      carry_in = next;
+    const auto total = scan_partials(groups, line, partitions.prefixes, partitions.count, false,
+                                     Items::identity_prefix());
+    if constexpr (Items::kBackward) {
+      scan_partials(groups, line, partitions.suffixes, partitions.count, true,
+                    Items::identity_suffix());
+    } else if (Items::is_reduction(p) && line < groups.lines && groups.rank() == 0) {
+      Cursor start(p);
+      start.advance(p.lines, line);
+      Items::write_total(p, start, total.value);
     }
   }
 }
 
 template <class Items>
 __device__ __forceinline__ void downsweep_forward(const Task<Items>& task,
-                                                  Partial<typename Items::Factor> prefix) {
-  for (int64_t tile = task.first_tile; tile <= task.last_tile; ++tile) {
+                                                  typename Items::PrefixPartial prefix) {
+  for (int tile = 0; tile < task.tiles; ++tile) {
     const Items items = task.items(tile);
     items.write_output(group_scan<false>(task.groups, items.prefix(), prefix).value);
   }
 }
 
 // The tiles are visited last to first, so a first pass saves a checkpoint of the prefix that enters
-// each, in shared memory. A line of several tiles has a group of several warps, so the barriers
-// within `group_scan` also order the checkpoints' writes and reads.
+// each, in shared memory. In a group of several warps, the barriers within `group_scan` also order
+// the checkpoints' writes and reads.
 template <class Items>
 __device__ __forceinline__ void downsweep_backward(const Task<Items>& task,
-                                                   Partial<typename Items::Factor> prefix,
-                                                   Partial<typename Items::Suffix> suffix) {
+                                                   typename Items::PrefixPartial prefix,
+                                                   typename Items::SuffixPartial suffix) {
   const ThreadGroups& groups = task.groups;
-  const auto checkpoint = [&](int64_t tile) -> auto& {
+  const auto checkpoint = [&](int tile) -> auto& {
     auto* const checkpoints =
         cuda::shared_memory<unsigned char>() + shared_bytes<typename Items::Suffix>(groups);
-    const int index =
-        (tile - task.first_tile) * groups.interleave + threadIdx.x % groups.interleave;
+    const int index = tile * groups.per_block() + groups.group();
     return reinterpret_cast<decltype(prefix)*>(checkpoints)[index];
   };
-  for (int64_t tile = task.first_tile; tile < task.last_tile; ++tile) {
+  const int last = task.tiles - 1;
+  for (int tile = 0; tile < last; ++tile) {
     if (groups.rank() == 0) checkpoint(tile) = prefix;
     group_scan<false>(groups, task.items(tile).prefix(), prefix);
   }
-  for (int64_t tile = task.last_tile; tile >= task.first_tile; --tile) {
-    if (tile < task.last_tile) prefix = checkpoint(tile);
+  for (int tile = last; tile >= 0; --tile) {
+    if (tile < last) prefix = checkpoint(tile);
+    __syncwarp();
     const Items items = task.items(tile);
     const auto carry_in = group_scan<false>(groups, items.prefix(), prefix).value;
     items.write_gradient(carry_in, group_scan<true>(groups, items.suffix(), suffix).value);
   }
 }
 
+// As above, for a total without segments. The order of its factors is free, so each thread's tiles
+// count as consecutive: a thread keeps its own checkpoints, and the group scans only once.
+template <class Items>
+__device__ __forceinline__ void downsweep_unordered(const Task<Items>& task,
+                                                    typename Items::PrefixPartial before,
+                                                    typename Items::SuffixPartial after) {
+  using Factor = typename Items::Factor;
+  auto* const checkpoints = reinterpret_cast<Factor*>(cuda::shared_memory<unsigned char>() +
+                                                      shared_bytes<Factor>(task.groups));
+  const int last = task.tiles - 1;
+  Factor prefix = Items::identity_prefix().value, rest = prefix;
+  for (int tile = 0; tile < last; ++tile) {
+    checkpoints[tile * kThreads + threadIdx.x] = prefix;
+    prefix = prefix * task.items(tile).prefix().value;
+  }
+  for (int tile = last; tile >= 0; --tile) {
+    const Items items = task.items(tile);
+    const Factor product = items.prefix().value;
+    if (tile == last) {
+      const decltype(before) own{prefix * product};
+      rest = group_scan<false>(task.groups, own, before).value;
+      rest = rest * group_scan<true>(task.groups, own, after).value;
+    } else {
+      prefix = checkpoints[tile * kThreads + threadIdx.x];
+    }
+    items.write_gradient(prefix, rest);
+    rest = rest * product;
+  }
+}
+
 template <class Items>
 __global__ void __launch_bounds__(kThreads, Items::kMinBlocksPerSm)
     downsweep(const __grid_constant__ Params p, const ThreadGroups groups,
-              const Partitions<Items> partitions, int64_t first) {
-  for (int64_t index = first + blockIdx.x; index < partitions.count * groups.line_blocks;
+              const Partitions<Items> partitions) {
+  for (int64_t index = blockIdx.x; index < partitions.count * groups.line_blocks;
        index += gridDim.x) {
     const Task<Items> task(p, groups, partitions, index);
     auto prefix = Items::identity_prefix();
@@ -144,7 +209,11 @@ __global__ void __launch_bounds__(kThreads, Items::kMinBlocksPerSm)
     if constexpr (Items::kBackward) {
       auto suffix = Items::identity_suffix();
       if (task.partial_index >= 0) suffix = partitions.suffixes[task.partial_index];
-      downsweep_backward(task, prefix, suffix);
+      if constexpr (Items::kUnordered) {
+        downsweep_unordered(task, prefix, suffix);
+      } else {
+        downsweep_backward(task, prefix, suffix);
+      }
     } else {
       downsweep_forward(task, prefix);
     }
@@ -156,59 +225,59 @@ class Plan {
  public:
   explicit Plan(const Params& p)
       : p_(p),
-        groups_(p.lines.size, p.lines_are_adjacent() ? p.lines.dim[0].size : 1,
-                Items::per_line(p)) {
-    // The forward pass needs no checkpoints, so a group can take a whole line, as long as there are
-    // enough lines to fill the GPU.
-    const bool is_whole = !Items::kBackward && groups_.line_blocks >= kEnoughBlocks;
-    const int64_t max_tiles =
-        is_whole ? groups_.tiles : ceil_div(kStepsPerPartition, groups_.group_size * Items::kSteps);
-    tiles_per_partition_ = even_part(groups_.tiles, max_tiles);
+        groups_(p.lines.size, p.lines_are_adjacent() ? p.lines.dim[0].size : 1, Items::per_line(p),
+                wanted_group_size(p)) {
+    // A line is split only if its checkpoints would be too many, or to fill the GPU.
+    const int64_t shared_out = greater(groups_.tiles * groups_.line_blocks / kEnoughBlocks, 1);
+    const int64_t most = Items::kBackward ? kMostTiles : INT32_MAX;
+    const int64_t limit = groups_.tiles <= kMostTiles ? kMostTiles : lesser(shared_out, most);
+    tiles_per_partition_ = even_part(groups_.tiles, limit);
     partitions_ = ceil_div(groups_.tiles, tiles_per_partition_);
   }
 
   int64_t workspace_bytes() const {
-    return partial_count() * (sizeof(Partial<Factor>) + Items::kBackward * sizeof(Partial<Suffix>));
+    return partial_count() * (sizeof(Prefix) + Items::kBackward * sizeof(Suffix));
   }
 
   void run(void* workspace, Stream stream) const {
-    const auto shape = [&](int64_t blocks, const ThreadGroups& groups, int64_t checkpoints = 0) {
-      const int64_t checkpoint_bytes = checkpoints * groups.interleave * sizeof(Partial<Factor>);
-      return cuda::Launch{blocks, kThreads, shared_bytes<Suffix>(groups) + checkpoint_bytes,
-                          stream};
-    };
-    auto* const prefixes = static_cast<Partial<Factor>*>(workspace);
-    auto* const suffixes = reinterpret_cast<Partial<Suffix>*>(prefixes + partial_count());
-    const Partitions<Items> partitions{partitions_, tiles_per_partition_, prefixes, suffixes};
-    const int64_t tasks = partitions_ * groups_.line_blocks;
-
-    if (partitions_ > 1) {
-      cuda::launch(upsweep<Items>, shape(tasks, groups_), p_, groups_, partitions);
-      const ThreadGroups spine_groups(groups_.lines, groups_.lines, partitions_);
-      const cuda::Launch spine_shape = shape(spine_groups.line_blocks, spine_groups);
-      cuda::launch(scan_spine<Factor>, spine_shape, spine_groups, prefixes, partitions_, false,
-                   Items::identity_prefix());
-      if constexpr (Items::kBackward) {
-        cuda::launch(scan_spine<Suffix>, spine_shape, spine_groups, suffixes, partitions_, true,
-                     Items::identity_suffix());
-      }
+    if constexpr (!Items::kSegmented) {
+      if (try_short_lines<Items::kPass>(p_, stream)) return;
     }
+    auto* const prefixes = static_cast<Prefix*>(workspace);
+    auto* const suffixes = reinterpret_cast<Suffix*>(prefixes + partial_count());
+    const Partitions<Items> partitions{partitions_, tiles_per_partition_, prefixes, suffixes};
+    const auto launch = [&](auto kernel, const ThreadGroups& groups, int64_t blocks_per_line,
+                            int64_t checkpoints = 0) {
+      const int64_t bytes =
+          shared_bytes<typename Items::Suffix>(groups) +
+          checkpoints * (Items::kUnordered ? kThreads : groups.per_block()) * sizeof(Prefix);
+      cuda::launch(kernel, {blocks_per_line * groups.line_blocks, kThreads, bytes, stream}, p_,
+                   groups, partitions);
+    };
 
-    // An unsegmented total is written by the line's last partition alone.
-    const bool only_last = !Items::kBackward && p_.readout == Readout::kTotal && !p_.is_segmented();
-    const int64_t first = only_last ? tasks - groups_.line_blocks : 0;
-    const int64_t checkpoints = Items::kBackward ? tiles_per_partition_ - 1 : 0;
-    cuda::launch(downsweep<Items>, shape(tasks - first, groups_, checkpoints), p_, groups_,
-                 partitions, first);
+    if (partitions_ > 1 || Items::is_reduction(p_)) launch(upsweep<Items>, groups_, partitions_);
+    if (partitions_ > 1) launch(scan_spine<Items>, {groups_.lines, groups_.lines, partitions_}, 1);
+    if (Items::is_reduction(p_)) return;
+    launch(downsweep<Items>, groups_, partitions_, Items::kBackward * (tiles_per_partition_ - 1));
   }
 
  private:
-  using Factor = typename Items::Factor;
-  using Suffix = typename Items::Suffix;
+  using Prefix = typename Items::PrefixPartial;
+  using Suffix = typename Items::SuffixPartial;
 
-  static constexpr int64_t kEnoughBlocks = 1024;
-  // Enough to keep the workspace a small part of the input.
-  static constexpr int64_t kStepsPerPartition = 1024;
+  static constexpr int64_t kEnoughBlocks = 512;
+  // The backward pass reads a partition's factors twice. With no more tiles than this, those of all
+  // the resident blocks fit a large L2 cache, and a block's checkpoints fit its shared memory.
+  static constexpr int64_t kMostTiles = 8;
+
+  // A smaller group spends less on its scans. It must still fill the GPU, and along a contiguous
+  // line, whole cache lines.
+  static int64_t wanted_group_size(const Params& p) {
+    if (Items::kSegmented) return kThreads;
+    const int64_t to_fill = ceil_div(kEnoughBlocks * kThreads, p.lines.size);
+    const int64_t least = p.lines_are_adjacent() ? 1 : 4;
+    return greater(greater(least, to_fill), ceil_div(Items::per_line(p), kMostTiles));
+  }
 
   int64_t partial_count() const { return partitions_ > 1 ? partitions_ * groups_.lines : 0; }
 

@@ -11,15 +11,46 @@ namespace gradops::prodgrad {
 
 enum class Pass { kForward, kTotalBackward, kScanBackward };
 
-template <class A, Pass Kind, int Steps>
+// A place in every operand at once, so that an index is split into coordinates only once.
+struct Cursor {
+  void* data[kOperands];
+  int64_t offset[kOperands] = {};
+
+  __device__ __forceinline__ explicit Cursor(const Params& p) {
+    for (int operand = 0; operand < kOperands; ++operand) data[operand] = p.data[operand];
+  }
+
+  __device__ __forceinline__ void advance(const Dim& dim, int64_t count) {
+    for (int operand = 0; operand < kOperands; ++operand) {
+      offset[operand] += count * dim.stride[operand];
+    }
+  }
+
+  // Advances by a flat index into the dimensions from `first` on.
+  __device__ __forceinline__ void advance(const Axis& axis, int64_t index, int first = 0) {
+    if (axis.rank == first + 1) return advance(axis.dim[first], index);
+#pragma unroll 1
+    for (int d = first; d < axis.rank; ++d) {
+      advance(axis.dim[d], d + 1 < axis.rank ? cuda::peel(index, axis.dim[d].size) : index);
+    }
+  }
+};
+
+template <class A, Pass Kind, int Steps, bool Segmented>
 class ThreadItems {
  public:
+  using Algebra = A;
   using Float = typename A::Float;
   using Factor = typename A::Factor;
   // What the backward pass scans: the later steps' effect on the adjoint or, for a total, just
   // their product.
   using Suffix = std::conditional_t<Kind == Pass::kScanBackward, Affine<A>, Factor>;
+  using PrefixPartial = Partial<Factor, Segmented>;
+  using SuffixPartial = Partial<Suffix, Segmented>;
 
+  static constexpr Pass kPass = Kind;
+  static constexpr bool kSegmented = Segmented;
+  static constexpr bool kUnordered = Kind == Pass::kTotalBackward && !Segmented;
   static constexpr bool kBackward = Kind != Pass::kForward;
   static constexpr int kSteps = Steps;
 
@@ -31,23 +62,44 @@ class ThreadItems {
     return p.steps.size / p.steps.dim[0].size * per_run(p);
   }
 
-  static GRADOPS_INLINE Partial<Factor> identity_prefix() { return {A::one(), false}; }
-  static GRADOPS_INLINE Partial<Suffix> identity_suffix() {
+  static GRADOPS_INLINE PrefixPartial identity_prefix() { return {A::one()}; }
+  static GRADOPS_INLINE SuffixPartial identity_suffix() {
     if constexpr (Kind == Pass::kScanBackward) {
-      return {Suffix::identity(), false};
+      return {Suffix::identity()};
     } else {
       return identity_prefix();
     }
   }
 
- protected:
-  __device__ __forceinline__ ThreadItems(const Params& p, int64_t line, int64_t index)
-      : p_(p), line_(line) {
-    const int64_t run = p.steps.dim[0].size;
-    const int64_t within = (p.steps.rank > 1 ? cuda::peel(index, per_run(p)) : index) * kSteps;
-    step_ = (p.steps.rank > 1 ? index * run : 0) + within;
-    count_ = line < p.lines.size && step_ < p.steps.size ? lesser(run - within, kSteps) : 0;
+  // Whether the result is just the reduction of each line, which `write_total` writes.
+  static GRADOPS_INLINE bool is_reduction(const Params& p) {
+    return !kBackward && p.readout == Readout::kTotal && !(Segmented && p.is_segmented());
   }
+
+  static __device__ __forceinline__ void write_total(const Params& p, Cursor line, Factor total) {
+    at_element<Float>(line.data[kOutput], p.dtype[kOutput], line.offset[kOutput],
+                      [&]<class T>(T* output) { *output = narrow<T>(A::to_float(total)); });
+  }
+
+ protected:
+  // The items are the line's `index`th. A line that does not exist has no steps.
+  __device__ __forceinline__ ThreadItems(const Params& p, Cursor line, bool exists, int64_t index)
+      : p_(p), first_(line) {
+    const int64_t run = p.steps.dim[0].size;
+    int64_t within = index * kSteps;
+    step_ = within;
+    if (p.steps.rank > 1) {
+      within = cuda::peel(index, per_run(p)) * kSteps;
+      step_ = index * run + within;
+      first_.advance(p.steps, index, 1);
+    }
+    first_.advance(p.steps.dim[0], within);
+    count_ = exists && step_ < p.steps.size ? lesser(run - within, kSteps) : 0;
+  }
+
+  // The items are a whole line of `count` steps.
+  __device__ __forceinline__ ThreadItems(const Params& p, Cursor line, int count)
+      : p_(p), first_(line), step_(0), count_(count) {}
 
   template <class F>
   static __device__ __forceinline__ void for_each_step(F&& f) {
@@ -75,13 +127,15 @@ class ThreadItems {
   // Calls f(address, stride) for the operand's elements at these steps.
   template <class F>
   __device__ __forceinline__ void at_items(Operand operand, F&& f) const {
-    const int64_t offset = p_.lines.offset(line_, operand) + p_.steps.offset(step_, operand);
-    at_element<Float>(p_, operand, offset,
+    at_element<Float>(first_.data[operand], p_.dtype[operand], first_.offset[operand],
                       [&](auto* first) { f(first, p_.steps.dim[0].stride[operand]); });
   }
 
+  // Steps that do not exist read as factors of one, with no tangent or gradient.
   __device__ __forceinline__ void read(Operand operand, Float (&values)[kSteps]) const {
-    at_items(operand, [&](auto* first, int64_t stride) { load(first, stride, count_, values); });
+    at_items(operand, [&](auto* first, int64_t stride) {
+      load(first, stride, count_, values, operand == kInput);
+    });
   }
 
   __device__ __forceinline__ void write(Operand operand, const Float (&values)[kSteps]) const {
@@ -90,7 +144,8 @@ class ThreadItems {
   }
 
   const Params& p_;
-  int64_t line_, step_;
+  Cursor first_;
+  int64_t step_;
   int count_;
 };
 
