@@ -28,80 +28,83 @@ __device__ __forceinline__ void at_element(const Params& p, Operand operand, int
   at_element<Float>(p.data[operand], p.dtype[operand], offset, f);
 }
 
-// Calls f(vector, stride, count) for the widest aligned vectors that cover `count` elements,
-// `stride` apart from `first` on. With a negative stride, the elements lie in each vector in
-// reverse. The vectors of a thread that has few elements are never wider than four.
+// `count` elements, `stride` apart from `first` on. Vectors of `width` of them are aligned. That is
+// negative if the stride is -1, and the elements then lie in each vector in reverse.
+template <class T>
+struct Elements {
+  T* first;
+  int64_t stride;
+  int width, count;
+};
+
+// Calls f(first vector, stride, count) for the widest vectors that cover at most N elements. Where
+// it can, it passes constants, for which f compiles to less.
 template <int N, class T, class F>
-__device__ __forceinline__ void in_vectors(T* first, int64_t stride, int count, F&& f) {
+__device__ __forceinline__ void in_vectors(Elements<T> elements, F&& f) {
   const auto attempt = [&]<int Width, int Stride>(Int<Width>, Int<Stride>) {
-    using Vector = Packed<T, Width>;
-    T* const lowest = Stride < 0 ? first - (Width - 1) : first;
-    const bool fits = stride == Stride && count % Width == 0 &&
-                      reinterpret_cast<uintptr_t>(lowest) % alignof(Vector) == 0;
-    if (fits) f(reinterpret_cast<Vector*>(lowest), Stride, count);
-    return fits;
+    if (elements.width * Stride < Width || elements.count % Width) return false;
+    T* const lowest = Stride < 0 ? elements.first - (Width - 1) : elements.first;
+    f(reinterpret_cast<Packed<T, Width>*>(lowest), Stride, elements.count);
+    return true;
   };
-  constexpr int kWidest = sizeof(T) == 2 && N >= 8 ? 8 : 4;
-  if (attempt(Int<kWidest>{}, Int<1>{}) || attempt(Int<kWidest>{}, Int<-1>{})) return;
-  if constexpr (kWidest > 4) {
-    if (attempt(Int<4>{}, Int<1>{})) return;
+  if constexpr (sizeof(T) == 2 && N >= 8) {
+    if (attempt(Int<8>{}, Int<1>{}) || attempt(Int<8>{}, Int<-1>{})) return;
   }
-  auto* const scalars = reinterpret_cast<Packed<T, 1>*>(first);
-  if (N > 8 && count == N) return f(scalars, stride, N);
-  f(scalars, stride, count);
+  if constexpr (N >= 4) {
+    if (attempt(Int<4>{}, Int<1>{}) || attempt(Int<4>{}, Int<-1>{})) return;
+  }
+  auto* const scalars = reinterpret_cast<Packed<T, 1>*>(elements.first);
+  if (N == 16 && elements.count == N) return f(scalars, elements.stride, N);
+  f(scalars, elements.stride, elements.count);
 }
 
-// The values past `count` are `padding`, which must be 0 or 1.
+// The values past the last element are `padding`.
 template <class T, class Float, int N>
-__device__ __forceinline__ void load(T* first, int64_t stride, int count, Float (&values)[N],
-                                     int padding) {
-  in_vectors<N>(first, stride, count,
-                [&]<int Width>(Packed<T, Width>* vector, int64_t step, int count) {
-                  // nvcc unpacks 16-bit elements best if they stay in 32-bit words until they are
-                  // widened.
-                  constexpr bool kPaired = sizeof(T) == 2 && Width > 1;
-                  using Word = std::conditional_t<kPaired, uint32_t, T>;
-                  using Words = Packed<Word, Width / (1 + kPaired)>;
-                  const T fill = narrow<T>(padding);
-                  Words vectors[N / Width];
+__device__ __forceinline__ void load(Elements<T> from, Float (&values)[N], int padding) {
+  in_vectors<N>(from, [&]<int Width>(Packed<T, Width>* vector, int64_t step, int count) {
+    // nvcc unpacks 16-bit elements best if they stay in 32-bit words until they are
+    // widened.
+    constexpr bool kPaired = sizeof(T) == 2 && Width > 1;
+    using Word = std::conditional_t<kPaired, uint32_t, T>;
+    using Words = Packed<Word, Width / (1 + kPaired)>;
+    const T fill = narrow<T>(padding);
+    Words vectors[N / Width];
 #pragma unroll
-                  for (int k = 0; k < N; k += Width, vector += step) {
-                    for (Word& word : vectors[k / Width].values) {
-                      if constexpr (kPaired) {
-                        word = uint32_t(fill) * 0x10001;
-                      } else {
-                        word = fill;
-                      }
-                    }
-                    if (k < count) vectors[k / Width] = *reinterpret_cast<Words*>(vector);
-                  }
+    for (int k = 0; k < N; k += Width, vector += step) {
+      for (Word& word : vectors[k / Width].values) {
+        if constexpr (kPaired) {
+          word = uint32_t(fill) * 0x10001;
+        } else {
+          word = fill;
+        }
+      }
+      if (k < count) vectors[k / Width] = *reinterpret_cast<Words*>(vector);
+    }
 #pragma unroll
-                  for (int k = 0; k < N; ++k) {
-                    const int lane = step < 0 ? Width - 1 - k % Width : k % Width;
-                    if constexpr (kPaired) {
-                      values[k] = widen(T(vectors[k / Width].values[lane / 2] >> lane % 2 * 16));
-                    } else {
-                      values[k] = widen(vectors[k / Width].values[lane]);
-                    }
-                  }
-                });
+    for (int k = 0; k < N; ++k) {
+      const int lane = step < 0 ? Width - 1 - k % Width : k % Width;
+      if constexpr (kPaired) {
+        values[k] = widen(T(vectors[k / Width].values[lane / 2] >> lane % 2 * 16));
+      } else {
+        values[k] = widen(vectors[k / Width].values[lane]);
+      }
+    }
+  });
 }
 
 template <class T, class Float, int N>
-__device__ __forceinline__ void store(T* first, int64_t stride, int count,
-                                      const Float (&values)[N]) {
-  in_vectors<N>(first, stride, count,
-                [&]<int Width>(Packed<T, Width>* vector, int64_t step, int count) {
+__device__ __forceinline__ void store(Elements<T> to, const Float (&values)[N]) {
+  in_vectors<N>(to, [&]<int Width>(Packed<T, Width>* vector, int64_t step, int count) {
 #pragma unroll
-                  for (int k = 0; k < N; k += Width, vector += step) {
-                    Packed<T, Width> packed;
+    for (int k = 0; k < N; k += Width, vector += step) {
+      Packed<T, Width> packed;
 #pragma unroll
-                    for (int j = 0; j < Width; ++j) {
-                      packed.values[j] = narrow<T>(values[k + (step < 0 ? Width - 1 - j : j)]);
-                    }
-                    if (k < count) *vector = packed;
-                  }
-                });
+      for (int j = 0; j < Width; ++j) {
+        packed.values[j] = narrow<T>(values[k + (step < 0 ? Width - 1 - j : j)]);
+      }
+      if (k < count) *vector = packed;
+    }
+  });
 }
 
 }  // namespace gradops::prodgrad

@@ -22,9 +22,8 @@ class FastItems : public ThreadItems<Algebra<ExtendedRange<float>, false>, Kind,
   using typename Base::Factor, typename Base::Suffix;
   using typename Base::PrefixPartial, typename Base::SuffixPartial;
 
-  static constexpr int kMinBlocksPerSm = Kind == Pass::kForward         ? 4
-                                         : Kind == Pass::kTotalBackward ? 3
-                                                                        : 2;
+  // As many as the registers allow without spilling.
+  static constexpr int kMinBlocksPerSm = Kind == Pass::kForward ? 3 : 2;
 
   // `place` is as for a constructor of ThreadItems.
   __device__ __forceinline__ FastItems(const Params& p, Cursor line, auto... place)
@@ -160,7 +159,7 @@ class FastItems : public ThreadItems<Algebra<ExtendedRange<float>, false>, Kind,
   };
 
   // Whether any of the factors, times a weight from `least` to `most`, give zero or a product from
-  // 2^-120 to 2^96. `least` is at most 1, and `most` at least 1.
+  // 2^-120 to 2^96. `least` is at most 1, and `most` at least 1. A NaN never fits.
   __device__ __forceinline__ bool fits(float least, float most) const {
     return growth_ * most <= 0x1p96f && fabsf(nonzero_product_) * least >= growth_ * 0x1p-120f;
   }
@@ -170,13 +169,12 @@ class FastItems : public ThreadItems<Algebra<ExtendedRange<float>, false>, Kind,
   // A total has zero strides along its line, so any k finds it.
   __device__ __forceinline__ float element(Operand operand, int k) const {
     float value;
-    at_items(operand, [&](auto* first, int64_t stride) { value = widen(first[k * stride]); });
+    at_items(operand, [&](auto from) { value = widen(from.first[k * from.stride]); });
     return value;
   }
 
   __device__ __forceinline__ void set_element(Operand operand, int k, float value) const {
-    at_items(operand,
-             [&]<class T>(T* first, int64_t stride) { first[k * stride] = narrow<T>(value); });
+    at_items(operand, [&]<class T>(Elements<T> to) { to.first[k * to.stride] = narrow<T>(value); });
   }
 
   // The fallbacks load the items again: indexing x_ or g_ at run time would move them from

@@ -10,9 +10,15 @@
 
 namespace gradops::prodgrad {
 
+// The larger the numbers, the fewer steps fit a thread's registers.
 template <class A, Pass Kind>
-class GeneralItems
-    : public ThreadItems<A, Kind, sizeof(typename A::Float) == 4 && !A::kDirected ? 8 : 4, true> {
+constexpr int general_steps() {
+  if (sizeof(typename A::Float) == 4) return A::kDirected ? 4 : 8;
+  return A::kDirected && Kind == Pass::kScanBackward ? 2 : 4;
+}
+
+template <class A, Pass Kind>
+class GeneralItems : public ThreadItems<A, Kind, general_steps<A, Kind>(), true> {
   using Base = typename GeneralItems::ThreadItems;
   using Base::at_items, Base::for_each_step, Base::read, Base::step_back, Base::write;
   using Base::count_, Base::p_, Base::step_;
@@ -136,9 +142,9 @@ class GeneralItems
   template <class F>
   __device__ __forceinline__ void for_each_total(Operand operand, F&& f) const {
     if (count_ == 0) return;
-    at_items(operand, [&](auto* first, int64_t) {
+    at_items(operand, [&](auto totals) {
       for_each_step([&](int k) {
-        if (segment_[k] >= 0) f(k, first + segment_[k] * p_.segments.totals.stride[operand]);
+        if (segment_[k] >= 0) f(k, totals.first + segment_[k] * p_.segments.totals.stride[operand]);
       });
     });
   }

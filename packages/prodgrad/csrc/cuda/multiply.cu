@@ -6,9 +6,9 @@
 //   scan_spine  scans the partials into the carry that enters each partition
 //   downsweep   scans each partition from its carry, and writes the results
 //
-// A line of one partition needs only the downsweep, and a total needs none. No block ever waits for
-// another. Values that pass between threads are always in extended range, since a GPU has no
-// overflow or underflow flags.
+// A line of one partition needs only the downsweep, and a total needs none. The shortest lines have
+// kernels of their own, in short_lines.cuh. No block ever waits for another. Values that pass
+// between threads are always in extended range, since a GPU has no overflow or underflow flags.
 #include "fast_items.cuh"
 #include "general_items.cuh"
 #include "offsets.cuh"
@@ -19,6 +19,7 @@ namespace {
 
 template <class Items>
 struct Partitions {
+  Cursor origin;
   int64_t count;  // Partitions in each line.
   int64_t tiles;  // Tiles in each partition.
   // The workspace: a partial for each partition of each line. It is empty if lines have only one.
@@ -39,7 +40,7 @@ struct Task {
 
   __device__ __forceinline__ Task(const Params& p, const ThreadGroups& groups,
                                   const Partitions<Items>& partitions, int64_t index)
-      : p(p), groups(groups), line(p), tiles(partitions.tiles) {
+      : p(p), groups(groups), line(partitions.origin), tiles(partitions.tiles) {
     const bool is_split = partitions.count > 1;
     const int64_t number = groups.line(is_split ? cuda::peel(index, groups.line_blocks) : index);
     line.advance(p.lines, number);
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, Items::kMinBlocksPerSm)
     const Task<Items> task(p, groups, partitions, index);
     auto prefix = Items::identity_prefix(), own = prefix;
     [[maybe_unused]] auto suffix = Items::identity_suffix();
-    // Without segments the order of the factors is free, so the threads meet only once.
+    // Where there can be no segments, the order of the factors is free, so one scan is enough.
     for (int tile = 0; tile < task.tiles; ++tile) {
       const Items items = task.items(tile);
       own = Items::kSegmented ? items.prefix() : items.prefix().after(own);
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       scan_partials(groups, line, partitions.suffixes, partitions.count, true,
                     Items::identity_suffix());
     } else if (Items::is_reduction(p) && line < groups.lines && groups.rank() == 0) {
-      Cursor start(p);
+      Cursor start = partitions.origin;
       start.advance(p.lines, line);
       Items::write_total(p, start, total.value);
     }
@@ -229,8 +230,9 @@ class Plan {
                 wanted_group_size(p)) {
     // A line is split only if its checkpoints would be too many, or to fill the GPU.
     const int64_t shared_out = greater(groups_.tiles * groups_.line_blocks / kEnoughBlocks, 1);
-    const int64_t most = Items::kBackward ? kMostTiles : INT32_MAX;
-    const int64_t limit = groups_.tiles <= kMostTiles ? kMostTiles : lesser(shared_out, most);
+    const int64_t most = most_tiles(p);
+    const int64_t longest = Items::kBackward ? most : INT32_MAX;
+    const int64_t limit = groups_.tiles <= most ? most : lesser(shared_out, longest);
     tiles_per_partition_ = even_part(groups_.tiles, limit);
     partitions_ = ceil_div(groups_.tiles, tiles_per_partition_);
   }
@@ -245,7 +247,13 @@ class Plan {
     }
     auto* const prefixes = static_cast<Prefix*>(workspace);
     auto* const suffixes = reinterpret_cast<Suffix*>(prefixes + partial_count());
-    const Partitions<Items> partitions{partitions_, tiles_per_partition_, prefixes, suffixes};
+    Cursor origin(p_);
+    if (is_dealt(p_)) {
+      origin.log2_spacing = groups_.log2_group_size;
+      for (int& width : origin.width) width = 0;
+    }
+    const Partitions<Items> partitions{origin, partitions_, tiles_per_partition_, prefixes,
+                                       suffixes};
     const auto launch = [&](auto kernel, const ThreadGroups& groups, int64_t blocks_per_line,
                             int64_t checkpoints = 0) {
       const int64_t bytes =
@@ -266,17 +274,31 @@ class Plan {
   using Suffix = typename Items::SuffixPartial;
 
   static constexpr int64_t kEnoughBlocks = 512;
+  static constexpr int64_t kMostCheckpoints = 8;  // For each thread of a block.
+
   // The backward pass reads a partition's factors twice. With no more tiles than this, those of all
-  // the resident blocks fit a large L2 cache, and a block's checkpoints fit its shared memory.
-  static constexpr int64_t kMostTiles = 8;
+  // the resident blocks fit a large L2 cache.
+  static int64_t most_tiles(const Params& p) {
+    const bool is_narrow = size_of(p.dtype[kInput]) == 2 && !Items::kSegmented;
+    return is_narrow && !Items::kUnordered ? 2 * kMostCheckpoints : kMostCheckpoints;
+  }
+
+  // Rows that are not aligned for vectors coalesce only if neighbouring threads take neighbouring
+  // factors. That changes their order, so it is only for totals.
+  static bool is_dealt(const Params& p) {
+    return !Items::kSegmented && p.readout == Readout::kTotal && p.steps.rank == 1 &&
+           p.lines.size > 1 && !p.lines_are_adjacent() && p.lines.dim[0].stride[kInput] % 4 != 0;
+  }
 
   // A smaller group spends less on its scans. It must still fill the GPU, and along a contiguous
   // line, whole cache lines.
   static int64_t wanted_group_size(const Params& p) {
     if (Items::kSegmented) return kThreads;
+    const int64_t per_line = Items::per_line(p);
+    int64_t least = is_dealt(p) ? kWarpSize : 4;
+    if (p.lines_are_adjacent()) least = per_line > kMostCheckpoints ? 2 : 1;
     const int64_t to_fill = ceil_div(kEnoughBlocks * kThreads, p.lines.size);
-    const int64_t least = p.lines_are_adjacent() ? 1 : 4;
-    return greater(greater(least, to_fill), ceil_div(Items::per_line(p), kMostTiles));
+    return greater(greater(least, to_fill), ceil_div(per_line, most_tiles(p)));
   }
 
   int64_t partial_count() const { return partitions_ > 1 ? partitions_ * groups_.lines : 0; }

@@ -1,8 +1,10 @@
-// A thread's items are a few consecutive steps of one line. This base class locates, loads and
-// stores them. general_items.cuh and fast_items.cuh add the arithmetic, behind one interface:
-// `prefix` and `suffix` reduce the items, and `write_output` and `write_gradient` scan them from a
-// carry.
+// A thread's items are a few steps, usually consecutive, of one line. This base class locates,
+// loads and stores them. general_items.cuh and fast_items.cuh add the arithmetic, behind one
+// interface: `prefix` and `suffix` reduce the items, and `write_output` and `write_gradient` scan
+// them from a carry.
 #pragma once
+
+#include <bit>
 
 #include "elements.cuh"
 #include "group_scan.cuh"
@@ -15,9 +17,23 @@ enum class Pass { kForward, kTotalBackward, kScanBackward };
 struct Cursor {
   void* data[kOperands];
   int64_t offset[kOperands] = {};
+  int width[kOperands];  // As in `Elements`, for any thread's items.
+  // A thread's steps are 2^log2_spacing apart: that many threads take the factors in turn.
+  int log2_spacing = 0;
 
-  __device__ __forceinline__ explicit Cursor(const Params& p) {
-    for (int operand = 0; operand < kOperands; ++operand) data[operand] = p.data[operand];
+  // The first step of the first line.
+  explicit Cursor(const Params& p) {
+    for (int operand = 0; operand < kOperands; ++operand) {
+      data[operand] = p.data[operand];
+      const int64_t stride = p.steps.dim[0].stride[operand], size = size_of(p.dtype[operand]);
+      // The lowest bit that is set in the index of any run's start limits the width.
+      uint64_t starts = reinterpret_cast<uintptr_t>(data[operand]) / size + (stride < 0);
+      for (int d = 1; d < p.steps.rank; ++d) starts |= p.steps.dim[d].stride[operand];
+      for (int d = 0; d < p.lines.rank && p.lines.size > 1; ++d) {
+        starts |= p.lines.dim[d].stride[operand];
+      }
+      width[operand] = stride == 1 || stride == -1 ? stride << std::countr_zero(starts | 8) : 0;
+    }
   }
 
   __device__ __forceinline__ void advance(const Dim& dim, int64_t count) {
@@ -50,6 +66,7 @@ class ThreadItems {
 
   static constexpr Pass kPass = Kind;
   static constexpr bool kSegmented = Segmented;
+  // A total's gradient does not depend on the order of the factors.
   static constexpr bool kUnordered = Kind == Pass::kTotalBackward && !Segmented;
   static constexpr bool kBackward = Kind != Pass::kForward;
   static constexpr int kSteps = Steps;
@@ -86,7 +103,8 @@ class ThreadItems {
   __device__ __forceinline__ ThreadItems(const Params& p, Cursor line, bool exists, int64_t index)
       : p_(p), first_(line) {
     const int64_t run = p.steps.dim[0].size;
-    int64_t within = index * kSteps;
+    const int spacing = 1 << log2_spacing(), turn = index & (spacing - 1);
+    int64_t within = (index - turn) * kSteps + turn;
     step_ = within;
     if (p.steps.rank > 1) {
       within = cuda::peel(index, per_run(p)) * kSteps;
@@ -94,12 +112,17 @@ class ThreadItems {
       first_.advance(p.steps, index, 1);
     }
     first_.advance(p.steps.dim[0], within);
-    count_ = exists && step_ < p.steps.size ? lesser(run - within, kSteps) : 0;
+    const int64_t left = (run - within + spacing - 1) >> log2_spacing();
+    count_ = exists && step_ < p.steps.size ? lesser(left, kSteps) : 0;
   }
 
   // The items are a whole line of `count` steps.
   __device__ __forceinline__ ThreadItems(const Params& p, Cursor line, int count)
       : p_(p), first_(line), step_(0), count_(count) {}
+
+  __device__ __forceinline__ int log2_spacing() const {
+    return Segmented || Kind == Pass::kScanBackward ? 0 : first_.log2_spacing;
+  }
 
   template <class F>
   static __device__ __forceinline__ void for_each_step(F&& f) {
@@ -124,23 +147,23 @@ class ThreadItems {
     }
   }
 
-  // Calls f(address, stride) for the operand's elements at these steps.
+  // Calls f(Elements) for the operand's elements at these steps.
   template <class F>
   __device__ __forceinline__ void at_items(Operand operand, F&& f) const {
-    at_element<Float>(first_.data[operand], p_.dtype[operand], first_.offset[operand],
-                      [&](auto* first) { f(first, p_.steps.dim[0].stride[operand]); });
+    const auto visit = [&]<class T>(T* first) {
+      const int64_t stride = p_.steps.dim[0].stride[operand] << log2_spacing();
+      f(Elements<T>{first, stride, first_.width[operand], count_});
+    };
+    at_element<Float>(first_.data[operand], p_.dtype[operand], first_.offset[operand], visit);
   }
 
   // Steps that do not exist read as factors of one, with no tangent or gradient.
   __device__ __forceinline__ void read(Operand operand, Float (&values)[kSteps]) const {
-    at_items(operand, [&](auto* first, int64_t stride) {
-      load(first, stride, count_, values, operand == kInput);
-    });
+    at_items(operand, [&](auto elements) { load(elements, values, operand == kInput); });
   }
 
   __device__ __forceinline__ void write(Operand operand, const Float (&values)[kSteps]) const {
-    if (count_ == 0) return;
-    at_items(operand, [&](auto* first, int64_t stride) { store(first, stride, count_, values); });
+    if (count_) at_items(operand, [&](auto elements) { store(elements, values); });
   }
 
   const Params& p_;
