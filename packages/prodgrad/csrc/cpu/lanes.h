@@ -96,7 +96,9 @@ GRADOPS_INLINE V advance(V scale, V shift, V& carry) {
     scale *= moved<Up, by>(scale, V{} + 1);
   });
   const V carries = scale * carry + shift;
-  carry = broadcast<(Up ? kLanes - 1 : 0)>(carries);
+  // Broadcasting `carries` would put a shuffle in the chain from one vector to the next.
+  constexpr int kLast = Up ? kLanes - 1 : 0;
+  carry = broadcast<kLast>(scale) * carry + broadcast<kLast>(shift);
   return carries;
 }
 

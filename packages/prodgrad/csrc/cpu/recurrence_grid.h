@@ -37,8 +37,6 @@ class Grid {
     const int64_t wanted = is_transposed ? kBlockElements / greater(steps.size, 1)
                                          : ceil_div(across.size, ceil_div(workers, others));
     width = lesser(std::clamp(round_up(wanted, kStrip), kStrip, kMaxPanelLines), across.size);
-    // The backward pass reads a panel twice, so it should fit the cache.
-    if (16 * width * steps.size > cpu::kL2Bytes) width = lesser(width, kMaxPanelLines / 2);
     if (is_along) width = 1;
     pitch = is_along ? 1 : round_up(width, kLanes);
     block_steps = kBlockElements / pitch;

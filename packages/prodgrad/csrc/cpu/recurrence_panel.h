@@ -58,6 +58,11 @@ class PanelScan {
     Summary<V> summaries[kMaxPanelLines / kLanes];
     for (int64_t k = 0; k < blocks(panel); ++k) {
       Kernels::summarise(read(panel, k, 1, p_.backward), summaries);
+      if (Kernels::kIsAlong && std::abs(summaries->scale[0]) < kNegligible) {
+        summaries->shift = final_state(panel, k + 1, summaries->shift);
+        summaries->scale = V{};
+        break;
+      }
       // Products of gates would linger among the subnormal numbers, which are slow.
       for (Summary<V>& each : summaries)
         each.scale = magnitude(each.scale) < 0x1p-1000 ? V{} : each.scale;
@@ -93,6 +98,9 @@ class PanelScan {
 
   static constexpr int64_t kAhead = 1024;  // How many elements ahead a line is prefetched.
 
+  // This times any float32 state, and any upstream gradient, is far below the least float32.
+  static constexpr double kNegligible = 0x1p-600;
+
   struct Span {
     int64_t first, count;
   };
@@ -108,6 +116,20 @@ class PanelScan {
     Array<double> shared_gates, gate_terms;
     Number history[kBlockElements / kLanes];
   };
+
+  // The state at the end of a line whose gates do not grow, from the one that enters block `first`.
+  // Where gates decay, only the last few blocks can reach it.
+  V final_state(const Panel& panel, int64_t first, V state) const {
+    Summary<V> tail;
+    for (int64_t k = blocks(panel) - 1; k >= first; --k) {
+      Summary<V> block[kMaxVectors];
+      Kernels::summarise(read(panel, k, -1, false), block);
+      tail.shift += tail.scale * block->shift;
+      tail.scale *= block->scale;
+      if (std::abs(tail.scale[0]) < kNegligible) return tail.shift;
+    }
+    return tail.shift + tail.scale * state;
+  }
 
   void forward(const Panel& panel) {
     Number states[kMaxVectors];
@@ -312,7 +334,7 @@ class PanelScan {
   void flush([[maybe_unused]] const Panel& panel, [[maybe_unused]] Number* carries) {
     if constexpr (std::is_same_v<Number, V> && std::is_same_v<T, float>) {
       for (int64_t k = 0; k < vectors(panel); ++k) {
-        const V tiny = magnitude(carries[k]) < 0x1p-600 ? carries[k] : V{};
+        const V tiny = magnitude(carries[k]) < kNegligible ? carries[k] : V{};
         flushed_ += magnitude(tiny);
         carries[k] -= tiny;
       }

@@ -44,16 +44,18 @@ class Renderer {
   void forward(Ray ray) {
     std::fill_n(colour_, channels_, 0.);
     double transmittance = 1;
-    V opacity{};
+    double opacity = 0;
     for (int64_t k = 0; k * kBlock < ray.count; ++k) {
       const Ray block = ray.block(k);
       T* const weights = p_.rays.weights.template at<T>(ray.row, block.first);
       transmittance = trace(block, transmittance);
+      V total{};
       for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
-        opacity += mask.load(weights_ + i);
+        total += mask.load(weights_ + i);
         cpu::prefetch(weights + i, kAhead);
         mask.store(weights + i, cpu::load<V>(weights_ + i));
       });
+      opacity += cpu::lane_sum(cpu::in_register(total));
       for_each_plane(block, [&](int64_t channel, const Acc* plane) GRADOPS_INLINE_LAMBDA {
         V sum{};
         for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
@@ -62,8 +64,7 @@ class Renderer {
         colour_[channel] += cpu::lane_sum(cpu::in_register(sum));
       });
     }
-    *p_.rays.opacity.template at<T>(ray.row, ray.index) =
-        narrow<T>(cpu::lane_sum(cpu::in_register(opacity)));
+    *p_.rays.opacity.template at<T>(ray.row, ray.index) = narrow<T>(opacity);
     for (int64_t c = 0; c < channels_; ++c) {
       *p_.rays.accumulated.template at<T>(ray.row, ray.index, c) = narrow<T>(colour_[c]);
     }
@@ -76,8 +77,8 @@ class Renderer {
       checkpoints_[k] = trace(ray.block(k - 1), checkpoints_[k - 1]);
     for (int64_t c = 0; c < channels_; ++c)
       colour_[c] = widen(*p_.rays.accumulated.template at<T>(ray.row, ray.index, c));
-    V adjoint{};
-    if (p_.rays.opacity.data) adjoint += widen(*p_.rays.opacity.template at<T>(ray.row, ray.index));
+    double adjoint = 0;
+    if (p_.rays.opacity.data) adjoint = widen(*p_.rays.opacity.template at<T>(ray.row, ray.index));
 
     for (int64_t k = blocks - 1; k >= 0; --k) {
       const Ray block = ray.block(k);
@@ -85,12 +86,7 @@ class Renderer {
       if (p_.grads.values.data) write_grad_values(block);
       if (!p_.grads.alphas.data && !p_.grads.deltas.data) continue;
       gather_upstream(block);
-      for (int64_t i = (block.count - 1) & -kLanes; i >= 0; i -= kLanes) {
-        const V upstream = cpu::load<V>(upstream_ + i), after = adjoint;
-        const V adjoints = lanes::advance<false>(cpu::load<V>(kept_ + i),
-                                                 -cpu::load<V>(alphas_ + i) * upstream, adjoint);
-        cpu::store(upstream_ + i, upstream + lanes::moved<false, 1>(adjoints, after));
-      }
+      adjoint = add_adjoints(block, adjoint);
       write_grad_alphas(block);
     }
   }
@@ -156,7 +152,7 @@ class Renderer {
       cpu::store(weights_ + i, cpu::load<V>(alphas_ + i) * before);
       carry *= lanes::broadcast<kLanes - 1>(passed[0]);
     }
-    return carry[0];
+    return cpu::in_register(carry)[0];
   }
 
   // Some channels of the block, as `cpu::copy` takes them.
@@ -199,9 +195,21 @@ class Renderer {
     for_each_plane(block, [&](int64_t channel, const Acc* plane) GRADOPS_INLINE_LAMBDA {
       const double upstream = colour_[channel];
       for_each_vector(block, [&](int64_t i, Mask mask) GRADOPS_INLINE_LAMBDA {
-        mask.store(upstream_ + i, cpu::load<V>(upstream_ + i) + upstream * mask.load(plane + i));
+        cpu::store(upstream_ + i, cpu::load<V>(upstream_ + i) + upstream * mask.load(plane + i));
       });
     });
+  }
+
+  // Adds to each upstream gradient the adjoint after it. Returns the adjoint before the block.
+  double add_adjoints(Ray block, double last) {
+    V adjoint = last - V{};
+    for (int64_t i = (block.count - 1) & -kLanes; i >= 0; i -= kLanes) {
+      const V upstream = cpu::load<V>(upstream_ + i), after = adjoint;
+      const V adjoints = lanes::advance<false>(cpu::load<V>(kept_ + i),
+                                               -cpu::load<V>(alphas_ + i) * upstream, adjoint);
+      cpu::store(upstream_ + i, upstream + lanes::moved<false, 1>(adjoints, after));
+    }
+    return cpu::in_register(adjoint)[0];
   }
 
   // `upstream_` now includes the adjoints.

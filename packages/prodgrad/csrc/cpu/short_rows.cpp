@@ -10,17 +10,19 @@
 namespace gradops::prodgrad {
 namespace {
 
-using Floats = cpu::Vec<float>;
 using Native = Algebra<NativeRange<V>, false>;
 using Microkernel = AcrossLines<Native, float>;
 
-constexpr int kSide = cpu::kLanes<Floats>;  // Of a transpose.
 constexpr int64_t kRows = kChains * kLanes, kMaxSteps = 32;
-constexpr int64_t kAhead = 1024;  // How many elements ahead to prefetch.
+constexpr int64_t kFewestSteps = 4;  // Fewer have a cheaper transpose in gradops/cpu/tile.h.
+constexpr int64_t kAhead = 1024;     // How many elements ahead to prefetch.
 
-// kRows rows of `steps` elements, with a row of cells for each step.
+// kRows rows of `steps` elements, with a row of cells for each step. It is transposed in squares.
+template <int Side>
 class Transposed {
  public:
+  using Floats = cpu::Vec<float, Side>;
+
   explicit Transposed(int64_t steps) : steps_(steps) {}
 
   Matrix<float> matrix() { return {cells_[0], kRows, 0, 0}; }
@@ -29,26 +31,26 @@ class Transposed {
   GRADOPS_INLINE void load(const float* rows) {
     for_each_square(
         rows, [&](const float* corner, int64_t step, int64_t row) GRADOPS_INLINE_LAMBDA {
-          Floats square[kSide];
-          cpu::unroll<kSide>([&](auto k) GRADOPS_INLINE_LAMBDA {
+          Floats square[Side];
+          cpu::unroll<Side>([&](auto k) GRADOPS_INLINE_LAMBDA {
             square[k] = cpu::load<Floats>(corner);
             corner = cpu::opaque(corner + steps_);
           });
           cpu::interleave(square);
-          cpu::unroll<kSide>(
+          cpu::unroll<Side>(
               [&](auto k) GRADOPS_INLINE_LAMBDA { cpu::store(&cells_[step + k][row], square[k]); });
         });
   }
 
   GRADOPS_INLINE void store(float* rows) const {
     for_each_square(rows, [&](float* corner, int64_t step, int64_t row) GRADOPS_INLINE_LAMBDA {
-      Floats square[kSide];
-      cpu::unroll<kSide>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      Floats square[Side];
+      cpu::unroll<Side>([&](auto k) GRADOPS_INLINE_LAMBDA {
         square[k] = cpu::load<Floats>(&cells_[step + k][row]);
       });
       cpu::interleave(square);
       const cpu::Prefix<Floats> mask(steps_ - step);
-      cpu::unroll<kSide>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      cpu::unroll<Side>([&](auto k) GRADOPS_INLINE_LAMBDA {
         mask.store(corner, square[k]);
         corner = cpu::opaque(corner + steps_);
       });
@@ -58,10 +60,10 @@ class Transposed {
  private:
   template <class T, class F>
   GRADOPS_INLINE void for_each_square(T* rows, F&& f) const {
-    for (int64_t row = 0; row < kRows; row += kSide) {
-      for (int64_t k = 0; k < kSide * steps_; k += 16)
+    for (int64_t row = 0; row < kRows; row += Side) {
+      for (int64_t k = 0; k < Side * steps_; k += 16)
         cpu::prefetch(rows, row * steps_ + k + kAhead);
-      for (int64_t step = 0; step < steps_; step += kSide) f(rows + row * steps_ + step, step, row);
+      for (int64_t step = 0; step < steps_; step += Side) f(rows + row * steps_ + step, step, row);
     }
   }
 
@@ -71,12 +73,12 @@ class Transposed {
 
 // Multiplies the rows from `first` to `end`, which are whole strips. Returns whether they are
 // valid.
-template <Readout Out>
+template <Readout Out, int Side>
 bool multiply_rows(const Params& p, int64_t first, int64_t end) {
   constexpr bool kIsTotal = Out == Readout::kTotal;
   const DefaultEnvironment environment;
   const int64_t steps = p.steps.size, bounds[] = {0, steps};
-  Transposed input(steps), grad(steps), result(steps);
+  Transposed<Side> input(steps), grad(steps), result(steps);
   const Block<Native, float> block{input.matrix(), {}, grad.matrix(), {}, result.matrix(), 1,
                                    kRows,          1,  bounds};
   V prefixes[kChains], adjoints[kChains], step_prefixes[kMaxSteps * kChains], poison{};
@@ -109,11 +111,17 @@ bool multiply_rows(const Params& p, int64_t first, int64_t end) {
   return cpu::lane_sum(cpu::in_register(poison)) == 0 && take_range_flags() == RangeStatus::kValid;
 }
 
+template <int Side>
+auto multiplier(Readout readout) {
+  return readout == Readout::kTotal       ? multiply_rows<Readout::kTotal, Side>
+         : readout == Readout::kInclusive ? multiply_rows<Readout::kInclusive, Side>
+                                          : multiply_rows<Readout::kExclusive, Side>;
+}
+
 bool is_matrix_of_short_rows(const Params& p) {
   const int64_t steps = p.steps.size;
   if (p.directed || p.is_segmented() || p.lines.rank > 1 || p.steps.rank > 1) return false;
-  // Fewer steps than half a vector have a cheaper transpose (gradops/cpu/tile.h).
-  if (steps <= kSide / 2 || steps >= kMaxSteps || p.lines.size < 8 * kRows) return false;
+  if (steps < kFewestSteps || steps >= kMaxSteps || p.lines.size < 8 * kRows) return false;
   for (const Operand operand : {kInput, kOutput, kGradInput}) {
     if (!p.data[operand]) continue;
     const int64_t across = p.lines.dim[0].stride[operand], along = p.steps.dim[0].stride[operand];
@@ -128,9 +136,10 @@ bool is_matrix_of_short_rows(const Params& p) {
 
 int64_t multiply_short_rows(const Params& p) {
   if (!is_matrix_of_short_rows(p)) return 0;
-  const auto multiply = p.readout == Readout::kTotal       ? multiply_rows<Readout::kTotal>
-                        : p.readout == Readout::kInclusive ? multiply_rows<Readout::kInclusive>
-                                                           : multiply_rows<Readout::kExclusive>;
+  constexpr int kWidest = cpu::kLanes<cpu::Vec<float>>;
+  const auto multiply = p.steps.size <= 8 ? multiplier<lesser(8, kWidest)>(p.readout)
+                                          : multiplier<kWidest>(p.readout);
+  // The last row is left out, so that a vector can run on into it.
   const int64_t strips = (p.lines.size - 1) / kRows,
                 workers = cpu::workers_for(p.lines.size * p.steps.size);
   std::atomic<bool> is_valid = true;
