@@ -208,3 +208,31 @@ def test_random_rays(rng, device):
     for ours, theirs in zip(actual, expected, strict=True):
         scale = 1 + theirs.abs().max().item() if theirs.numel() else 0
         torch.testing.assert_close(ours.cpu(), theirs.to(dtype), rtol=0, atol=tolerance * scale)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("decay", [0.0, 0.02, 0.029, 0.5])
+def test_a_long_line_remembers_across_its_chunks(decay, reverse, device, set_threads):
+    """The CPU reads only as much of a chunk as can reach its ends."""
+    set_threads(3)
+    gates, inputs, grad = torch.full((60_000,), 1 - decay), torch.zeros(60_000), torch.zeros(60_000)
+    gates[::7] = 1
+    # One stretch does not decay, so its first inputs reach the end of a chunk from far away.
+    gates[35_000:45_000] = 1
+    inputs[::2999], grad[::3001] = 1e15, 1e15
+    actual = results(
+        scan(prodgrad, 0, reverse), [gates.to(device), inputs.to(device)], grad.to(device)
+    )
+    expected = results(
+        scan(reference, 0, reverse), [gates.double(), inputs.double()], grad.double()
+    )
+    for ours, theirs in zip(actual, expected, strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs.float(), rtol=3000 * 2**-23, atol=1e-20)
+
+
+@pytest.mark.kernels
+def test_a_ray_of_one_expanded_alpha_ends_with_its_samples(device):
+    alpha = torch.tensor(0.5, device=device, requires_grad=True)
+    opacity = prodgrad.composite(torch.ones(3, 1, device=device), alpha.expand(3))[1]
+    assert (opacity.item(), torch.autograd.grad(opacity, alpha)[0].item()) == (0.875, 0.75)

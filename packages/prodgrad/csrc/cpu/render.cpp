@@ -104,7 +104,9 @@ class Renderer {
   static GRADOPS_INLINE V load(const View<2> view, Ray block, int64_t i, Mask mask) {
     const T* const first = view.at<T>(block.row, block.first + i);
     cpu::prefetch(first, kAhead);
-    return view.stride[1] == 1 ? mask.load(first) : mask.load(first, view.stride[1]);
+    if (view.stride[1] == 1) return mask.load(first);
+    // A stride of 0 would also fill the lanes past the block's end.
+    return lanes::keep_first(mask.count(), mask.load(first, view.stride[1]), V{});
   }
 
   // Fills the block's alphas, transmittances and weights. Returns the transmittance after it. Lanes
