@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._extended import Dual, Number, factor, fieldwise, weight
-from ._scan import Scan, from_lines, segment_of_each_row, to_lines
+from ._scan import Scan, from_lines, segment_of_each_row, to_lines, wide_dtype
 
 # Each factor takes hundreds of bytes on the way, so lines are done a few at a time.
 _FACTORS_AT_ONCE = 2**18
@@ -72,7 +72,7 @@ class _Lines:
         self._scan, self._shape = scan, x.shape
         steps = torch.Size(x.shape[dim] for dim in scan.dims).numel()
         self._others = torch.Size(n for dim, n in enumerate(x.shape) if dim not in scan.dims)
-        self._dtype = torch.float64 if x.is_cpu else torch.promote_types(x.dtype, torch.float32)
+        self._dtype = wide_dtype(x)
 
         if offsets is None:
             offsets = torch.arange(2, device=x.device) * steps

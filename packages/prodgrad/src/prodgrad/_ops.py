@@ -26,7 +26,7 @@ from gradops_utils import (
     Tensors,
 )
 
-from . import _fallback
+from . import _batching, _fallback
 from ._scan import Scan
 
 Optional = Tensor | None
@@ -82,12 +82,11 @@ def _vmap(op: Op, size: int, tensors: Tensors, options: Options) -> Tensor:
     offsets, (scan, *rest) = tensors[2], options
     if offsets is None:
         return op(*tensors, scan._replace(dims=tuple(dim + 1 for dim in scan.dims)), *rest)
-    if offsets.dim() > 1 and size > 0:
-        samples = [[None if t is None else t[k] for t in tensors] for k in range(size)]
-        return torch.stack([op(*sample, *options) for sample in samples])
+    if _batching.needs_loop(offsets, size):
+        return _batching.loop(op, size, tensors, options)
     # The batch becomes the first of the features.
     moved = [t if t is None or t is offsets else t.movedim(0, 1) for t in tensors]
-    moved[2] = offsets if offsets.dim() == 1 else offsets.new_zeros(offsets.shape[1])
+    moved[2] = _batching.shared_offsets(offsets)
     return op(*moved, *options).movedim(1, 0)
 
 

@@ -64,6 +64,11 @@ def cumulative(input: Tensor, dim: int, exclusive: bool, reverse: bool) -> Scan:
     return Scan((dimension(dim, input.dim()),), readout, flag(reverse, "reverse"))
 
 
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which the kernels compute."""
+    return torch.float64 if tensor.is_cpu else torch.promote_types(tensor.dtype, torch.float32)
+
+
 def to_lines(tensor: Tensor, dims: Sequence[int]) -> Tensor:
     """Flattens `dims` into the first dimension."""
     return tensor.movedim(tuple(dims), tuple(range(len(dims)))).flatten(0, len(dims) - 1)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .._extended import Sum, factor, fieldwise, weight
 from .._fallback import check_offset_values, solve
+from .._scan import wide_dtype
 from . import sequential
-from .steps import Setup, Steps, wide_dtype
+from .steps import Setup, Steps
 
 Optional = Tensor | None
 

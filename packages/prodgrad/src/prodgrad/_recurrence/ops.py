@@ -12,9 +12,11 @@ from torch import Tensor
 
 from gradops_utils import Context, Gradients, Needs, Op, Operator, Options, Tensors
 
+from .. import _batching
 from .._ops import extension
+from .._scan import wide_dtype
 from .fallback import Optional, Recurrence
-from .steps import Setup, Steps, times, wide_dtype
+from .steps import Setup, Steps, times
 
 _OPTIONAL = "Tensor? gates, Tensor? initial, Tensor? offsets"
 _SETUP = "float gate, int dim, bool reverse"
@@ -28,11 +30,9 @@ class Wanted(NamedTuple):
 
 def vmap(op: Op, size: int, tensors: Tensors, options: Options) -> Any:
     offsets, (setup, *rest) = tensors[-1], options
-    if offsets is not None and offsets.dim() > 1 and size > 0:
-        members = [op(*(t if t is None else t[k] for t in tensors), *options) for k in range(size)]
-        return tuple(map(torch.stack, zip(*members, strict=True))) if rest else torch.stack(members)
-    if offsets is not None and offsets.dim() > 1:
-        offsets = offsets.new_zeros(offsets.shape[1])
+    if _batching.needs_loop(offsets, size):
+        return _batching.loop(op, size, tensors, options)
+    offsets = _batching.shared_offsets(offsets)
     results = op(*tensors[:-1], offsets, setup._replace(dim=setup.dim + 1), *rest)
     if not rest:
         return results

@@ -94,8 +94,3 @@ def times(weight: Tensor, other: Tensor) -> Tensor:
         return own.where(own.isfinite() | (factor != 0), 0)
 
     return beside(weight, other) * beside(other, weight)
-
-
-def wide_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which the kernels compute."""
-    return torch.float64 if tensor.is_cpu else torch.promote_types(tensor.dtype, torch.float32)

@@ -11,7 +11,8 @@ from torch import Tensor
 from gradops_utils import Gradients, Needs, Tensors
 
 from .._recurrence.ops import recurrence
-from .._recurrence.steps import Setup, Steps, wide_dtype
+from .._recurrence.steps import Setup, Steps
+from .._scan import wide_dtype
 
 Optional = Tensor | None
 

@@ -6,13 +6,13 @@ one. With deltas, the alphas are densities.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradops_utils import Context, Gradients, Needs, Op, Operator, Options, Tensors
 from gradops_utils._torch_internals import is_differentiated
 from gradops_utils.operators import InnerOperator
 
+from .. import _batching
 from .._ops import extension
 from .formulas import Optional, Rays
 
@@ -41,10 +41,8 @@ class Render(Operator):
 
     @staticmethod
     def backward(ctx: Context, needs: Needs, saved: Tensors, *grads: Optional) -> Gradients:
-        (values, alphas, deltas, offsets), wanted = (
-            saved,
-            (needs[0] and grads[0] is not None, *needs[1:3]),
-        )
+        values, alphas, deltas, offsets = saved
+        wanted = needs[0] and grads[0] is not None, *needs[1:3]
         if not any(wanted):
             return [None] * 4
         if not ctx.is_ordinary and (hasattr(ctx, "had_tangents") or is_differentiated(grads)):
@@ -61,11 +59,9 @@ class Render(Operator):
     @staticmethod
     def vmap(op: Op, size: int, tensors: Tensors, options: Options) -> Tensors:
         *samples, offsets = tensors
-        if offsets is not None and offsets.dim() > 1:
-            if size > 0:
-                members = [op(*(t if t is None else t[k] for t in tensors)) for k in range(size)]
-                return tuple(map(torch.stack, zip(*members, strict=True)))
-            offsets = offsets.new_zeros(offsets.shape[1])
+        if _batching.needs_loop(offsets, size):
+            return _batching.loop(op, size, tensors, options)
+        offsets = _batching.shared_offsets(offsets)
         results = op(*(t if t is None else t.flatten(0, 1) for t in samples), offsets)
         return tuple(each.unflatten(0, samples[0].shape[:2]) for each in results)
 
