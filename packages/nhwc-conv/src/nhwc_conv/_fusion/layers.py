@@ -86,11 +86,11 @@ def norm(
         mean, variance, weight, bias, training, momentum, eps = arguments
         tensors = x, weight, bias, residual, mean, variance, None, None
         if layer := _direct_layer(tensors, momentum, training, eps, epilogue):
-            y, frozen = direct.run(layer, tensors, momentum)
+            y, snapshot = direct.run(layer, tensors, momentum)
             if epilogue[0] or residual is None:
                 recompute.offer(
                     y,
-                    lambda *inputs: kernels.output(frozen.operands(*inputs), layer.norm),
+                    lambda *inputs: kernels.output(snapshot.operands(*inputs), layer.norm),
                     (x, residual),
                 )
             return _result(y, stays_nhwc)

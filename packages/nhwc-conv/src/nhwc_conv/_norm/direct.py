@@ -30,7 +30,7 @@ _prepare = define_for_cpu(
 )
 
 
-class Frozen(NamedTuple):
+class Snapshot(NamedTuple):
     """Copies of what a call normalised with, from which its backward pass recomputes."""
 
     weight: Tensor
@@ -81,13 +81,13 @@ def plan(tensors: Tensors, training: bool, eps: float, epilogue: Epilogue, *conv
     return Plan(Layer(setup, second.options[1], None if has_prologue else Native(problem)))
 
 
-def run(layer: Layer, tensors: Tensors, momentum: float) -> tuple[Tensor, Frozen]:
+def run(layer: Layer, tensors: Tensors, momentum: float) -> tuple[Tensor, Snapshot]:
     x, weight, bias, residual, mean, variance, *conv = tensors
     training, function = layer.norm.statistics == "batch", cast(Any, _Layer)
     try:
         with internals.as_kernel():
-            frozen = Frozen(*_prepare(x, weight, bias, mean, variance, training, momentum))
-        return function.apply(x, weight, bias, residual, *conv, layer, frozen), frozen
+            snapshot = Snapshot(*_prepare(x, weight, bias, mean, variance, training, momentum))
+        return function.apply(x, weight, bias, residual, *conv, layer, snapshot), snapshot
     except RuntimeError as error:
         raise explain_failed_allocation(error) from error.__cause__
 
@@ -95,14 +95,14 @@ def run(layer: Layer, tensors: Tensors, momentum: float) -> tuple[Tensor, Frozen
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        x, *ctx.affine, residual, weight, bias, layer, frozen = args
-        ctx.layer, ctx.frozen, norm = layer, frozen, layer.norm
+        x, *ctx.affine, residual, weight, bias, layer, snapshot = args
+        ctx.layer, ctx.snapshot, norm = layer, snapshot, layer.norm
         ctx.is_given = [each is not None for each in args[:6]]
         ctx.save_for_backward(x, None if norm.activation == "none" else residual, weight)
         with internals.as_kernel():
             if layer.conv and not layer.engine:
-                return prologue.forward(x, *frozen, as_nhwc(weight), bias, *_options(layer))
-            y = kernels.output(frozen.operands(x, residual), norm)
+                return prologue.forward(x, *snapshot, as_nhwc(weight), bias, *_options(layer))
+            y = kernels.output(snapshot.operands(x, residual), norm)
             return (
                 layer.engine.conv2d(y, as_nhwc(weight), bias, None, None, False)
                 if layer.conv
@@ -119,7 +119,7 @@ class _Layer(torch.autograd.Function):
             needs = internals.wanted_gradients(ctx, ctx.is_given)[0]
         try:
             with internals.as_kernel():
-                operands = ctx.frozen.operands(x, residual)
+                operands = ctx.snapshot.operands(x, residual)
                 return *_gradients(ctx.layer, grad, operands, weight, needs), None, None
         except RuntimeError as error:
             raise explain_failed_allocation(error) from error.__cause__
@@ -152,9 +152,9 @@ def _observed_gradients(
     # These have the values of the copies, and the derivatives of the originals.
     affine = [
         copy if original is None else copy + (original - original.detach())
-        for copy, original in zip(ctx.frozen[:2], ctx.affine, strict=True)
+        for copy, original in zip(ctx.snapshot[:2], ctx.affine, strict=True)
     ]
-    norm, dw, db = Forward((x, *affine, residual, *ctx.frozen[2:]), ctx.layer.norm), None, None
+    norm, dw, db = Forward((x, *affine, residual, *ctx.snapshot[2:]), ctx.layer.norm), None, None
     if weight is not None:
         weight, wanted = as_nhwc(weight), (any(needs[:3]), *needs[4:], False, False)
         saved, shapes = (norm.output(), weight, None, None), (x.shape, weight.shape)
