@@ -3,5 +3,5 @@
 #include <torch/csrc/stable/library.h>
 
 STABLE_TORCH_LIBRARY_IMPL(convgrad, CPU, library) {
-  library.impl("_suits_winograd", TORCH_BOX(&gradops::conv::suits_winograd_op));
+  library.impl("_algorithm", TORCH_BOX(&gradops::conv::algorithm_op));
 }

@@ -198,7 +198,9 @@ def test_routing_knows_where_winograd_begins(input, outputs, dilation):
     y = convgrad.conv2d(x, w, padding=dilation, dilation=dilation, engine="native")
     problem = Problem.of(input, w.shape, make_geometry(w.shape, 1, dilation, dilation, 1), x, False)
     is_on_cpu = _native.extension.backend(x.device) == "cpu"
-    assert (y != x[:, :1]).any() == (is_on_cpu and _native.router.suits_winograd("output", problem))
+    assert (y != x[:, :1]).any() == (
+        is_on_cpu and _native.router.algorithm("output", problem) == "winograd"
+    )
 
 
 def test_winograd_keeps_integers_exact_and_non_finite_values_where_they_belong(device):

@@ -228,7 +228,7 @@ std::tuple<Tensor, Tensor, Tensor> norm_conv2d_backward_op(
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(nhwc_conv, CPU, library) {
-  library.impl("_suits_winograd", TORCH_BOX(&conv::suits_winograd_op));
+  library.impl("_algorithm", TORCH_BOX(&conv::algorithm_op));
   library.impl("_native_conv2d", TORCH_BOX(&conv2d_op));
   library.impl("_native_conv_transpose2d", TORCH_BOX(&conv_transpose2d_op));
   library.impl("_native_conv2d_backward", TORCH_BOX(&conv2d_backward_op));

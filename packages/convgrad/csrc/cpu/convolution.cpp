@@ -51,6 +51,10 @@ void gradients(const GradientsParams& p, Stream stream) {
   const Convolution &of_input = p.of_input.convolution, &of_weight = p.of_weight.convolution;
   if (suits_depthwise1d_backward(of_input) && suits_depthwise1d_backward(of_weight)) {
     depthwise1d_gradients(&p.of_input, &p.of_weight, stream);
+  } else if (is_channels_last(of_input.input) && conv::has_fused_backward(of_input, {})) {
+    Convolution layer = of_input;
+    layer.input = of_weight.input;
+    conv::write_gradients(layer, {}, {.input = of_input.input, .weight = of_weight.weight});
   } else {
     grad_input(p.of_input, stream);
     grad_weight(p.of_weight, stream);

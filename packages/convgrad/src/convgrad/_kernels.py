@@ -1,5 +1,6 @@
 """Binds each op to an engine's kernels, and checks arguments, since anyone can call `torch.ops`."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -26,7 +27,7 @@ from gradops_utils.plans import on_first_use
 from . import _fallback, _gram, _native, _patches
 from ._native import router
 
-_LAYER: tuple[Result, ...] = "output", "grad_input", "grad_weight"
+LAYER: tuple[Result, ...] = "output", "grad_input", "grad_weight"
 
 
 class Operands(NamedTuple):
@@ -126,20 +127,23 @@ def lower(
     is_dynamic = any(isinstance(n, torch.SymInt) for n in (*problem.input, *problem.weight))
     if is_dynamic and not router.is_on_aten_at_any_size(problem, engine):
         return None
-    if not _is_on_aten(problem, "torch" if is_dynamic else engine, _LAYER, transposed):
+    if not is_on_aten(problem, "torch" if is_dynamic else engine, LAYER, transposed):
         return None
-    if bias is None or _sums_bias_on_aten(problem, engine):
+    if bias is None or sums_bias_on_aten(problem, engine, transposed):
         return aten.traced(features, weight, bias, problem, transposed)
     column = bias.view(-1, *[1] * len(problem.kernel_size))
     return aten.traced(features, weight, None, problem, transposed).add_(column)
 
 
-def _sums_bias_on_aten(problem: Problem, engine: str) -> bool:
-    """On the CPU, ATen adds a bias's gradient in one float32 run, and can be 0.4% off."""
-    return engine == "torch" or problem.device.type != "cpu" or problem.dtype != torch.float32
+def sums_bias_on_aten(problem: Problem, engine: str, transposed: bool) -> bool:
+    """On the CPU, ATen adds a bias's gradient in one float32 run. A long one can be 0.4% off."""
+    if engine == "torch" or problem.device.type != "cpu" or problem.dtype != torch.float32:
+        return True
+    batch, _, *size = problem.input if transposed else problem.output
+    return batch * math.prod(size) <= 2**14
 
 
-def _is_on_aten(
+def is_on_aten(
     problem: Problem, engine: str, results: tuple[Result, ...], transposed: bool
 ) -> bool:
     is_routed = all(router.choose(result, problem, engine) == "aten" for result in results)
@@ -187,10 +191,10 @@ def _backward(
     layout, of_bias = operands.weight_layout, _grad_bias(problem.device, engine)
     results: tuple[Result, ...] = "output" if transposed else "grad_input", "grad_weight"
 
-    if _is_on_aten(problem, engine, results, transposed):
+    if is_on_aten(problem, engine, results, transposed):
         backward = aten.Convolution(problem, transposed).backward
         strides = dense_strides(problem.weight, layout)
-        has_bias = _sums_bias_on_aten(problem, engine)
+        has_bias = sums_bias_on_aten(problem, engine, transposed)
 
         def in_one_call(ctx: Context, needs: Needs, saved: Tensors, grad: Tensor) -> Gradients:
             features, weight = saved

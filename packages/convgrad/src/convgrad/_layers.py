@@ -15,12 +15,12 @@ from torch.overrides import TorchFunctionMode
 
 from gradops_utils._torch_internals import constant_under_dynamo
 from gradops_utils._torch_internals.tracers import is_exporting
+from gradops_utils.conv.aten import CONVOLUTIONS, TRANSPOSED
 from gradops_utils.conv.geometry import padding_of
 from gradops_utils.conversion import drop_method, method_of, set_method
 from gradops_utils.privacy import misreads_padding
 
 from . import functional
-from ._standard import CONVOLUTIONS, TRANSPOSED
 from .functional import conv, conv_transpose
 
 KINDS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -82,7 +82,8 @@ def conv_forward(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None)
     ):
         return method(layer, input, weight, bias)
     steps = layer.stride, padding_of(layer), layer.dilation, layer.groups, layer.padding_mode
-    return conv(dims, input, weight, bias, steps, engine)
+    # Private training, which hooks each layer, spares our node the weight's gradient.
+    return conv(dims, input, weight, bias, steps, engine, bool(layer._forward_hooks))
 
 
 def _refuse_opacus_sampler(layer: Any) -> None:
@@ -111,7 +112,8 @@ def transposed_forward(layer: Any, input: Tensor, output_size: list[int] | None 
         input, output_size, layer.stride, layer.padding, layer.kernel_size, dims, layer.dilation
     )
     steps = layer.stride, layer.padding, layer.dilation, layer.groups, "zeros"
-    return conv_transpose(dims, input, layer.weight, layer.bias, steps, output_padding, engine)
+    options = steps, output_padding, engine, bool(layer._forward_hooks)
+    return conv_transpose(dims, input, layer.weight, layer.bias, *options)
 
 
 def own_conv_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -41,9 +41,7 @@ def grad_input(problem: Problem) -> Kernel:
 
 def has_gradients(problem: Problem) -> bool:
     """Whether one call can compute the gradients of both the input and the weight."""
-    takes_padding = problem.geometry.padding_mode == "zeros" or _folds_padding(problem)
-    is_1d_depthwise = len(problem.weight) == 3 and problem.group_inputs == 1
-    return takes_padding and (is_1d_depthwise or extension.backend(problem.device) == "cuda")
+    return problem.geometry.padding_mode == "zeros" or _folds_padding(problem)
 
 
 def gradients(problem: Problem, channels_last: bool) -> Callable[..., tuple[Tensor, Tensor]]:

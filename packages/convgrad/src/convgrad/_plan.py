@@ -34,39 +34,50 @@ from gradops_utils.conv.tensors import SHAPES, check_bias, gives_channels_last
 from gradops_utils.plans import cached, casts
 from gradops_utils.routes import stamp_graph
 
+from . import _handover
+from ._handover import LayerPlan
+
 Steps = tuple[Ints, Padding, Ints, int, str]
 """A function's stride, padding, dilation, groups and padding_mode, not yet checked."""
 
 Gradient = Literal["input", "weight", "per_sample", "norm"]
 
-FOR_TOOLS = Plan()
+FOR_TOOLS = LayerPlan()
 """The plan of a call under a tool that knows only torch's ops. It is never cached."""
 
 
 @cached
-def convolution(tensors: Tensors, dims: int, steps: Steps, engine: str) -> Plan:
+def convolution(tensors: Tensors, dims: int, steps: Steps, engine: str) -> LayerPlan:
     check_engine(engine)
     if needs_torchs_function(tensors):
         return FOR_TOOLS
     batch, weight = _check_layer(tensors, dims, engine)
     geometry = make_geometry(weight.shape, *steps)
     check_bias(tensors[2], output_shape(batch.shape, weight.shape, geometry)[1])
-    return Plan(geometry, engine, gives_channels_last(batch, weight), casts=_autocasts(tensors))
+    layout = gives_channels_last(batch, weight)
+    plan = LayerPlan(geometry, engine, layout, casts=_autocasts(tensors))
+    if engine == "auto":
+        plan.handover = _handover.plan(tensors, batch.shape, geometry, layout, False)
+    return plan
 
 
 @cached
 def transposed(
     tensors: Tensors, dims: int, steps: Steps, output_padding: Ints, engine: str
-) -> Plan:
+) -> LayerPlan:
     check_engine(engine)
     if needs_torchs_function(tensors):
         return FOR_TOOLS
     batch, weight = _check_layer(tensors, dims, engine)
     geometry = make_geometry(weight.shape, *steps, transposed=True)
     size, geometry = transposed_size(batch.shape, weight.shape, geometry, output_padding)
-    check_bias(tensors[2], weight.shape[1] * geometry.groups)
+    shape = batch.shape[0], weight.shape[1] * geometry.groups, *size
+    check_bias(tensors[2], shape[1])
     layout = gives_channels_last(batch, weight)
-    return Plan(size, geometry, engine, layout, casts=_autocasts(tensors))
+    plan = LayerPlan(size, geometry, engine, layout, casts=_autocasts(tensors))
+    if engine == "auto":
+        plan.handover = _handover.plan(tensors, shape, geometry, layout, True)
+    return plan
 
 
 @cached

@@ -6,18 +6,15 @@ tensor may be an fx Proxy. `torch.nn.functional` is avoided, since a drop-in may
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gradops_utils._torch_internals.tracers import is_jit_tracing, untraced
+from gradops_utils.conv.aten import CONVOLUTIONS, TRANSPOSED
 from gradops_utils.conv.geometry import Geometry, Ints, Shape, Sides, make_geometry, per_axis
 from gradops_utils.conv.padding import pad_by_index
 
 from ._plan import Steps
-
-CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
-TRANSPOSED = torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d
 
 
 def conv(dims: int, input: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps) -> Tensor:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from gradops_utils import Tensors
 from gradops_utils._torch_internals.tracers import untraced
+from gradops_utils.conv.aten import CONVOLUTIONS, TRANSPOSED
 from gradops_utils.conv.geometry import Geometry, Shape
 from gradops_utils.conv.padding import pad_by_index
 from gradops_utils.errors import as_torchs
 
 from ._plan import Gradient, Steps, check_gradient, check_gradient_tensors
-from ._standard import CONVOLUTIONS, TRANSPOSED
 
 
 def gradient(

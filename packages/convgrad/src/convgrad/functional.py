@@ -124,9 +124,17 @@ def conv_transpose3d(
 
 
 def conv(
-    dims: int, input: Tensor, weight: Tensor, bias: Tensor | None, steps: Steps, engine: str
+    dims: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    steps: Steps,
+    engine: str,
+    keeps_node: bool = False,
 ) -> Tensor:
     plan = _plan.convolution((input, weight, bias), dims, steps, engine)
+    if plan.handover and (output := plan.handover.run(input, weight, bias, keeps_node)) is not None:
+        return output
     if plan is FOR_TOOLS:
         return _standard.conv(dims, input, weight, bias, steps)
     if input.dtype not in KERNEL_DTYPES:
@@ -147,8 +155,11 @@ def conv_transpose(
     steps: Steps,
     output_padding: Ints,
     engine: str,
+    keeps_node: bool = False,
 ) -> Tensor:
     plan = _plan.transposed((input, weight, bias), dims, steps, output_padding, engine)
+    if plan.handover and (output := plan.handover.run(input, weight, bias, keeps_node)) is not None:
+        return output
     if plan is FOR_TOOLS:
         return _standard.conv_transpose(dims, input, weight, bias, steps, output_padding)
     if input.dtype not in KERNEL_DTYPES:

@@ -190,6 +190,14 @@ Blocked slice_axes(Blocked features, const Index& first, const Index& extent, co
   return features;
 }
 
+Blocked targets_of(const Stencil& stencil, const Box& box, const Blocked& target) {
+  const Index first = per_axis([&](int axis) { return box.first[axis] * stencil[axis].period; });
+  const Index extent = per_axis([&](int axis) {
+    return lesser(box.extent[axis] * stencil[axis].period, stencil[axis].targets - first[axis]);
+  });
+  return slice_axes(target, first, extent);
+}
+
 Buffer::Buffer(const Blocked& shape, std::initializer_list<Dim> order, int64_t workers,
                std::initializer_list<Dim> padded)
     : layout_(shape),

@@ -38,6 +38,16 @@ inline Index axis_strides(const Blocked& features) {
 Blocked slice_axes(Blocked features, const Index& first, const Index& extent,
                    const Index& step = {1, 1, 1, 1});
 
+// The part of a target that a box writes.
+Blocked targets_of(const Stencil& stencil, const Box& box, const Blocked& target);
+
+// The weights as an input gradient sees them.
+inline Blocked with_channels_swapped(Blocked weights) {
+  std::swap(weights.size[kChannel], weights.size[kSourceChannel]);
+  std::swap(weights.stride[kChannel], weights.stride[kSourceChannel]);
+  return weights;
+}
+
 // The address `offset` elements into a view.
 inline char* address(const Blocked& view, int64_t offset) {
   return static_cast<char*>(view.data) + offset * size_of(view.dtype);

@@ -1,10 +1,11 @@
-// Chooses among the engine's three families of kernels.
+// Chooses among the engine's four families of kernels.
 #include <gradops/conv/engine.h>
 
 #include "dead_taps.h"
 #include "general.h"
 #include "planes.h"
 #include "pointwise.h"
+#include "streamed.h"
 
 namespace gradops::conv {
 
@@ -14,6 +15,8 @@ void write_output(const Convolution& whole, const Fusion& all) {
       .scale = all.scale, .residual = all.residual, .relu = all.relu, .prologue = all.prologue};
   if (fusion.is_plain() && planes::suits_features(p)) {
     planes::write_features(p, false);
+  } else if (const auto algorithm = streamed::algorithm_of(p, fusion.scale.data, false)) {
+    streamed::write_features(p, fusion, false, *algorithm);
   } else if (pointwise::suits_output(p, fusion)) {
     pointwise::write_output(p, fusion);
   } else {
@@ -26,6 +29,8 @@ void write_input(const Convolution& whole, const Fusion& all) {
   const Fusion fusion{.scale = all.scale, .relu_output = all.relu_output};
   if (fusion.is_plain() && planes::suits_features(p)) {
     planes::write_features(p, true);
+  } else if (const auto algorithm = streamed::algorithm_of(p, fusion.scale.data, true)) {
+    streamed::write_features(p, fusion, true, *algorithm);
   } else if (pointwise::suits_input(p, fusion)) {
     pointwise::write_gradients(p, fusion, {.input = p.input});
   } else {
@@ -54,6 +59,12 @@ void write_weight_norms(const Convolution& whole, const View<1>& norms) {
   }
 }
 
+Algorithm algorithm_of(const Convolution& whole, bool scaled, bool transposed) {
+  const Convolution p = without_dead_taps(whole);
+  if (const auto algorithm = streamed::algorithm_of(p, scaled, transposed)) return *algorithm;
+  return suits_winograd(p, transposed) ? Algorithm::kWinograd : Algorithm::kDirect;
+}
+
 bool has_fused_backward(const Convolution& p, const Fusion& fusion) {
   return pointwise::applies(p, fusion);
 }
@@ -63,7 +74,8 @@ void write_gradients(const Convolution& p, const Fusion& fusion, Gradients gradi
   Convolution for_input = p, for_weight = p;
   for_input.input = gradients.input;
   for_weight.weight = gradients.weight;
-  if (gradients.input.data && !pointwise::suits_input(for_input, fusion)) {
+  if (gradients.input.data && (streamed::algorithm_of(for_input, fusion.scale.data, true) ||
+                               !pointwise::suits_input(for_input, fusion))) {
     write_input(for_input, fusion);
     gradients.input.data = nullptr;
   }

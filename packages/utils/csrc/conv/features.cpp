@@ -89,7 +89,7 @@ class Correlation {
       return patch_.reach(chunk_of(all, task), boxes_[task / chunks]);
     };
     const auto written_by = [&](const Blocked& all, int64_t task) {
-      return targets_of(boxes_[task / chunks], chunk_of(all, task));
+      return targets_of(plan_.stencil, boxes_[task / chunks], chunk_of(all, task));
     };
     const auto footprint = [&](int64_t reader, int64_t writer) {
       return Footprint{read_by(plan_.source, reader),
@@ -162,15 +162,7 @@ class Correlation {
     return tile;
   }
 
-  Blocked targets_of(const Box& box, const Blocked& target) const {
-    const Index first = per_axis([&](int axis) { return box.first[axis] * periods_[axis]; });
-    const Index extent = per_axis([&](int axis) {
-      return lesser(box.extent[axis] * periods_[axis], plan_.stencil[axis].targets - first[axis]);
-    });
-    return slice_axes(target, first, extent);
-  }
-
-  Blocked targets_of(const Index& phase, const Blocked& targets) const {
+  Blocked in_phase(const Index& phase, const Blocked& targets) const {
     const Index extent = per_axis([&](int axis) {
       return ceil_div(greater(targets.size[kBatch + axis] - phase[axis], 0), periods_[axis]);
     });
@@ -182,7 +174,7 @@ class Correlation {
   void across_lanes() const {
     const auto phases = make_phases<Term>(patch_, weights_);
     const bool in_place = plan_.target_in_place;
-    const Index largest = extent_of(targets_of(boxes_[0], plan_.target));
+    const Index largest = extent_of(targets_of(plan_.stencil, boxes_[0], plan_.target));
     const Buffer tiles = plan_.target_buffer(largest);
     const Index strides = axis_strides(in_place ? plan_.target : tiles.layout());
     PixelTable<Row> pixels(
@@ -194,7 +186,7 @@ class Correlation {
           in_place ? target : slice_axes(tiles[task.worker], {}, extent_of(target));
       const Blocked residual = residual_for(tile, task);
       for (const Phase<Term>& phase : phases) {
-        const Blocked sums = targets_of(phase.index, tile).slice(kBlock, 0, target.size[kBlock]);
+        const Blocked sums = in_phase(phase.index, tile).slice(kBlock, 0, target.size[kBlock]);
         if (sums.numel() == 0) continue;
         const std::span<const Row> rows = pixels.of(task.worker, extent_of(sums));
         for (int64_t block = 0; block < (plan_.joins_blocks ? 1 : sums.size[kBlock]); ++block) {
@@ -232,7 +224,7 @@ class Correlation {
             .terms = terms,
             .vectors = plan_.vectors(sums.size[kChannel]),
             .run = run_,
-            .lanewise = plan_.lanes == Lanes::kGroups,
+            .elements = plan_.elements(),
             .tail = int(plan_.target_in_place ? sums.size[kChannel] % plan_.vector_channels() : 0)};
   }
 
@@ -297,7 +289,7 @@ class Correlation {
       Blocked tile = tiles[task.worker];
       tile.stride[kHeight] = pitch;
       for (const auto& phase : phases) {
-        const Blocked target = targets_of(phase.index, task.target);
+        const Blocked target = in_phase(phase.index, task.target);
         if (target.numel() == 0) continue;
         const Index extent = extent_of(target);
         const int64_t vectors = ceil_div((extent[2] - 1) * pitch + extent[3], width);
@@ -339,8 +331,7 @@ class Correlation {
 Blocked oriented(const View<5>& weight, const Plan& plan, bool transposed) {
   Blocked weights = blocked_weights(weight, plan.groups, plan.source.size[kGroup]);
   if (!transposed) return weights;
-  std::swap(weights.size[kChannel], weights.size[kSourceChannel]);
-  std::swap(weights.stride[kChannel], weights.stride[kSourceChannel]);
+  weights = with_channels_swapped(weights);
   // Winograd's transform takes the taps in the order in which they read the source.
   return plan.winograd ? weights.slice(kHeight, 2, 3, -1).slice(kWidth, 2, 3, -1) : weights;
 }
@@ -348,7 +339,7 @@ Blocked oriented(const View<5>& weight, const Plan& plan, bool transposed) {
 }  // namespace
 
 void general::write_features(const Convolution& p, const Fusion& fusion, bool transposed) {
-  for (const Algorithm algorithm : {Algorithm::kFastest, Algorithm::kDirect}) {
+  for (const Algorithm algorithm : {Algorithm::kWinograd, Algorithm::kDirect}) {
     const Plan plan(p, transposed ? Result::kInput : Result::kOutput, fusion, algorithm);
     const Blocked weights = oriented(p.weight, plan, transposed);
     const Blocked scale = oriented(broadcast(fusion.scale, p.weight, 0), plan, transposed);

@@ -222,7 +222,7 @@ Plan::Plan(const Convolution& p, Result result, const Fusion& fusion, Algorithm 
   // Winograd's packed weights have 16 points in place of 9 taps.
   const double points = for_weights ? 0 : p.weight.numel() * (7.0 / 9) * size_of(dtype);
   const int64_t beside_points = scratch_per_worker(p, workers, points);
-  winograd = algorithm == Algorithm::kFastest && lanes == Lanes::kChannels &&
+  winograd = algorithm == Algorithm::kWinograd && lanes == Lanes::kChannels &&
              suits_winograd(p, transposed) && has_room_for_winograd(*this, beside_points);
   scratch_bytes = winograd ? beside_points : scratch_per_worker(p, workers);
   planar = packs_planes(*this, is_channels_last(from));

@@ -6,7 +6,8 @@
 // chunk of blocks of groups (blocked.h), and for all or some of their channels.
 #pragma once
 
-#include <gradops/conv/fusion.h>
+#include <gradops/conv/engine.h>
+#include <gradops/cpu/gemm.h>
 
 #include "../cpu/slide_blocks.h"
 #include "blocked.h"
@@ -23,10 +24,8 @@ enum class Lanes {
 // The tensor of a Convolution that a kernel writes.
 enum class Result { kOutput, kInput, kWeight };
 
-// kDirect rules out Winograd's algorithm.
-enum class Algorithm { kFastest, kDirect };
-
 struct Plan {
+  // It takes Winograd's algorithm only where that suits the layer, and otherwise direct products.
   Plan(const Convolution& p, Result result, const Fusion& fusion, Algorithm algorithm);
 
   bool for_weights;
@@ -63,6 +62,10 @@ struct Plan {
   int64_t blocks_in(int64_t chunk) const { return ceil_div(groups_in(chunk), source.size[kGroup]); }
   Blocked chunk_of(const Blocked& tensor, int64_t chunk) const {
     return tensor.slice(kBlock, chunk * chunk_blocks, blocks_in(chunk));
+  }
+
+  cpu::Elements elements() const {
+    return lanes == Lanes::kGroups ? cpu::Elements::kVectors : cpu::Elements::kScalars;
   }
 
   // These give the number of target channels in a vector, and of vectors that `channels` take.

@@ -210,7 +210,7 @@ class WeightGradient {
             .terms = pixels,
             .vectors = plan_.vectors(o.gradient.size[kChannel]),
             .run = run_,
-            .lanewise = plan_.lanes == Lanes::kGroups,
+            .elements = plan_.elements(),
             .accumulate = o.accumulate};
   }
 
@@ -294,7 +294,7 @@ class WeightGradient {
 }  // namespace
 
 void general::write_weight(const Convolution& p, const Fusion& fusion) {
-  for (const Algorithm algorithm : {Algorithm::kFastest, Algorithm::kDirect}) {
+  for (const Algorithm algorithm : {Algorithm::kWinograd, Algorithm::kDirect}) {
     const WeightGradient gradient(p, fusion, algorithm);
     const auto write = [&](int64_t, const Piece& piece, const Blocked& sums) {
       unpack(sums, gradient.weights_of(piece), gradient.groups_in(piece));
@@ -304,7 +304,7 @@ void general::write_weight(const Convolution& p, const Fusion& fusion) {
 }
 
 void general::write_weight_norms(const Convolution& p, const View<1>& norms) {
-  for (const Algorithm algorithm : {Algorithm::kFastest, Algorithm::kDirect}) {
+  for (const Algorithm algorithm : {Algorithm::kWinograd, Algorithm::kDirect}) {
     const WeightGradient gradient(p, {}, algorithm);
     std::vector<double> squares(gradient.pieces());
     const auto square = [&](int64_t index, const Piece& piece, const Blocked& sums) {

@@ -48,10 +48,28 @@ template <class T>
   }
 }
 
+template <Elements Kind, class T>
+GRADOPS_INLINE Vec<T> load_element(const T* from) {
+  if constexpr (Kind == Elements::kPairs) return Vec<T>(load<uint32_t>(from) + Vec<uint32_t>{});
+  return Kind == Elements::kVectors ? load<Vec<T>>(from) : *from - Vec<T>{};
+}
+
+template <Elements Kind, class V>
+GRADOPS_INLINE V multiply_add(V a, V b, V sum) {
+  if constexpr (Kind != Elements::kPairs) {
+    return sum + a * b;
+  } else {
+    // An intrinsic would need a compiler flag that lets the instruction into all other code too.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+}
+
 // Computes `blocks` blocks of Rows rows each.
-template <class T, bool Lanewise, int Vectors, int Rows>
+template <class T, Elements Kind, int Vectors, int Rows>
 void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
   using V = Vec<T>;
+  constexpr bool kLanewise = Kind == Elements::kVectors;
   for (; blocks > 0; --blocks, rows += Rows) {
     const T* a[Rows];
     V sums[Rows][Vectors];
@@ -61,7 +79,7 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
     });
 
     for (const Term *term = pass.terms.data(), *end = term + pass.terms.size(); term < end;) {
-      const int64_t count = lesser(end - term, kTermsPerPrefetch<Lanewise>);
+      const int64_t count = lesser(end - term, kTermsPerPrefetch<kLanewise>);
       pass.prefetcher.advance(count * Rows * Vectors);
       for (const Term* const stop = term + count; term < stop; ++term) {
         V b[Vectors];
@@ -69,9 +87,11 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
           b[v] = in_register(load<V>(pass.b + term->b + v * kLanes<V>));
         });
         unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
-          V x = Lanewise ? load<V>(a[m] + term->a) : a[m][term->a] - V{};
+          V x = load_element<Kind>(a[m] + term->a);
           if constexpr (Vectors > 1) x = in_register(x);
-          unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { sums[m][v] += x * b[v]; });
+          unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA {
+            sums[m][v] = multiply_add<Kind>(x, b[v], sums[m][v]);
+          });
         });
       }
     }
@@ -80,7 +100,7 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
     // read `pass` again.
     T* const c = pass.c;
     const T *const bias = pass.bias, *const addend = pass.addend;
-    const bool has_relu = pass.relu, non_temporal = !Lanewise && pass.non_temporal;
+    const bool has_relu = pass.relu, non_temporal = !kLanewise && pass.non_temporal;
     // Applies the rest of the epilogue to vectors [First, Last) of each row, and stores them.
     const auto store_vectors = [&]<int First, int Last>(Int<First>,
                                                         Int<Last>) GRADOPS_INLINE_LAMBDA {
@@ -110,7 +130,7 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
         unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA { sums[m][v] += row; });
       });
     }
-    if constexpr (Lanewise) {
+    if constexpr (kLanewise) {
       store_vectors(Int<0>{}, Int<Vectors>{});
     } else {
       store_vectors(Int<0>{}, Int<Vectors - 1>{});
@@ -126,22 +146,30 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
 }
 
 // The microkernels, indexed by [vectors - 1][rows - 1].
-template <class T, bool Lanewise>
+template <class T, Elements Kind>
 const auto kMicrokernels = [] {
   std::array<std::array<void (*)(const Pass<T>&, const Row*, int64_t), max_rows(1)>, kPanel> all{};
   unroll<kPanel>([&]<int V>(Int<V>) {
-    unroll<max_rows(V + 1)>(
-        [&]<int M>(Int<M>) { all[V][M] = microkernel<T, Lanewise, V + 1, M + 1>; });
+    unroll<max_rows(V + 1)>([&]<int M>(Int<M>) { all[V][M] = microkernel<T, Kind, V + 1, M + 1>; });
   });
   return all;
 }();
+
+template <class T>
+const auto& microkernels_for(Elements kind) {
+  if constexpr (kVectorBytes == 64 && std::is_same_v<T, float>) {
+    if (kind == Elements::kPairs) return kMicrokernels<T, Elements::kPairs>;
+  }
+  return kind == Elements::kVectors ? kMicrokernels<T, Elements::kVectors>
+                                    : kMicrokernels<T, Elements::kScalars>;
+}
 
 template <class T>
 void multiply_as(const Product& p, Prefetcher& prefetcher) {
   constexpr int64_t kWidth = kLanes<Vec<T>>;
   const int64_t panel = panel_vectors(p.vectors), rows = p.rows.size(), terms = p.terms.size();
   const int64_t run = terms ? even_part(terms, p.run) : 1;
-  const auto& microkernels = p.lanewise ? kMicrokernels<T, true> : kMicrokernels<T, false>;
+  const auto& microkernels = microkernels_for<T>(p.elements);
 
   const T* b = static_cast<const T*>(p.b);
   for (int64_t column = 0; column < p.vectors; column += panel) {
@@ -175,6 +203,15 @@ void multiply_as(const Product& p, Prefetcher& prefetcher) {
 }
 
 }  // namespace
+
+bool multiplies_pairs() {
+#ifdef __AVX512F__
+  // Intel's cores have the instruction too, but keep their speed for their tile unit.
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 void multiply(const Product& product, Prefetcher& prefetcher) {
   if (product.rows.empty()) return;

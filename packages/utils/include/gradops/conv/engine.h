@@ -1,7 +1,8 @@
-// Convolution on the CPU, for any geometry, dtype and strides. Each call chooses one of three
+// Convolution on the CPU, for any geometry, dtype and strides. Each call chooses one of four
 // families of kernels, in packages/utils/csrc/conv:
 //
 //   planes.h      depthwise convolutions of contiguous tensors, in place
+//   streamed.h    dense layers whose weights outweigh their pixels, and bfloat16 ones in pairs
 //   pointwise.h   channels-last 1x1 convolutions whose weights stay in the cache
 //   general.h     everything else, as implicit matrix products over packed patches
 #pragma once
@@ -41,6 +42,13 @@ bool has_fused_backward(const Convolution& p, const Fusion& fusion);
 // does not depend on which others are wanted. `p` has no bias, and `fusion` has only a scale
 // and a ReLU's output.
 void write_gradients(const Convolution& p, const Fusion& fusion, Gradients gradients);
+
+// How the engine multiplies. kStreamed and kPairs are those of streamed.h.
+enum class Algorithm { kDirect, kWinograd, kStreamed, kPairs };
+
+// The one for the output or, if `transposed`, the input, of a fusion with or without a scale. No
+// data is read, so the views need only their sizes, and their channels' stride if that is 1.
+Algorithm algorithm_of(const Convolution& p, bool scaled, bool transposed);
 
 // Whether the shape suits Winograd's F(2x2, 3x3): a dense 3x3 kernel of stride 1, with enough
 // channels to amortise the transforms of the features, and enough pixels for those of the weights.

@@ -36,6 +36,18 @@ constexpr int64_t panel_vectors(int64_t vectors) {
 // accuracy bound for adding up the runs, sqrt(terms) at a time, and then those subtotals.
 inline int64_t longest_run(double terms) { return greater(96, 5 * std::sqrt(terms)); }
 
+// What the elements of `a` are.
+enum class Elements {
+  kScalars,
+  kVectors,  // Each lane is a product of its own.
+  // Like the lanes of `b`, each is two bfloat16 terms in place of a float32. Subnormal terms and
+  // sums count as zero, and no range flag is raised.
+  kPairs,
+};
+
+// Whether this processor takes Elements::kPairs, and multiplies them twice as fast as float32.
+bool multiplies_pairs();
+
 struct Product {
   DType dtype;  // float32 or float64.
   const void* a;
@@ -46,8 +58,7 @@ struct Product {
   int64_t vectors;  // The number of columns, in vectors. `b` and the bias hold whole vectors.
   int64_t run;      // The most terms to add in one run. See longest_run.
 
-  // If set, each lane is a product of its own: the elements of `a` are vectors, not scalars.
-  bool lanewise = false;
+  Elements elements = Elements::kScalars;
   // The stride between panels of `b`, or 0 if they lie side by side.
   int64_t panel_stride = 0;
   // Whether to add the sums to what `c` holds, in place of any bias and residual.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <gradops/conv/engine.h>
-#include <gradops/torch/check.h>
+#include <gradops/torch/tensor.h>
 
 #include <vector>
 
@@ -87,15 +87,20 @@ inline int64_t total_channels(int64_t each, int64_t count, const char* name) {
   return total;
 }
 
-// Answers `suits_winograd` for a zero-padded convolution of these shapes.
-inline bool suits_winograd_op(Sizes input, Sizes weight, Sizes stride, Sizes padding,
-                              Sizes dilation, int64_t groups, bool transposed) {
+// Answers `algorithm_of` for a zero-padded convolution of these shapes.
+inline int64_t algorithm_op(Sizes input, Sizes weight, Sizes stride, Sizes padding, Sizes dilation,
+                            int64_t groups, ScalarType type, bool channels_last, bool scaled,
+                            bool transposed) {
   check(3 <= input.size() && input.size() <= 5 && weight.size() == input.size(),
         "input and weight must both have 3, 4 or 5 dimensions");
   auto [p, output] = describe(input, weight, {stride, padding, dilation, groups, PadMode::kZeros});
-  p.input = view_shape(input, DType::kFloat32);
-  p.output = view_shape(output, DType::kFloat32);
-  return suits_winograd(p, transposed);
+  const DType dtype = dtype_of(type, "dtype");
+  p.input = view_shape(input, dtype);
+  p.weight = view_shape(weight, dtype);
+  p.output = view_shape(output, dtype);
+  if (!p.input.numel() || !p.output.numel()) return int64_t(Algorithm::kDirect);
+  p.input.stride[1] = p.output.stride[1] = channels_last ? 1 : 0;
+  return int64_t(algorithm_of(p, scaled, transposed));
 }
 
 }  // namespace gradops::conv

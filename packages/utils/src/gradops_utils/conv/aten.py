@@ -22,6 +22,9 @@ from .tensors import dense_strides, empty, in_format
 Kernel = Callable[..., Tensor]
 Optional = Tensor | None
 
+CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
+TRANSPOSED = torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d
+
 _ONLY_INPUT, _ONLY_WEIGHT = (True, False, False), (False, True, False)
 _convolution_backward = without_frame(torch.ops.aten.convolution_backward.default)
 
@@ -152,6 +155,14 @@ def traced(
     with without_autocast(problem.device):
         result = torch.convolution(features, weight, bias, *_options(problem, transposed))
     return result.contiguous(memory_format=layout)
+
+
+def namesake(problem: Problem, transposed: bool) -> tuple[Kernel, Sequence[Any]]:
+    """The function that torch's layer would call, and what that takes after its tensors."""
+    stride, padding, dilation, _, unread, groups = _options(problem, transposed)
+    if transposed:
+        return TRANSPOSED[len(stride) - 1], (stride, padding, unread, groups, dilation)
+    return CONVOLUTIONS[len(stride) - 1], (stride, padding, dilation, groups)
 
 
 def _options(problem: Problem, transposed: bool) -> _Options:

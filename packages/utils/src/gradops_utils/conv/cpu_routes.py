@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 
@@ -10,6 +11,9 @@ from ..loader import cpu_isa
 from ..routes import Route
 from .onednn import has_onednn, has_onednn_fault
 from .problem import Problem, Result
+
+Algorithm = Literal["direct", "winograd", "streamed", "pairs"]
+"""How the native engine computes a result, in the order of conv/engine.h."""
 
 _GRAM = Route("gram", "its Gram matrices are smaller than its gradients")
 _PER_SAMPLE = Route("native", "torch has no per-sample kernel")
@@ -35,7 +39,7 @@ _DENSE = Route("aten", "oneDNN is at least as fast on this dense layer")
 
 
 def route(
-    result: Result, problem: Problem, suits_winograd: Callable[[Result, Problem], bool]
+    result: Result, problem: Problem, algorithm: Callable[[Result, Problem], Algorithm]
 ) -> Route:
     if result == "norm" and _gram_cost(problem) < 1:
         return _GRAM
@@ -65,14 +69,14 @@ def route(
         return _NARROW
     if is_bfloat16:
         return _bfloat16(result, problem)
-    return _float32(result, problem, suits_winograd)
+    return _float32(result, problem, algorithm)
 
 
 def fused_route(
-    results: Sequence[Result], problem: Problem, suits_winograd: Callable[[Result, Problem], bool]
+    results: Sequence[Result], problem: Problem, algorithm: Callable[[Result, Problem], Algorithm]
 ) -> Route:
     """One engine computes all the results of a pass."""
-    each = [route(result, problem, suits_winograd) for result in results]
+    each = [route(result, problem, algorithm) for result in results]
     on_aten = next((one for one in each if one.engine == "aten"), None)
     if on_aten is None:
         return each[0]
@@ -122,7 +126,7 @@ def _depthwise(result: Result, problem: Problem) -> Route:
 
 
 def _float32(
-    result: Result, problem: Problem, suits_winograd: Callable[[Result, Problem], bool]
+    result: Result, problem: Problem, algorithm: Callable[[Result, Problem], Algorithm]
 ) -> Route:
     """Both multiply at about the processor's peak, so the rest of the work decides."""
     inputs, outputs, pixels = problem.group_inputs, problem.group_outputs, _pixels(problem)
@@ -136,7 +140,9 @@ def _float32(
     if result == "grad_weight":
         return _DENSE if _is_wide_product(problem) and pixels > 128 else _WEIGHT_GRADIENT
     # Winograd's transformed weights must stay in the cache, or serve many pixels.
-    if (inputs * outputs <= 256 * 256 or pixels >= 512) and suits_winograd(result, problem):
+    if (inputs * outputs <= 256 * 256 or pixels >= 512) and algorithm(
+        result, problem
+    ) == "winograd":
         return _WINOGRAD
     if pixels * math.prod(problem.weight) <= 2**22:
         return _BRIEF
@@ -199,6 +205,10 @@ def _gram_cost(problem: Problem) -> float:
         return math.inf
     inputs, outputs = problem.group_inputs, problem.group_outputs
     pixels, padded = math.prod(problem.output[2:]), math.prod(problem.padded().input[2:])
-    grams = 5 * (padded**2 * (inputs + 64) + pixels**2 * (outputs + 64))
+    # Zeros pad the products, and are never multiplied.
+    multiplied = (
+        math.prod(problem.input[2:]) if problem.geometry.padding_mode == "zeros" else padded
+    )
+    grams = 5 * (multiplied**2 * inputs + padded**2 * 64 + pixels**2 * (outputs + 64))
     overhead = 3e7 / max(problem.output[0] * problem.geometry.groups, 1)
     return (grams + overhead) / max((pixels + 16) * problem.taps * inputs * outputs, 1)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ..arguments import autocast_dtype
+from .aten import CONVOLUTIONS, TRANSPOSED
 from .geometry import Geometry, Ints, Padding, Shape, make_geometry, transposed_size
 from .onednn import has_onednn_fault, overruns_onednn_buffer
 
@@ -19,7 +19,7 @@ def conv(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    function = (torch.conv1d, torch.conv2d, torch.conv3d)[weight.dim() - 3]
+    function = CONVOLUTIONS[weight.dim() - 3]
     options = stride, padding, dilation, groups
     size, geometry = input.shape[2 - weight.dim() :], make_geometry(weight.shape, *options)
     return _run(function, input, weight, bias, options, size, geometry)
@@ -35,12 +35,11 @@ def conv_transpose(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
-    functions = torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d
     options = stride, padding, output_padding, groups, dilation
     geometry = make_geometry(weight.shape, stride, padding, dilation, groups)
     sample = 1, *input.shape[1 - weight.dim() :]
     size, geometry = transposed_size(sample, weight.shape, geometry, output_padding)
-    return _run(functions[weight.dim() - 3], input, weight, bias, options, size, geometry)
+    return _run(TRANSPOSED[weight.dim() - 3], input, weight, bias, options, size, geometry)
 
 
 def _run(

@@ -34,6 +34,22 @@ def has_onednn_fault(size: Shape, kernel_size: Shape, geometry: Geometry) -> boo
     )
 
 
+def has_onednn_fault_at_any_order(size: Shape, kernel_size: Shape, geometry: Geometry) -> bool:
+    """Whether torch's autograd could reach a known fault, in any derivative of the layer.
+
+    Its double backward convolves the input by the output's gradient, with the stride and the
+    dilation swapped. After two such swaps, the same layers recur.
+    """
+    for _ in range(4):
+        if has_onednn_fault(size, kernel_size, geometry) or skips_pixels(
+            kernel_size, geometry.stride
+        ):
+            return True
+        kernel_size = geometry.output_size(size, kernel_size)
+        geometry = geometry._replace(stride=geometry.dilation, dilation=geometry.stride)
+    return False
+
+
 def overruns_onednn_buffer(inputs: int, kernel_size: Shape, stride: Shape) -> bool:
     """Whether the layer is a strided 1x1 with fewer input channels than a vector may hold.
 

@@ -6,11 +6,13 @@ that are right for the problem.
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast, get_args
 
 from .. import routes
 from ..extension import Extension
 from ..routes import Decision, Route
 from . import cpu_routes, cuda_routes
+from .cpu_routes import Algorithm
 from .engines import check_engine
 from .problem import Problem, Result
 
@@ -20,9 +22,9 @@ class Router:
 
     def __init__(self, extension: Extension) -> None:
         self._extension = extension
-        self._suits_winograd = extension.define_query(
-            "_suits_winograd(int[] input, int[] weight, int[] stride, int[] padding, "
-            "int[] dilation, int groups, bool transposed) -> bool"
+        self._algorithm = extension.define_query(
+            "_algorithm(int[] input, int[] weight, int[] stride, int[] padding, int[] dilation, "
+            "int groups, ScalarType dtype, bool channels_last, bool scaled, bool transposed) -> int"
         )["cpu"]
 
     def choose(self, result: Result, problem: Problem, engine: str) -> str:
@@ -52,12 +54,12 @@ class Router:
     def _default(self, result: Result, problem: Problem) -> Route:
         if self._is_cuda(problem):
             return cuda_routes.route(result, problem)
-        return cpu_routes.route(result, problem, self.suits_winograd)
+        return cpu_routes.route(result, problem, self.algorithm)
 
     def _fused_default(self, results: Sequence[Result], problem: Problem) -> Route:
         if self._is_cuda(problem):
             return cuda_routes.fused_route(results, problem)
-        return cpu_routes.fused_route(results, problem, self.suits_winograd)
+        return cpu_routes.fused_route(results, problem, self.algorithm)
 
     def is_on_aten_at_any_size(self, problem: Problem, engine: str) -> bool:
         """Whether a layer of symbolic sizes can be routed without knowing them."""
@@ -68,10 +70,12 @@ class Router:
         is_tunable = routes.digest is not None and cuda_routes.suits_native(problem)
         return not is_tunable and cuda_routes.why_not_native(problem) is not None
 
-    def suits_winograd(self, result: Result, problem: Problem) -> bool:
-        """Whether the native CPU engine would use Winograd's algorithm."""
+    def algorithm(self, result: Result, problem: Problem) -> Algorithm:
+        """How the native CPU engine would compute the output or the input's gradient."""
         *steps, _ = problem.geometry
-        return self._suits_winograd(problem.input, problem.weight, *steps, result == "grad_input")
+        flags = problem.channels_last, "scale" in problem.epilogue, result == "grad_input"
+        index = self._algorithm(problem.input, problem.weight, *steps, problem.dtype, *flags)
+        return cast(Algorithm, get_args(Algorithm)[index])
 
     def _is_cuda(self, problem: Problem) -> bool:
         return self._extension.backend(problem.device) == "cuda"
