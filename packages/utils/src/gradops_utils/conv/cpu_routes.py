@@ -28,7 +28,10 @@ _PADDED = Route("native", "torch would pad a copy")
 _WINOGRAD = Route("native", "Winograd's algorithm saves multiplications")
 _DEAD_TAPS = Route("native", "most taps only ever read padding, and ours drops them")
 _MOSTLY_PADDING = Route("aten", "oneDNN skips the many products that fall on padding")
-_ONE_PIXEL = Route("aten", "torch multiplies one pixel by the weights without packing them")
+_SKIPS_PADDING = Route("native", "ours skips the many products that fall on padding")
+_ONE_PRODUCT = Route("aten", "torch runs so small a sample as one product, without oneDNN")
+_STREAMED = Route("native", "oneDNN would reorder all the weights, for few products with each")
+_LEVEL = Route("aten", "ours would not gain what a node in Python costs")
 _UNFOLDED = Route("native", "torch would unfold so small a volume, and not call oneDNN")
 _REORDERED = Route("native", "oneDNN would first reorder the tensors")
 _WEIGHT_GRADIENT = Route("native", "ours is faster at weight gradients")
@@ -52,8 +55,12 @@ def route(
     live, useful = _tap_shares(problem)
     if live < 0.5:
         return _DEAD_TAPS
-    if useful < 0.75 and min(inputs, outputs) >= 128 and result != "grad_weight":
-        return _MOSTLY_PADDING
+    method = algorithm(result, problem)
+    if useful < 0.75 and min(inputs, outputs) >= 128 and _work(problem) > 2**23:
+        if method == "streamed" or (method == "pairs" and useful < 0.5):
+            return _SKIPS_PADDING
+        if result != "grad_weight":
+            return _MOSTLY_PADDING
 
     # Only bfloat16's faster products repay the epilogue's passes, and only in a layer that is not
     # limited by memory.
@@ -68,8 +75,8 @@ def route(
     if groups > 1 and max(inputs, outputs) <= most:
         return _NARROW
     if is_bfloat16:
-        return _bfloat16(result, problem)
-    return _float32(result, problem, algorithm)
+        return _bfloat16(result, problem, method)
+    return _float32(result, problem, method)
 
 
 def fused_route(
@@ -80,7 +87,10 @@ def fused_route(
     on_aten = next((one for one in each if one.engine == "aten"), None)
     if on_aten is None:
         return each[0]
-    if math.prod(problem.output) * max(problem.group_inputs * problem.taps, 64) <= 2**25:
+    if (
+        on_aten is _LEVEL
+        or math.prod(problem.output) * max(problem.group_inputs * problem.taps, 64) <= 2**25
+    ):
         return _ONE_CALL
     if on_aten is _DENSE and not _is_wide_product(problem):
         return _ANY_WEIGHTS
@@ -110,45 +120,56 @@ def _can_use_onednn(problem: Problem) -> bool:
 
 def _depthwise(result: Result, problem: Problem) -> Route:
     """Ours packs channels_last input that does not fill float32 vectors, and oneDNN need not."""
-    is_bfloat16 = problem.dtype == torch.bfloat16
-    is_usual = len(problem.weight) == 4 and problem.taps <= 49
-    if not (problem.channels_last and is_usual and max(problem.geometry.dilation) == 1):
+    is_bfloat16, channels = problem.dtype == torch.bfloat16, problem.geometry.groups
+    is_dilated, is_3x3 = max(problem.geometry.dilation) > 1, tuple(problem.kernel_size) == (3, 3)
+    # oneDNN has a fast weight gradient only for 3x3, and no fast gradient at all with a dilation.
+    if is_3x3 and not (is_bfloat16 or is_dilated) and _work(problem) > 2**17:
+        # Ours gain by their traffic with memory, and in planes by sliding along rows.
+        is_cached = math.prod(problem.input) <= (2**21 if channels <= 128 else 2**20)
+        if is_cached if problem.channels_last else math.prod(problem.input[2:]) < 16:
+            return _LEVEL
+    if not (problem.channels_last and len(problem.weight) == 4 and problem.taps <= 49):
         return _DEPTHWISE
-    lanes = 16 if cpu_isa() == "avx512" else 8
-    is_packed = is_bfloat16 or problem.geometry.groups % lanes > 0
+    is_packed = is_bfloat16 or channels % (16 if cpu_isa() == "avx512" else 8) > 0
     if result == "output":
-        loses = is_packed or (problem.is_strided and lanes == 16)
+        loses = is_packed or problem.is_strided
     elif result == "grad_input":
-        loses = is_packed and not (is_bfloat16 and problem.is_strided)
-    else:  # oneDNN has a fast weight gradient only for 3x3.
-        loses = is_packed and tuple(problem.kernel_size) == (3, 3)
+        loses = is_packed and not (is_dilated or (is_bfloat16 and problem.is_strided))
+    else:
+        loses = is_packed and is_3x3 and not is_dilated
     return _PACKED_DEPTHWISE if loses else _DEPTHWISE
 
 
-def _float32(
-    result: Result, problem: Problem, algorithm: Callable[[Result, Problem], Algorithm]
-) -> Route:
+def _float32(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
     """Both multiply at about the processor's peak, so the rest of the work decides."""
     inputs, outputs, pixels = problem.group_inputs, problem.group_outputs, _pixels(problem)
-    batch, is_wide = problem.input[0], min(inputs, outputs) > 256
-    if (outputs if result == "output" else inputs) <= 4 and problem.taps > 1:
+    batch, weights, work = problem.input[0], math.prod(problem.weight), _work(problem)
+    if (outputs <= 4) if result == "output" else (inputs <= 4 and problem.taps > 1):
         return _NARROW
-    if pixels == problem.taps == 1:
-        return _ONE_PIXEL
     if problem.geometry.padding_mode != "zeros":
         return _PADDED
-    if result == "grad_weight":
-        return _DENSE if _is_wide_product(problem) and pixels > 128 else _WEIGHT_GRADIENT
-    # Winograd's transformed weights must stay in the cache, or serve many pixels.
-    if (inputs * outputs <= 256 * 256 or pixels >= 512) and algorithm(
-        result, problem
-    ) == "winograd":
-        return _WINOGRAD
-    if pixels * math.prod(problem.weight) <= 2**22:
-        return _BRIEF
-    if len(problem.input) == 5 and batch == 1 and math.prod(problem.input[:4]) <= 20480:
+    skips_onednn = batch == problem.geometry.groups == 1 and math.prod(problem.input[:4]) <= 20480
+    if skips_onednn and len(problem.input) == 5:
         return _UNFOLDED
-    if result == "grad_input" and problem.is_strided and math.prod(problem.weight) <= 2**20:
+    if pixels == problem.taps == 1 or (
+        skips_onednn and problem.taps <= 9 and 2**18 < work <= 2**23
+    ):
+        return _ONE_PRODUCT
+    if work <= 2**20:
+        return _BRIEF
+    if problem.channels_last and pixels > 32 and work <= 2**25 and not problem.is_strided:
+        return _LEVEL
+    is_wide = min(inputs, outputs) >= 128
+    if result == "grad_weight":
+        return (
+            _DENSE if problem.taps == 1 and weights > 2**17 and pixels > 128 else _WEIGHT_GRADIENT
+        )
+    # Winograd's transformed weights must stay in the cache, or serve many pixels.
+    if algorithm == "winograd" and inputs * outputs <= 128 * pixels:
+        return _WINOGRAD
+    if algorithm == "streamed" and (pixels <= 128 or (problem.is_strided and problem.taps > 1)):
+        return _STREAMED
+    if result == "grad_input" and problem.is_strided and weights <= 2**20:
         return _STRIDED
     # Reordering counts if weights serve few pixels, or contiguous features few channels.
     if pixels <= 128 and (problem.channels_last or batch > 2):
@@ -157,19 +178,26 @@ def _float32(
     return _REORDERED if has_long_sums and not (problem.channels_last or is_wide) else _DENSE
 
 
-def _bfloat16(result: Result, problem: Problem) -> Route:
-    """Ours multiplies in float32, so it wins only where multiplying is not most of the work."""
+def _bfloat16(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
+    """oneDNN multiplies faster, so ours wins only where multiplying is not most of the work."""
     pixels, weights = _pixels(problem), math.prod(problem.weight)
-    if pixels * weights <= (2**20 if problem.channels_last else 2**24):
+    if _work(problem) <= (2**20 if problem.channels_last else 2**23):
         return _BRIEF
     if not problem.channels_last and weights <= 4096:
         return _REORDERED
-    if result == "grad_weight" and pixels <= 64:
+    if weights >= 2**16 and algorithm == "pairs" and pixels <= 128:
+        return _STREAMED
+    if weights >= 2**16 and result == "grad_weight" and pixels <= 64:
         return _REORDERED
-    is_image = problem.group_inputs <= 4 and 1 < problem.taps <= 121
+    is_image = problem.group_inputs <= 4 and 1 < problem.taps <= 121 and not problem.channels_last
     if (result == "grad_input" and is_image) or (result == "output" and problem.group_outputs <= 4):
         return _NARROW
     return _BFLOAT16
+
+
+def _work(problem: Problem) -> int:
+    """The multiplications of each result."""
+    return _pixels(problem) * math.prod(problem.weight)
 
 
 def _is_wide_product(problem: Problem) -> bool:

@@ -72,6 +72,8 @@ class Router:
 
     def algorithm(self, result: Result, problem: Problem) -> Algorithm:
         """How the native CPU engine would compute the output or the input's gradient."""
+        if result not in ("output", "grad_input"):
+            return "direct"
         *steps, _ = problem.geometry
         flags = problem.channels_last, "scale" in problem.epilogue, result == "grad_input"
         index = self._algorithm(problem.input, problem.weight, *steps, problem.dtype, *flags)
