@@ -63,17 +63,18 @@ def kernel_calls(monkeypatch):
     """Counts the runs of the native gradients, by their kind and the layer's output channels."""
     counts = Counter()
 
-    def count(name, kind_of):
+    def count(name, kinds_of):
         kernel = getattr(convgrad._native, name)
 
         def counted(*args):
-            counts[kind_of(args), args[0].shape[1]] += 1
+            counts.update((kind, args[0].shape[1]) for kind in kinds_of(args))
             return kernel(*args)
 
         monkeypatch.setattr(convgrad._native, name, counted)
 
-    count("_grad_input", lambda _: "input")
-    count("_grad_weight", lambda args: "batch" if args[3] == 1 else "samples")
+    count("_grad_input", lambda _: ["input"])
+    count("_gradients", lambda _: ["input", "batch"])
+    count("_grad_weight", lambda args: ["batch" if args[3] == 1 else "samples"])
     return counts
 
 

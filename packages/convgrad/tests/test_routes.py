@@ -43,9 +43,11 @@ F32, F64, BF16, F16 = torch.float32, torch.float64, torch.bfloat16, torch.float1
         ("norm", (64, 1, 3, 3), 64, F32, False, "native"),
         ("output", (24, 96, 1, 1), 1, F32, False, "native"),
         ("output", (24, 96, 1, 1), 1, F32, True, "aten"),
-        ("grad_weight", (24, 96, 1, 1), 1, F32, True, "native"),
+        ("grad_weight", (24, 96, 1, 1), 1, F32, True, "aten"),
+        ("grad_weight", (96, 96, 1, 1), 1, F32, True, "native"),
         ("output", (58, 1, 3, 3), 58, F32, True, "aten"),
-        ("output", (64, 1, 3, 3), 64, F32, True, "native"),
+        ("output", (64, 1, 3, 3), 64, F32, True, "aten"),
+        ("output", (96, 1, 3, 3), 96, F32, True, "native"),
         ("grad_weight", (58, 1, 5, 5), 58, F32, True, "native"),
         ("output", (24, 96, 5, 5), 1, F32, True, "aten"),
         ("grad_input", (24, 96, 5, 5), 1, F32, True, "aten"),
@@ -59,7 +61,7 @@ def test_cpu_routes(result, weight, groups, dtype, channels_last, engine):
 
 
 @pytest.mark.parametrize(
-    ("dilation", "engine"), [(2, "aten"), (12, "aten"), (27, "aten"), (28, "native")]
+    ("dilation", "engine"), [(2, "aten"), (12, "native"), (27, "native"), (28, "native")]
 )
 def test_cpu_routes_of_taps_that_read_padding(dilation, engine):
     weight = 256, 2048, 3, 3
@@ -67,7 +69,15 @@ def test_cpu_routes_of_taps_that_read_padding(dilation, engine):
     problem = Problem.of((1, 2048, 28, 28), weight, geometry, torch.empty(0), True)
     assert router.choose("output", problem, "auto") == engine
     fused = router.choose_fused(["output"], problem._replace(epilogue=("relu",)), "auto")
-    assert fused == ("staged" if dilation in (12, 27) else "native")
+    assert fused == "native"
+
+
+@pytest.mark.parametrize(("mode", "engine"), [("zeros", "gram"), ("replicate", "native")])
+def test_gram_matrices_multiply_no_zero_padding(mode, engine):
+    weight = 256, 256, 3, 3
+    geometry = make_geometry(weight, 1, 6, 6, 1, mode)
+    problem = Problem.of((32, 256, 7, 7), weight, geometry, torch.empty(0), False)
+    assert router.choose("norm", problem, "auto") == engine
 
 
 def on_gpu(input, kernel, dtype=F32, inputs=1, multiplier=1, last=False, **steps):

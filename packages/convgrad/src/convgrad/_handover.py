@@ -65,9 +65,7 @@ def plan(
     if not is_on_aten(problem, "auto", (forward,), transposed):
         return None
 
-    is_faulty = features.is_cpu and has_onednn_fault_at_any_order(
-        shape[2:], problem.kernel_size, geometry
-    )
+    is_faulty = features.is_cpu and has_onednn_fault_at_any_order(shape, weight.shape, geometry)
     trains = (
         not is_faulty
         and is_on_aten(problem, "auto", LAYER, transposed)

@@ -93,6 +93,8 @@ class Correlation {
         fusion_(fusion),
         units_(ceil_div(plan.targets(), kLanes)),
         tile_pitch_(plan.task_channels + (plan.task_channels % (4 * kLanes) ? 0 : kLanes)),
+        // Alike products of pairs have 16 bits, so hundreds of them add up without rounding.
+        run_(plan.in_pairs ? plan.slice_channels : cpu::longest_run(plan.sources())),
         patches_(plan.workers, plan.patch_pixels() * plan.slice_channels + kLanes),
         pieces_(plan.workers, plan.taps() * plan.slice_channels * plan.panel_channels),
         tiles_(plan.workers, plan.tile_pixels() * tile_pitch_),
@@ -227,7 +229,7 @@ class Correlation {
                                      .rows = taps.rows[tap],
                                      .terms = std::span(terms_).first(terms),
                                      .vectors = vectors,
-                                     .run = words(cpu::longest_run(plan_.sources())),
+                                     .run = run_,
                                      .elements = plan_.in_pairs ? cpu::Elements::kPairs
                                                                 : cpu::Elements::kScalars,
                                      .accumulate = !overwrites || slice > 0 || tap > 0},
@@ -333,7 +335,7 @@ class Correlation {
   const Plan& plan_;
   const Fusion& fusion_;
   int64_t units_;  // In one group.
-  int64_t tile_pitch_;
+  int64_t tile_pitch_, run_;
   cpu::Scratch<Acc> patches_, pieces_, tiles_;
   cpu::Scratch<cpu::Row> rows_;
   std::vector<Acc> bias_, scale_;

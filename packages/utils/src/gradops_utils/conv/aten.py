@@ -14,7 +14,7 @@ from torch import Tensor
 from .._torch_internals import runs_on_onednn, without_frame
 from ..arguments import is_channels_last, memory_format, without_autocast
 from .geometry import Shape
-from .onednn import has_onednn_fault, skips_pixels, unstrided
+from .onednn import has_onednn_fault, overruns_onednn_buffer, skips_pixels, unstrided
 from .padding import grad_input_through_padding, pad
 from .problem import Problem
 from .tensors import dense_strides, empty, in_format
@@ -83,8 +83,8 @@ class Convolution:
 
 def takes_as_given(problem: Problem, transposed: bool = False) -> bool:
     """Whether a `Convolution` computes the problem with no padding, cast or gather first."""
-    is_gathered = problem.device.type == "cpu" and skips_pixels(
-        problem.kernel_size, problem.geometry.stride
+    is_gathered = problem.device.type == "cpu" and overruns_onednn_buffer(
+        problem.group_inputs, problem.kernel_size, problem.geometry.stride
     )
     return _can_pad(problem) and not is_gathered and _wider_dtype(problem, transposed) is None
 

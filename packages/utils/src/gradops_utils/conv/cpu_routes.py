@@ -57,16 +57,22 @@ def route(
         return _DEAD_TAPS
     method = algorithm(result, problem)
     if useful < 0.75 and min(inputs, outputs) >= 128 and _work(problem) > 2**23:
-        if method == "streamed" or (method == "pairs" and useful < 0.5):
-            return _SKIPS_PADDING
+        skips = method == "streamed" or (method == "pairs" and useful < 0.5)
         if result != "grad_weight":
-            return _MOSTLY_PADDING
+            return _SKIPS_PADDING if skips else _MOSTLY_PADDING
 
     # Only bfloat16's faster products repay the epilogue's passes, and only in a layer that is not
     # limited by memory.
     narrow = 16 if problem.taps == 1 else 8
     has_epilogue = problem.epilogue not in ((), ("bias",))
     if has_epilogue and (not is_bfloat16 or min(inputs, outputs) <= narrow):
+        return _FUSED
+    if (
+        has_epilogue
+        and result == "output"
+        and method == "pairs"
+        and (_pixels(problem) <= 1024 or inputs * problem.taps <= 128)
+    ):
         return _FUSED
     if groups > 1 and inputs == outputs == 1:
         return _depthwise(result, problem)
@@ -87,10 +93,7 @@ def fused_route(
     on_aten = next((one for one in each if one.engine == "aten"), None)
     if on_aten is None:
         return each[0]
-    if (
-        on_aten is _LEVEL
-        or math.prod(problem.output) * max(problem.group_inputs * problem.taps, 64) <= 2**25
-    ):
+    if on_aten is _LEVEL or _is_brief_in_stages(problem):
         return _ONE_CALL
     if on_aten is _DENSE and not _is_wide_product(problem):
         return _ANY_WEIGHTS
@@ -161,9 +164,7 @@ def _float32(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
         return _LEVEL
     is_wide = min(inputs, outputs) >= 128
     if result == "grad_weight":
-        return (
-            _DENSE if problem.taps == 1 and weights > 2**17 and pixels > 128 else _WEIGHT_GRADIENT
-        )
+        return _weight_gradient(problem, algorithm)
     # Winograd's transformed weights must stay in the cache, or serve many pixels.
     if algorithm == "winograd" and inputs * outputs <= 128 * pixels:
         return _WINOGRAD
@@ -178,6 +179,14 @@ def _float32(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
     return _REORDERED if has_long_sums and not (problem.channels_last or is_wide) else _DENSE
 
 
+def _weight_gradient(problem: Problem, algorithm: Algorithm) -> Route:
+    """Alone, it must gain more than it costs to part a layer between the engines."""
+    if problem.taps == 1 and math.prod(problem.weight) > 2**17 and _pixels(problem) > 128:
+        return _DENSE
+    is_alone = _float32("grad_input", problem, algorithm).engine == "aten"
+    return _LEVEL if is_alone and _work(problem) <= 2**27 else _WEIGHT_GRADIENT
+
+
 def _bfloat16(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
     """oneDNN multiplies faster, so ours wins only where multiplying is not most of the work."""
     pixels, weights = _pixels(problem), math.prod(problem.weight)
@@ -185,7 +194,12 @@ def _bfloat16(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
         return _BRIEF
     if not problem.channels_last and weights <= 4096:
         return _REORDERED
-    if weights >= 2**16 and algorithm == "pairs" and pixels <= 128:
+    if (
+        weights >= 2**16
+        and algorithm == "pairs"
+        and result != "grad_weight"
+        and pixels <= (128 if problem.channels_last else 64)
+    ):
         return _STREAMED
     if weights >= 2**16 and result == "grad_weight" and pixels <= 64:
         return _REORDERED
@@ -198,6 +212,14 @@ def _bfloat16(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
 def _work(problem: Problem) -> int:
     """The multiplications of each result."""
     return _pixels(problem) * math.prod(problem.weight)
+
+
+def _is_brief_in_stages(problem: Problem) -> bool:
+    """Whether the stages' calls and passes would take longer than oneDNN could save."""
+    terms = problem.group_inputs * problem.taps
+    if problem.dtype == torch.bfloat16 and problem.group_inputs == 1:  # Ours packs both ways.
+        return _work(problem) <= 2**20
+    return math.prod(problem.output) * max(terms, 64) <= 2**25
 
 
 def _is_wide_product(problem: Problem) -> bool:

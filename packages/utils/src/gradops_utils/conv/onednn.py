@@ -34,16 +34,16 @@ def has_onednn_fault(size: Shape, kernel_size: Shape, geometry: Geometry) -> boo
     )
 
 
-def has_onednn_fault_at_any_order(size: Shape, kernel_size: Shape, geometry: Geometry) -> bool:
+def has_onednn_fault_at_any_order(input: Shape, weight: Shape, geometry: Geometry) -> bool:
     """Whether torch's autograd could reach a known fault, in any derivative of the layer.
 
-    Its double backward convolves the input by the output's gradient, with the stride and the
-    dilation swapped. After two such swaps, the same layers recur.
+    Its double backward convolves the input by the output's gradient. That swaps the batch with the
+    channels, and the stride with the dilation. After two such swaps, the same layers recur.
     """
-    for _ in range(4):
-        if has_onednn_fault(size, kernel_size, geometry) or skips_pixels(
-            kernel_size, geometry.stride
-        ):
+    size, kernel_size = input[2:], weight[2:]
+    for inputs in 2 * (weight[1], input[0]):
+        overruns = overruns_onednn_buffer(inputs, kernel_size, geometry.stride)
+        if overruns or has_onednn_fault(size, kernel_size, geometry):
             return True
         kernel_size = geometry.output_size(size, kernel_size)
         geometry = geometry._replace(stride=geometry.dilation, dilation=geometry.stride)

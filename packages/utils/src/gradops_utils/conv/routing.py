@@ -71,11 +71,9 @@ class Router:
         return not is_tunable and cuda_routes.why_not_native(problem) is not None
 
     def algorithm(self, result: Result, problem: Problem) -> Algorithm:
-        """How the native CPU engine would compute the output or the input's gradient."""
-        if result not in ("output", "grad_input"):
-            return "direct"
+        """How the native CPU engine would compute the output, or else the input's gradient."""
         *steps, _ = problem.geometry
-        flags = problem.channels_last, "scale" in problem.epilogue, result == "grad_input"
+        flags = problem.channels_last, "scale" in problem.epilogue, result != "output"
         index = self._algorithm(problem.input, problem.weight, *steps, problem.dtype, *flags)
         return cast(Algorithm, get_args(Algorithm)[index])
 
