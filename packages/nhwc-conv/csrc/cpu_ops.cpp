@@ -104,55 +104,6 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, bool> conv2d_backward_op(
   return {dx, dw, db, ds, dr, leaves_range(layer.tensors.scale, [&] { backward(layer, grads); })};
 }
 
-// Returns copies of the weight and the bias, and the mean and the variance to normalise with. In
-// training it also moves the running statistics, as _norm/running.py does.
-std::tuple<Tensor, Tensor, Tensor, Tensor> prepare_norm_op(Tensor x, OptionalTensor weight,
-                                                           OptionalTensor bias,
-                                                           OptionalTensor running_mean,
-                                                           OptionalTensor running_var,
-                                                           bool training, double momentum) {
-  const Operands operands(x, "x");
-  const int64_t channels = x.size(3);
-  const View<1> affine[] = {operands.per_channel(weight, "weight", channels),
-                            operands.per_channel(bias, "bias", channels)};
-  // A lazily cloned tensor must get memory of its own before it is written.
-  if (training && running_mean) running_mean->mutable_data_ptr();
-  if (training && running_var) running_var->mutable_data_ptr();
-  const View<1> running[] = {operands.per_channel(running_mean, "running_mean", channels),
-                             operands.per_channel(running_var, "running_var", channels)};
-  check(x.numel() > 0 && running_mean.has_value() == running_var.has_value() &&
-            (training || running_mean),
-        "x must have elements, and both running statistics must be given, or in training neither");
-
-  Tensor mean, variance;
-  MomentsParams p{
-      describe_grouping(operands.first(), 1, channels), operands.first(), nullptr, nullptr, {}};
-  std::tie(mean, p.mean) = new_doubles({1, channels}, x);
-  std::tie(variance, p.variance) = new_doubles({1, channels}, x);
-  join_rows({&p.x});
-  if (training) moments(p, nullptr);
-
-  const auto gain = operands.new_per_channel(channels, true),
-             shift = operands.new_per_channel(channels, true);
-  const double count = p.grouping.pixels, unbiased = momentum * count / (count - 1);
-  dispatch_accumulator(affine[0].dtype, [&]<class T>(T) {
-    for (int64_t k = 0; k < channels; ++k) {
-      *gain.second.at<T>(k) = weight ? *affine[0].at<T>(k) : 1;
-      *shift.second.at<T>(k) = bias ? *affine[1].at<T>(k) : 0;
-      if (!running_mean) continue;
-      T &old_mean = *running[0].at<T>(k), &old_variance = *running[1].at<T>(k);
-      if (training) {
-        old_mean = p.mean[k] * momentum + old_mean * (1 - momentum);
-        old_variance = p.variance[k] * unbiased + old_variance * (1 - momentum);
-      } else {
-        p.mean[k] = old_mean;
-        p.variance[k] = old_variance;
-      }
-    }
-  });
-  return {gain.first, shift.first, mean, variance};
-}
-
 // A batch norm, as the prologue of the layer that reads its result.
 class NormPrologue {
  public:
@@ -232,7 +183,6 @@ STABLE_TORCH_LIBRARY_IMPL(nhwc_conv, CPU, library) {
   library.impl("_native_conv2d", TORCH_BOX(&conv2d_op));
   library.impl("_native_conv_transpose2d", TORCH_BOX(&conv_transpose2d_op));
   library.impl("_native_conv2d_backward", TORCH_BOX(&conv2d_backward_op));
-  library.impl("_native_prepare_norm", TORCH_BOX(&prepare_norm_op));
   library.impl("_native_norm_conv2d", TORCH_BOX(&norm_conv2d_op));
   library.impl("_native_norm_conv2d_backward", TORCH_BOX(&norm_conv2d_backward_op));
 }

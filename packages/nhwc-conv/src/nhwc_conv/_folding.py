@@ -6,12 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradops_utils._torch_internals import as_kernel
+from gradops_utils.arguments import accumulator_dtype
+
+from ._native import define_for_cpu, extension
 from .freezing import FrozenNorm
 
 _STATE = "weight", "bias", "running_mean", "running_var"
 
+Folded = tuple[Tensor, Tensor, Tensor, Tensor]
+"""A scale and a bias, and for their gradients `added - mean` and the inverse deviation."""
 
-def fold_norm(
+fold_on_cpu = define_for_cpu(
+    "_native_fold_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight, Tensor? bias, "
+    "Tensor? added, float eps) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+_is_off_centre = extension.define_inner(
+    "_native_is_off_centre(Tensor mean, Tensor variance, float eps, float deviations) -> bool",
+    lambda mean, variance, eps, most: bool((mean.square() > most**2 * (variance + eps)).any()),
+)
+
+
+def is_off_centre(eps: float, mean: Tensor, variance: Tensor) -> bool:
+    """Whether a mean is so many deviations from zero that folding would blur a gradient."""
+    with as_kernel():
+        return not mean.is_meta and _is_off_centre(mean, variance, eps, 32.0)
+
+
+def fold_in_torch(x: Tensor, *norm: Any) -> Folded:
+    """As `fold_on_cpu`, on any device."""
+    mean, variance, weight, bias, added, eps = norm
+    return _fold(mean, variance, weight, bias, eps, added, accumulator_dtype(x))
+
+
+def _fold(
     mean: Tensor,
     variance: Tensor,
     weight: Tensor | None,
@@ -19,12 +47,13 @@ def fold_norm(
     eps: float,
     added: Tensor | None,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """The scale and the bias that stand for adding `added`, and then the norm."""
-    scale, mean = (variance.to(dtype) + eps).rsqrt(), mean.to(dtype)
-    scale = scale if weight is None else scale * weight.to(dtype)
-    shift = -mean if added is None else added - mean
-    return scale, shift * scale if bias is None else torch.addcmul(bias.to(dtype), shift, scale)
+) -> Folded:
+    """What stands for adding `added`, and then the norm."""
+    inverse_deviation, mean = (variance.to(dtype) + eps).rsqrt(), mean.to(dtype)
+    scale = inverse_deviation if weight is None else inverse_deviation * weight.to(dtype)
+    centred = -mean if added is None else added - mean
+    shift = centred * scale if bias is None else torch.addcmul(bias.to(dtype), centred, scale)
+    return scale, shift, centred, inverse_deviation
 
 
 def fold_steps(
@@ -32,14 +61,14 @@ def fold_steps(
 ) -> tuple[Tensor | None, Tensor | None]:
     """The scale and the bias that stand for adding `bias`, and then these steps on each channel.
 
-    A step is "norm" and the first five arguments of `fold_norm`, or an operation and its operand.
+    A step is "norm" and the first five arguments of `_fold`, or an operation and its operand.
     """
     scale, shift = None, None if bias is None else bias.to(dtype)
     for kind, first, *rest in steps:
         factor = None
         if kind == "norm":
             variance, weight, term, eps = rest
-            factor, shift = fold_norm(first, variance, weight, term, eps, shift, dtype)
+            factor, shift, _, _ = _fold(first, variance, weight, term, eps, shift, dtype)
         elif kind in ("mul", "div"):
             factor = first.flatten().to(dtype).pow(1 if kind == "mul" else -1)
             shift = None if shift is None else shift * factor
@@ -52,7 +81,7 @@ def fold_steps(
 
 
 def fold_module(norm: Any, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return fold_norm(norm.running_mean, norm.running_var, norm.weight, norm.bias, eps, None, dtype)
+    return _fold(norm.running_mean, norm.running_var, norm.weight, norm.bias, eps, None, dtype)[:2]
 
 
 def follows_mode(norm: nn.Module) -> bool:

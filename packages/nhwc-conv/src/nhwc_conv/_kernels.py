@@ -76,9 +76,9 @@ def conv2d(
     y = channels_last(problem.output)
     _check(x, weight=(weight, weight.shape), residual=(residual, y))
     _check(x, bias=(bias, y[3:]), scale=(scale, y[3:]))
-    epilogue = _steps(scale is not None, bias is not None, residual is not None, relu)
+    epilogue = epilogue_steps(scale is not None, bias is not None, residual is not None, relu)
     forward = _engine(problem._replace(epilogue=epilogue), setup, ["output"])
-    steps = _steps(scale is not None, False, False, relu)
+    steps = epilogue_steps(scale is not None, False, False, relu)
     backward = on_first_use(partial(_gradients, problem, setup, steps))
     return partial(forward.conv2d, relu=relu), backward
 
@@ -112,7 +112,9 @@ def conv2d_backward(
     lacks_x = x is None and (needs.needs_weight or needs.needs_scale)
     if lacks_x or (weight is None and (needs.needs_x or needs.needs_scale)):
         raise ValueError("the gradient of x needs weight, that of weight x, and that of scale both")
-    steps = _steps(scale is not None or needs.needs_scale, needs == ONLY_BIAS, False, y is not None)
+    steps = epilogue_steps(
+        scale is not None or needs.needs_scale, needs == ONLY_BIAS, False, y is not None
+    )
     backward = _gradients(problem, setup, steps)
     return Kernels(lambda grad, *saved: as_gradients(backward(grad, *saved, needs), grad))
 
@@ -142,7 +144,7 @@ def _transposed_gradients(problem: Problem, setup: Setup) -> Callable[..., Gradi
     return backward
 
 
-def _steps(scale: bool, bias: bool, residual: bool, relu: bool) -> tuple[str, ...]:
+def epilogue_steps(scale: bool, bias: bool, residual: bool, relu: bool) -> tuple[str, ...]:
     return tuple(compress(("scale", "bias", "residual", "relu"), (scale, bias, residual, relu)))
 
 

@@ -5,6 +5,7 @@ eager mode that plan is cached, so a warm call only looks it up and runs the ker
 """
 
 import marshal
+import weakref
 from collections.abc import Callable, Sequence
 from functools import wraps
 from itertools import zip_longest
@@ -33,7 +34,7 @@ Planner = TypeVar("Planner", bound=Callable[..., "Plan"])
 
 _MOST_PLANS = 2048  # The cache's size for each planner.
 _LITERALS = frozenset([type(None), bool, int, float, str, torch.dtype])
-_caches: list[dict[object, "Plan"]] = []
+_caches = weakref.WeakKeyDictionary[object, dict[object, "Plan"]]()
 
 
 class Kernels(NamedTuple):
@@ -84,14 +85,18 @@ def casts(tensors: Tensors, *dtypes: torch.dtype | None) -> Sequence[torch.dtype
     return wanted if any(dtype is not None for dtype in wanted) else ()
 
 
-def cached(planner: Planner, applies: Callable[[Tensors], bool] = is_plain_eager) -> Planner:
+def cached(
+    planner: Planner,
+    applies: Callable[[Tensors], bool] = is_plain_eager,
+    varying: Callable[[Tensors], Tensors] = tuple,
+) -> Planner:
     """Caches the plans of `planner(tensors, *options)`, which must read no tensor's data.
 
     The key is all else that a planner may read, so a plan cannot go stale. Options are keyed by
-    their spelling, which tells 2 from 2.0 and from True.
+    their spelling, which tells 2 from 2.0 and from True. A caller that vouches for some tensors
+    picks the `varying` ones, and only those are in the key.
     """
     plans: dict[object, Plan] = {}
-    _caches.append(plans)
 
     def make(tensors: Tensors, *options: Any) -> Plan:
         try:
@@ -116,7 +121,7 @@ def cached(planner: Planner, applies: Callable[[Tensors], bool] = is_plain_eager
             tensors[0] is not None and tensors[0].is_cuda and fp32_precision("cuda", "conv"),
             routes.policy and routes.policy.state(),
         )
-        for each in tensors:
+        for each in varying(tensors):
             key += (None,) if each is None else (each.shape, each.stride(), each.dtype, each.device)
         plan = plans.get(key)
         if plan is None:
@@ -128,6 +133,7 @@ def cached(planner: Planner, applies: Callable[[Tensors], bool] = is_plain_eager
                 plans[key] = plan
         return plan
 
+    _caches[look_up] = plans
     return cast(Planner, look_up)
 
 
@@ -147,7 +153,7 @@ def on_first_use(bind: Callable[[], Callable[..., Result]]) -> Callable[..., Res
 
 def clear() -> None:
     """Forgets every plan, after a change to routing itself."""
-    for plans in _caches:
+    for plans in list(_caches.values()):
         plans.clear()
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from gradops_utils._torch_internals import dynamo
 
@@ -14,11 +14,11 @@ from . import layers
 from .chains import find_chains
 from .nodes import name_of
 from .recompute import with_recipes
-from .report import Journal, Outcome
-from .rewrite import Found, join_prologues, replace_chains, sources, weights_of
+from .report import Journal, Outcome, Places
+from .rewrite import Found, add_sites, join_prologues, replace_chains, sources, weights_of
 from .rollback import changed_inputs, with_modes_restored, with_rollback, with_switches_restored
 
-_NORMS = layers.norm, layers.norm_and_conv2d
+_SAVE_NOTHING = "output", layers.is_channels_last
 
 # A recipe would miss a write through `.data`, and `torch.func.grad` refuses the recipes' hooks.
 _NO_RECIPES = "_get_data_attr", "_saved_tensors_hooks_disable"
@@ -43,10 +43,10 @@ class Backend:
         needs_rollback = self.compiler is None and dynamo.defers_writes()
         changed = changed_inputs(module.graph) if needs_rollback else []
         found = self._rewrite(module, None if is_plain else "its graph has a tensor subclass")
-        places = [(each, [graph_inputs[node] for node in nodes]) for each, nodes in found]
+        places = Places([(each, [graph_inputs[node] for node in nodes]) for each, nodes in found])
         graph_break = dynamo.graph_break_of(module)
         if self.compiler is None:
-            compiled = with_recipes(module.forward) if _recomputes(module.graph) else module.forward
+            compiled = with_recipes(module.forward) if module.meta["recomputes"] else module.forward
             compiled = with_modes_restored(with_switches_restored(compiled, module.graph))
         else:
             compiled = self.compiler(module, inputs)
@@ -71,6 +71,8 @@ class Backend:
             found += replace_chains(graph, chains, self.engine)
         if self.compiler is None:
             join_prologues(graph)
+            module.meta["recomputes"] = _recomputes(graph)
+            add_sites(graph, self.engine)
         graph.lint()
         dynamo.recompile(module)
         return found
@@ -98,8 +100,23 @@ class Backend:
 
 
 def _recomputes(graph: Graph) -> bool:
-    has_norms = any(node.target in _NORMS for node in graph.nodes)
-    return has_norms and not any(name_of(node) in _NO_RECIPES for node in graph.nodes)
+    """Hooks slow down the saving of every tensor, so they are set only if a recipe may be used."""
+    has_recipes = any(map(_may_be_recomputed, graph.nodes))
+    return has_recipes and not any(name_of(node) in _NO_RECIPES for node in graph.nodes)
+
+
+def _may_be_recomputed(node: Node) -> bool:
+    offers = node.target in (layers.norm, layers.cat) and _may_be_saved(node)
+    return (offers or node.target is layers.norm_and_conv2d) and dynamo.example_of(
+        node
+    ).requires_grad
+
+
+def _may_be_saved(node: Node) -> bool:
+    return any(
+        _may_be_saved(user) if user.target is layers.restored else user.target not in _SAVE_NOTHING
+        for user in node.users
+    )
 
 
 def inductor(module: GraphModule, inputs: list[object], **options: Any) -> Callable[..., object]:

@@ -1,6 +1,7 @@
 """Runs a model's method under Dynamo and our backend, or else as it is."""
 
 import itertools
+import operator
 import traceback
 import warnings
 from collections import defaultdict
@@ -21,7 +22,27 @@ from .rollback import RolledBack
 # A function that was retraced in this many of a model's calls would go on, so it runs untraced.
 _MOST_RETRACES = 32
 _PATCHED_BY_DYNAMO = "__init__", "__setstate__"
+_END = object()
 _numbers = itertools.count()
+
+
+class _Classes:
+    """The methods that some classes have now, and a quick test of whether they still do."""
+
+    def __init__(self, kinds: set[type]) -> None:
+        spaces = [vars(base) for base in {base for kind in kinds for base in kind.__mro__[:-1]}]
+        self._kinds, self._views = kinds, [space.values() for space in spaces]
+        self._members = [*itertools.chain(*self._views), _END]
+        self.methods = {
+            id(each): each
+            for space in spaces
+            for name, each in space.items()
+            if callable(each) and name not in _PATCHED_BY_DYNAMO
+        }
+
+    def are_current(self, kinds: set[type]) -> bool:
+        members = itertools.chain(*self._views, [_END])
+        return kinds == self._kinds and all(map(operator.is_, members, self._members))
 
 
 class Capture:
@@ -29,14 +50,15 @@ class Capture:
 
     def __init__(self, model: nn.Module, engine: str) -> None:
         self.engine, self.journal = engine, Journal(model)
-        self._entries: list[tuple[object, Callable[..., object]]] = []
+        self._entries: list[tuple[Any, Callable[..., object]]] = []
+        self._classes = _Classes(set())
         self._calls, self._traces = 0, defaultdict[CodeType, set[int]](set)
         self._has_reported, self._checkpoint_veto = False, self.journal.veto
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, model: nn.Module, method: Any, args: Any, kwargs: Any, callback: Any) -> Any:
         """Runs the method. `callback` is from an enclosing compilation whose graph has broken."""
-        modules = list(model.modules())
+        modules = _modules_of(model)
         self.journal.start(veto := self._veto(modules))
         if veto is not None:
             return method(model, *args, **kwargs)
@@ -69,15 +91,13 @@ class Capture:
         self, modules: list[nn.Module], compiler: dynamo.Backend | None
     ) -> Callable[..., object]:
         """Dynamo has no guard on a class's methods, so each version of them gets its own graphs."""
-        kinds = {base for kind in set(map(type, modules)) for base in kind.__mro__}
-        members = (item for kind in kinds for item in vars(kind).items())
-        methods = {
-            id(each): each
-            for name, each in members
-            if callable(each) and name not in _PATCHED_BY_DYNAMO
-        }
+        kinds, classes = set(map(type, modules)), self._classes
+        if not classes.are_current(kinds):
+            classes = self._classes = _Classes(kinds)
+        methods = classes.methods
         for key, entry in self._entries:
             if key == (methods, compiler):
+                classes.methods = key[0]  # From now on, identity settles the comparison.
                 return entry
         backend = compiler
         if not isinstance(backend, Backend):
@@ -99,6 +119,17 @@ class Capture:
         if getattr(error, "inner_exception", None) is not None:  # The backend itself failed.
             raise error
         self.journal.untraced[_place(code)] = str(error).strip().partition("\n")[0]
+
+
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, which spends most of its time on names and nested generators."""
+    modules, seen = [model], {id(model), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
 
 
 def _call(method: Any, model: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from gradops_utils._torch_internals.dynamo import example_of, guard_on_values
 from gradops_utils.arguments import KERNEL_DTYPES
 
+from .._folding import is_off_centre
 from .nodes import argument, has_usual_format, name_of, storages, written_by
 
 CONVGRAD = "convgrad.convolution.default"
@@ -123,13 +124,9 @@ def _gradient_cancels(chain: Chain) -> bool:
         if factor is not None and example_of(factor).requires_grad:
             trained = len(centres)
     return example_of(chain.nodes[-1]).requires_grad and any(
-        guard_on_values(partial(_is_off_centre, eps), statistics) is not False
+        guard_on_values(partial(is_off_centre, eps), statistics) is not False
         for eps, statistics in centres[:trained]
     )
-
-
-def _is_off_centre(eps: float, mean: Tensor, variance: Tensor) -> bool:
-    return not mean.is_meta and bool((mean.square() > 32**2 * (variance + eps)).any())
 
 
 def _joined(chain: Chain, node: Node) -> Chain | None:
@@ -146,6 +143,8 @@ def _joined(chain: Chain, node: Node) -> Chain | None:
         if argument(node, 5, "training"):
             fault = "has no running statistics" if state[0] is None else "is in training mode"
             longer.obstacle = f"its norm {fault}"
+        elif not is_flat(state):
+            longer.obstacle = "its norm's state is not one-dimensional"
     elif (other := other_operand(node, last)) is None:
         return None
     elif _has_shape(example_of(other), [1, example_of(last).shape[1], 1, 1]):
@@ -161,6 +160,10 @@ def norm_state(node: Node) -> list[Any]:
     """A batch norm's running mean, running variance, weight and bias."""
     order = _NORM_STATE if inspect.isfunction(node.target) else _BUILTIN_NORM_STATE
     return [argument(node, 1 + order.index(key), key) for key in _NORM_STATE]
+
+
+def is_flat(state: list[Any]) -> bool:
+    return all(each is None or example_of(each).dim() == 1 for each in state)
 
 
 def other_operand(node: Node, last: Node) -> Node | None:

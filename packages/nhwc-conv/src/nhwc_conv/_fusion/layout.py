@@ -131,7 +131,8 @@ def real_format(node: Node) -> Node:
 def avoid_writing_to_view(node: Node) -> None:
     """Turns off `inplace` after the node: its result is a view, which autograd would copy."""
     user = next(iter(node.users), node)
-    if len(node.users) == 1 and inspect.isfunction(user.target) and name_of(user) in _ANY_FORMAT:
+    is_alone = len(node.users) == 1 and example_of(node).requires_grad
+    if is_alone and inspect.isfunction(user.target) and name_of(user) in _ANY_FORMAT:
         call = inspect.signature(user.target).bind(*user.args, **user.kwargs)
         if call.arguments.get("inplace"):
             call.arguments["inplace"] = False

@@ -17,7 +17,15 @@ from gradops_utils.arguments import KERNEL_DTYPES
 
 from .._activations import Epilogue
 from . import layers
-from .chains import ADDS, CONVOLUTIONS, is_alike, norm_state, operands_may_change, other_operand
+from .chains import (
+    ADDS,
+    CONVOLUTIONS,
+    is_alike,
+    is_flat,
+    norm_state,
+    operands_may_change,
+    other_operand,
+)
 from .nodes import argument, has_usual_format, is_planar, name_of, storages, written_storages
 
 _SAVE_THEIR_INPUT = {*CONVOLUTIONS, "batch_norm", "group_norm"}
@@ -36,6 +44,10 @@ class NormChain:
     residual: Node | None = None
     epilogue: Epilogue | None = None
 
+    @property
+    def finds_statistics(self) -> bool:
+        return self.kind == "group_norm" or (self.kind == "batch_norm" and bool(self.arguments[5]))
+
     def __str__(self) -> str:
         steps = {"norm": self.kind != "activation", "add": self.residual is not None}
         names = [step for step, is_present in steps.items() if is_present]
@@ -49,7 +61,8 @@ def find_norm_chains(graph: Graph, convolutions: Container[Node], engine: str) -
         chain = None if node in taken else _started(node, convolutions)
         while chain and chain.epilogue is None and (longer := _extended(chain, taken)):
             chain = longer
-        if chain and _is_worthwhile(chain, convolutions, engine) and _keeps_precision(chain):
+        is_possible = chain and _keeps_precision(chain) and not _may_have_one_value(chain)
+        if chain and is_possible and _is_worthwhile(chain, convolutions, engine):
             taken.update(chain.nodes)
             chains.append(chain)
     return chains
@@ -63,8 +76,7 @@ def _started(node: Node, convolutions: Container[Node]) -> NormChain | None:
         return None
     if name == "batch_norm":
         state = norm_state(node)
-        is_flat = all(each is None or example_of(each).dim() == 1 for each in state)
-        if not (is_flat and _has_clear_format(x)):
+        if not (is_flat(state) and _has_clear_format(x)):
             return None
         options = (5, "training", False), (6, "momentum", 0.1), (7, "eps", 1e-5)
         return NormChain([node], name, (x, *state, *(argument(node, *k) for k in options)))
@@ -125,10 +137,16 @@ def _is_worthwhile(chain: NormChain, convolutions: Container[Node], engine: str)
         return False
     if output.is_cuda and engine == "auto":  # Its threads read adjacent channels.
         return len(chain.nodes) > 1 and (x in convolutions or not is_planar(x))
-    finds_statistics = chain.kind == "group_norm" or (
-        chain.kind == "batch_norm" and chain.arguments[5]
-    )
-    return len(chain.nodes) > 1 or output.requires_grad or bool(finds_statistics)
+    return len(chain.nodes) > 1 or output.requires_grad or chain.finds_statistics
+
+
+def _may_have_one_value(chain: NormChain) -> bool:
+    """Our norms refuse the statistics of one value, but torch's builtins do not.
+
+    Dynamo never makes a size of 1 symbolic, so every graph of this call agrees.
+    """
+    batch, _, *size = example_of(chain.arguments[0]).shape
+    return chain.finds_statistics and all(guard_or_false(n == 1) for n in (batch, *size))
 
 
 def _keeps_precision(chain: NormChain) -> bool:

@@ -6,7 +6,6 @@ of torch's, gets a `Recipe` through autograd's hooks for saved tensors.
 
 import weakref
 from collections.abc import Callable, Sequence
-from operator import methodcaller
 from typing import Any
 
 import torch
@@ -18,49 +17,25 @@ from gradops_utils._torch_internals import as_kernel, saved_tensor_packer, saved
 _LONGEST_RUN = 8
 
 
+Saved = tuple["Tensor | Recipe", Any]
+"""A tensor and its version, or a recipe and the view of its result."""
+
+
 class Recipe:
     """It lives until the last op that saved its result has had its backward pass."""
 
-    def __init__(self, make: Callable[..., Tensor], inputs: Sequence["Saved | None"]) -> None:
+    def __init__(self, make: Callable[..., Tensor], inputs: Sequence[Saved | None]) -> None:
         self._make, self._inputs = make, inputs
         self._result: Tensor | None = None
-        runs = [each.recipe.run for each in inputs if isinstance(each, Recomputed)]
+        runs = [each[0].run for each in inputs if each and isinstance(each[0], Recipe)]
         self.run: int = 1 + max(runs, default=0)
 
     def result(self) -> Tensor:
         if self._result is None:
-            inputs = [each and each.unpack() for each in self._inputs]
+            inputs = [each and _unpack(each) for each in self._inputs]
             with as_kernel():
                 self._result = self._make(*inputs)
         return self._result
-
-
-class Recomputed:
-    def __init__(self, recipe: Recipe, view: Tensor) -> None:
-        self.recipe, self._view = recipe, (view.shape, view.stride(), view.storage_offset())
-
-    def unpack(self) -> Tensor:
-        return self.recipe.result().as_strided(*self._view)
-
-
-class Kept:
-    """Autograd does not check what passed through hooks for changes in place, so this does."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        # A result would form a cycle with its own node. An offloader may swap a leaf's `.data`.
-        self._tensor = tensor if tensor.is_leaf else tensor.detach()
-        self._version = saved_version(tensor)
-
-    def unpack(self) -> Tensor:
-        if saved_version(self._tensor) != self._version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {tuple(self._tensor.shape)}"
-            )
-        return self._tensor
-
-
-Saved = Kept | Recomputed
 
 
 class _Packer:
@@ -69,11 +44,27 @@ class _Packer:
         """By the result's storage, with its version and dtype."""
 
     def __call__(self, tensor: Tensor) -> Saved:
-        if type(tensor) is Tensor and tensor.requires_grad and tensor.layout == torch.strided:
+        version = saved_version(tensor)
+        if tensor.is_leaf:  # It is kept itself, since an offloader may swap its `.data`.
+            return tensor, version
+        if type(tensor) is Tensor and tensor.layout == torch.strided:
             recipe, *state = self.recipes.get(tensor.untyped_storage(), [None])
-            if recipe is not None and state == [saved_version(tensor), tensor.dtype]:
-                return Recomputed(recipe, tensor)
-        return Kept(tensor)
+            if recipe is not None and state == [version, tensor.dtype]:
+                return recipe, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return tensor.detach(), version  # A result would form a cycle with its own node.
+
+
+def _unpack(saved: Saved) -> Tensor:
+    source, state = saved
+    if isinstance(source, Recipe):
+        return source.result().as_strided(*state)
+    # Autograd does not check what passed through hooks for changes in place.
+    if saved_version(source) != state:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a tensor of shape {tuple(source.shape)}"
+        )
+    return source
 
 
 def with_recipes(run: Callable[..., object]) -> Callable[..., object]:
@@ -82,7 +73,7 @@ def with_recipes(run: Callable[..., object]) -> Callable[..., object]:
             return run(*args)
         packer = _Packer()
         try:
-            with torch.autograd.graph.saved_tensors_hooks(packer, methodcaller("unpack")):
+            with torch.autograd.graph.saved_tensors_hooks(packer, _unpack):
                 return run(*args)
         finally:
             packer.recipes.clear()

@@ -57,51 +57,70 @@ class Outcome(NamedTuple):
     is_transposed_back: bool = False
 
 
+Names = tuple[str, ...]
+
+
+class Places:
+    """A graph's layers, each with the inputs that its weight comes from, nearest first."""
+
+    def __init__(self, layers: Sequence[tuple[Outcome, list[int]]]) -> None:
+        nearest = {indices[0] for _, indices in layers if indices}
+        others = {k for _, indices in layers for k in indices} - nearest
+        self.layers, self.inputs, self.nearest = layers, [*nearest, *others], len(nearest)
+
+
 class Journal:
     """Records what graphs ran. A graph may serve many blocks, so weights give the names."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = weakref.ref(model) if model is not None else lambda: None
-        self._owners: dict[int, list[str]] = {}
+        self._owners: dict[int, Names] = {}
         self.start(None)
 
     def start(self, veto: str | None) -> None:
         """Starts a new call. With a `veto`, that call runs the model's own code."""
         self.veto, self.untraced = veto, dict[str, str]()
-        self._outcomes: dict[str, Outcome] = {}
+        self._runs: dict[tuple[Places, tuple[Names | None, ...]], None] = {}
 
     def note(
-        self,
-        places: Sequence[tuple[Outcome, list[int]]],
-        inputs: Sequence[object],
-        graph_break: tuple[str, str] | None,
+        self, places: Places, inputs: Sequence[object], graph_break: tuple[str, str] | None
     ) -> None:
-        self.untraced.update([graph_break] if graph_break else [])
-        if any(ks and id(inputs[ks[0]]) not in self._owners for _, ks in places):
+        """Records a graph's run. The names are found now, since FSDP2 soon swaps the weights."""
+        if graph_break:
+            self.untraced.update([graph_break])
+        weights = list(map(id, map(inputs.__getitem__, places.inputs)))
+        if not all(map(self._owners.__contains__, weights[: places.nearest])):
             self._find_owners()
-        for number, (outcome, indices) in enumerate(places):
-            owners = (self._owners.get(id(inputs[k])) for k in indices)
-            for name in next(filter(None, owners), [f"a computed weight ({number})"]):
-                # For a layer that is called several times, the longest chain is kept.
-                if len(outcome.chain) >= len(self._outcomes.get(name, outcome).chain):
-                    self._outcomes[name] = outcome
+        self._runs[places, tuple(map(self._owners.get, weights))] = None
 
     def _find_owners(self) -> None:
-        owners, model = defaultdict[int, list[str]](list), self._model()
+        owners, model = defaultdict[int, Names](tuple), self._model()
         for name, module in () if model is None else model.named_modules():
             for tensor in chain(module.parameters(False), module.buffers(False)):
-                owners[id(tensor)].append(f".{name}".partition(".parametrizations.")[0][1:])
+                owners[id(tensor)] += (f".{name}".partition(".parametrizations.")[0][1:],)
         self._owners = dict(owners)
 
+    def _outcomes(self) -> dict[str, Outcome]:
+        outcomes: dict[str, Outcome] = {}
+        for places, names in self._runs:
+            owners = dict(zip(places.inputs, names, strict=True))
+            for number, (outcome, indices) in enumerate(places.layers):
+                known = filter(None, map(owners.get, indices))
+                for name in next(known, [f"a computed weight ({number})"]):
+                    # For a layer that is called several times, the longest chain is kept.
+                    if len(outcome.chain) >= len(outcomes.get(name, outcome).chain):
+                        outcomes[name] = outcome
+        return outcomes
+
     def report(self, model: nn.Module) -> FusionReport:
-        report = FusionReport(untraced=dict(self.untraced))
+        report, outcomes = FusionReport(untraced=dict(self.untraced)), self._outcomes()
         absent = Outcome("conv", self.veto or NOT_CAPTURED)
         layers = {name: absent for name, each in model.named_modules() if isinstance(each, _LAYERS)}
-        for name, (steps, obstacle, _) in (layers | self._outcomes).items():
+        for name, (steps, obstacle, _) in (layers | outcomes).items():
             if steps != "conv":
                 report.fused[name] = steps
             if obstacle or steps == "conv":
                 report.unfused[name] = obstacle or NOTHING_TO_FUSE
-        if names := [name for name, each in self._outcomes.items() if each.is_transposed_back]:
+        if names := [name for name, each in outcomes.items() if each.is_transposed_back]:
             report.needs_channels_last = f"Transposed back to contiguous: {', '.join(names)}"
         return report

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from functools import partial, update_wrapper
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -14,12 +15,14 @@ from .chains import CONVGRAD, Chain
 from .nodes import argument, is_planar, name_of
 from .norm_chains import NormChain, can_keep, find_norm_chains
 from .report import Outcome
+from .sites import Site
 
 _LAYERS = {
     "conv2d": layers.conv2d,
     "conv_transpose2d": layers.conv_transpose2d,
     CONVGRAD: layers.converted_conv2d,
 }
+_HAVE_SITES = layers.conv2d, layers.converted_conv2d, layers.norm, layers.norm_and_conv2d
 
 Found = list[tuple[Outcome, list[Node]]]
 """What became of each layer, and the graph's inputs that its weight comes from."""
@@ -83,6 +86,12 @@ def join_prologues(graph: Graph) -> None:
             conv.target = layers.norm_and_conv2d
             conv.args = norm.args, norm.kwargs["epilogue"], *conv.args[1:]
             graph.erase_node(norm)
+
+
+def add_sites(graph: Graph, engine: str) -> None:
+    for node in graph.nodes:
+        if node.target in _HAVE_SITES:
+            node.target = update_wrapper(partial(node.target, site=Site(engine)), node.target)
 
 
 def weights_of(chain: Chain) -> list[Node]:

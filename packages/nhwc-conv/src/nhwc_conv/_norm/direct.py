@@ -1,10 +1,10 @@
-"""A fused model's batch norm, with any convolution that alone reads it, as one call each way.
+"""A fused model's norm, with any convolution that alone reads it, as one call each way.
 
 Each kernel leaves the CPU's caches cold for Python, and a network has a hundred such layers. So
 plain eager calls take one plan and one Function for the pair. All others take the layers' ops.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,10 +14,10 @@ from gradops_utils import _torch_internals as internals
 from gradops_utils._allocation import explain_failed_allocation
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.aten import Optional
-from gradops_utils.plans import cached
 
 from .. import _kernels, _ops, _plan
 from .._activations import Epilogue
+from .._direct import is_recorded
 from .._native import Native, define_for_cpu, extension, router
 from .._shapes import as_nchw, as_nhwc
 from . import kernels, prologue
@@ -26,20 +26,24 @@ from .formulas import Forward, Setup
 
 _prepare = define_for_cpu(
     "_native_prepare_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
-    "Tensor(b!)? running_var, bool training, float momentum) -> (Tensor, Tensor, Tensor, Tensor)"
+    "Tensor(b!)? running_var, str statistics, int groups, float momentum) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
 class Snapshot(NamedTuple):
     """Copies of what a call normalised with, from which its backward pass recomputes."""
 
-    weight: Tensor
-    bias: Tensor
-    mean: Tensor
-    variance: Tensor
+    weight: Optional = None
+    bias: Optional = None
+    mean: Optional = None
+    variance: Optional = None
 
     def operands(self, x: Tensor, residual: Optional) -> Tensors:
         return x, self.weight, self.bias, residual, self.mean, self.variance
+
+
+_NO_NORM = Snapshot()
 
 
 class Layer(NamedTuple):
@@ -49,19 +53,23 @@ class Layer(NamedTuple):
     """Convolves the norm's result. Without one, the norm is the convolution's prologue."""
 
 
-@cached
-def plan(tensors: Tensors, training: bool, eps: float, epilogue: Epilogue, *conv: Any) -> Plan:
+def plan(
+    tensors: Tensors, kind: str, options: tuple[Any, ...], epilogue: Epilogue, *conv: Any
+) -> Plan:
     """Its one option is a `Layer`. It has none if the call must take the layers' ops.
 
     `tensors` are the norm's six, and then the convolution's weight, in torch's shape, and bias.
-    `conv` is empty, or holds its steps and its engine.
+    `kind` names the norm's planner, which takes the `options`. `conv` is empty, or holds the
+    convolution's steps and its engine.
     """
-    x, *_, mean, variance, weight, bias = tensors
+    x, _, _, residual, mean, variance, weight, bias = tensors
     if not internals.is_plain_eager(tensors) or extension.backend(x.device) != "cpu":
         return Plan()
-    norm = norm_plan.batch_norm(tensors[:6], training, eps, epilogue)
-    is_wide = mean is None or mean.dtype == variance.dtype == accumulator_dtype(x)
-    if not norm.is_direct or norm.casts or not is_wide or x.numel() == 0 or 0 in x.stride():
+    norm = getattr(norm_plan, kind)(tensors[:6], *options, epilogue)
+    size = accumulator_dtype(x).itemsize
+    fits = mean is None or max(mean.itemsize, variance.itemsize) <= size
+    is_alike = residual is None or residual.dtype == x.dtype
+    if not (fits and is_alike) or x.numel() == 0 or 0 in x.stride():
         return Plan()
     (setup,) = norm.options
     if not conv:
@@ -69,7 +77,7 @@ def plan(tensors: Tensors, training: bool, eps: float, epilogue: Epilogue, *conv
 
     (steps, engine), weight = conv, as_nhwc(weight)
     second = _plan.conv2d((x, weight, bias, None, None), steps, (None, 0.0), engine, True)
-    if not second.is_direct or second.casts or routes.is_tuning():  # Tuning must see the op.
+    if x.itemsize < 4 or second.casts or routes.is_tuning():  # Tuning must see the op.
         return Plan()
     problem = _kernels.problem_of(x, x.shape, weight.shape, second.options[1])
     if (
@@ -83,46 +91,54 @@ def plan(tensors: Tensors, training: bool, eps: float, epilogue: Epilogue, *conv
 
 def run(layer: Layer, tensors: Tensors, momentum: float) -> tuple[Tensor, Snapshot]:
     x, weight, bias, residual, mean, variance, *conv = tensors
-    training, function = layer.norm.statistics == "batch", cast(Any, _Layer)
+    (statistics, groups, _, _, _), snapshot = layer.norm, _NO_NORM
+    records = is_recorded(*tensors)
     try:
         with internals.as_kernel():
-            snapshot = Snapshot(*_prepare(x, weight, bias, mean, variance, training, momentum))
-        return function.apply(x, weight, bias, residual, *conv, layer, snapshot), snapshot
+            if statistics != "none":
+                state = weight, bias, mean, variance
+                snapshot = Snapshot(*_prepare(x, *state, statistics, groups, momentum))
+            if not records:
+                return _output(layer, snapshot, x, residual, *conv), snapshot
+        return _function.apply(x, weight, bias, residual, *conv, layer, snapshot), snapshot
     except RuntimeError as error:
         raise explain_failed_allocation(error) from error.__cause__
 
 
-class _Layer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        x, *ctx.affine, residual, weight, bias, layer, snapshot = args
-        ctx.layer, ctx.snapshot, norm = layer, snapshot, layer.norm
-        ctx.is_given = [each is not None for each in args[:6]]
-        ctx.save_for_backward(x, None if norm.activation == "none" else residual, weight)
-        with internals.as_kernel():
-            if layer.conv and not layer.engine:
-                return prologue.forward(x, *snapshot, as_nhwc(weight), bias, *_options(layer))
-            y = kernels.output(snapshot.operands(x, residual), norm)
-            return (
-                layer.engine.conv2d(y, as_nhwc(weight), bias, None, None, False)
-                if layer.conv
-                else y
-            )
+def _output(
+    layer: Layer, snapshot: Snapshot, x: Tensor, residual: Optional, weight: Any, bias: Optional
+) -> Tensor:
+    if layer.conv and not layer.engine:
+        return prologue.forward(x, *snapshot, as_nhwc(weight), bias, *_options(layer))
+    y = kernels.output(snapshot.operands(x, residual), layer.norm)
+    return layer.engine.conv2d(y, as_nhwc(weight), bias, None, None, False) if layer.engine else y
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        x, residual, weight = ctx.saved_tensors
-        needs = ctx.needs_input_grad[:6]
-        if torch.is_grad_enabled() or not internals.is_plain_eager((grad, x, residual, weight)):
-            return *_observed_gradients(ctx, grad, x, residual, weight, needs), None, None
-        if not internals.wants_every_gradient():
-            needs = internals.wanted_gradients(ctx, ctx.is_given)[0]
-        try:
-            with internals.as_kernel():
-                operands = ctx.snapshot.operands(x, residual)
-                return *_gradients(ctx.layer, grad, operands, weight, needs), None, None
-        except RuntimeError as error:
-            raise explain_failed_allocation(error) from error.__cause__
+
+def forward(ctx: Any, *args: Any) -> Tensor:
+    x, *ctx.affine, residual, weight, bias, layer, snapshot = args
+    ctx.layer, ctx.snapshot = layer, snapshot
+    ctx.is_given = [each is not None for each in args[:6]]
+    ctx.save_for_backward(x, None if layer.norm.activation == "none" else residual, weight)
+    with internals.as_kernel():
+        return _output(layer, snapshot, x, residual, weight, bias)
+
+
+def backward(ctx: Any, grad: Tensor) -> Gradients:
+    x, residual, weight = ctx.saved_tensors
+    needs = ctx.needs_input_grad[:6]
+    if torch.is_grad_enabled() or not internals.is_plain_eager((grad, x, residual, weight)):
+        return *_observed_gradients(ctx, grad, x, residual, weight, needs), None, None
+    if not internals.wants_every_gradient():
+        needs = internals.wanted_gradients(ctx, ctx.is_given)[0]
+    try:
+        with internals.as_kernel():
+            operands = ctx.snapshot.operands(x, residual)
+            return *_gradients(ctx.layer, grad, operands, weight, needs), None, None
+    except RuntimeError as error:
+        raise explain_failed_allocation(error) from error.__cause__
+
+
+_function = internals.single_level_function("FusedNorm", forward, backward)
 
 
 def _options(layer: Any) -> tuple[Any, ...]:
