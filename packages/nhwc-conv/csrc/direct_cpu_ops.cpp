@@ -125,7 +125,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> prepare_norm_op(
 
 // Returns a contiguous copy of a batch of matrices, which is fastest if they are transposed.
 Tensor contiguous_op(Tensor x) {
-  constexpr int64_t kRows = 64, kColumns = 64;
+  constexpr int64_t kRows = 64, kColumns = 128;
   const View<3> from = view_of<3>(x, "x");
   const Tensor result = empty(x.sizes(), x.scalar_type(), x);
   if (from.numel() == 0) return result;

@@ -23,8 +23,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from nhwc_conv import FrozenBatchNorm2d, freeze_norms, fuse
-from nhwc_conv._fusion import backend, capture, layers
+from nhwc_conv import FrozenBatchNorm2d, _direct, freeze_norms, fuse
+from nhwc_conv._fusion import backend, capture
 from support.blocks import (
     WHOLE,
     Block,
@@ -391,7 +391,7 @@ def test_an_error_is_handled_as_in_the_original(function):
 def test_the_rerun_after_an_error_hides_no_fault_of_a_kernel():
     fused = fuse(prepared(Counting(has_break=False)))
     with (
-        mock.patch.object(layers, "fold_steps", side_effect=KeyError("slip")),
+        mock.patch.object(_direct, "run", side_effect=KeyError("slip")),
         pytest.raises(KeyError, match="slip"),
     ):
         fused(images(), torch.tensor([0]))

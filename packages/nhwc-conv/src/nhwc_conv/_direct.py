@@ -4,60 +4,58 @@ Each kernel leaves the CPU's caches cold for Python, and a GPU waits for it. So 
 folds its norm within one Function. All others take the layer's op, and fold in torch's ops.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradops_utils import Gradients, Needs, Plan, Tensors, routes
+from gradops_utils import Gradients, Needs, Tensors, routes
 from gradops_utils import _torch_internals as internals
 from gradops_utils._allocation import explain_failed_allocation
 from gradops_utils.arguments import accumulator_dtype
-from gradops_utils.conv import aten
 from gradops_utils.conv.aten import Kernel, Optional
 from gradops_utils.conv.problem import Problem
-from gradops_utils.conv.tensors import dense_strides
+from gradops_utils.plans import cast_to, casts
 
 from . import _kernels, _ops, _plan
 from ._folding import Folded, fold_in_torch, fold_on_cpu
-from ._native import extension, router
+from ._native import extension
 from ._shapes import as_nchw, as_nhwc, channels_last
 
 
 class Layer(NamedTuple):
+    problem: Problem
+    setup: _kernels.Setup
+    relu: bool
+    eps: float | None
     forward: Kernel
     backward: Callable[..., Gradients]
     fold: Callable[..., Folded]
-    eps: float | None
     wide: torch.dtype
-    relu: bool
-    setup: _kernels.Setup
 
-    torch_steps: _plan.Steps | None
-    """The options of `torch.conv2d`, if that and torch's add and ReLU would do the same work."""
-
-    keeps_norm_apart: bool
-    """Whether a norm whose weight trains costs less as a layer of its own."""
+    casts: Sequence[torch.dtype | None]
+    """What autocast makes of x, the weight and the residual."""
 
 
-def plan(tensors: Tensors, steps: _plan.Steps, eps: float | None, relu: bool, engine: str) -> Plan:
-    """Its one option is a `Layer`. It has none if the call must take the layer's op.
+def plan(
+    tensors: Tensors, steps: _plan.Steps, eps: float | None, relu: bool, engine: str
+) -> Layer | None:
+    """Binds the layer's kernels. Returns None if the call must take the layer's op.
 
     `tensors` are x, the weight in torch's shape, the residual, the bias, and a norm's weight, bias,
     mean and variance. Without those statistics `eps` is None, and that weight is a plain scale.
     """
     x, weight, residual, bias, gain, _, mean, variance = tensors
     if not internals.is_plain_eager(tensors) or routes.is_tuning():  # Tuning must see the op.
-        return Plan()
+        return None
     wide, channels = accumulator_dtype(x), weight.shape[0]
     vectors = [each for each in tensors[3:] if each is not None]
     if any(each.shape != (channels,) or each.itemsize > wide.itemsize for each in vectors):
-        return Plan()
+        return None
     if eps is not None and internals.any_requires_grad(mean, variance):
-        return Plan()
+        return None
 
     shift, scale = (
         None if eps is each is None else x.new_empty(channels, dtype=wide) for each in (bias, gain)
@@ -65,60 +63,10 @@ def plan(tensors: Tensors, steps: _plan.Steps, eps: float | None, relu: bool, en
     operands = x, as_nhwc(weight), shift, scale, residual
     inner = _plan.conv2d(operands, steps, ("relu" if relu else None, 0.0), engine, True)
     (_, setup), cast = inner.options, inner.cast(operands)
-    kernels = _kernels.conv2d(*cast, relu, setup)
     problem = _kernels.problem_of(cast[0], x.shape, operands[1].shape, setup)
-
-    is_auto, is_on_cpu = engine == "auto", extension.backend(x.device) == "cpu"
-    layer = Layer(
-        *kernels,
-        fold_on_cpu if is_on_cpu else fold_in_torch,
-        eps,
-        wide,
-        relu,
-        setup,
-        _torch_steps(problem, operands, relu) if is_auto and scale is None else None,
-        is_auto and is_on_cpu and eps is not None and _outweighs_its_output(problem, relu),
-    )
-    return Plan(layer, casts=inner.casts and (*inner.casts[:2], inner.casts[4]))
-
-
-def _torch_steps(problem: Problem, operands: Tensors, relu: bool) -> _plan.Steps | None:
-    """Torch is faster if ATen convolves both ways, and our epilogue would save no pass."""
-    x, weight, bias, _, residual = operands
-    steps = _kernels.epilogue_steps(False, bias is not None, residual is not None, relu)
-    engines = {
-        router.choose_fused(["output"], problem._replace(epilogue=steps), "auto"),
-        _backward_engine(problem, False, relu),
-    }
-    # oneDNN adds the bias itself, and a ReLU in place is one pass, like our epilogue.
-    is_level = extension.backend(x.device) == "cpu" and residual is None
-    if problem.is_empty or engines != {"staged" if is_level else "aten"}:
-        return None
-    # Torch would copy other operands slowly, and can misread the strides of a dimension of size 1.
-    is_laid_out = weight.is_contiguous() and as_nchw(x).stride() == dense_strides(
-        problem.input, True
-    )
-    if not (is_laid_out and min(*problem.input[1:], *problem.output[1:]) > 1):
-        return None
-    stride, padding, dilation, groups, _ = problem.geometry
-    return (stride, padding[:2], dilation, groups) if aten.takes_as_given(problem) else None
-
-
-def _outweighs_its_output(problem: Problem, relu: bool) -> bool:
-    """A folded scale's gradient takes passes over the weight, and a norm's over the output.
-
-    Our kernels make one such pass, and a layer in stages several.
-    """
-    weights, outputs = math.prod(problem.weight), math.prod(problem.output)
-    if _backward_engine(problem, True, relu) == "staged":
-        return outputs <= 4 * weights
-    return weights >= 2**19 and 4 * outputs <= weights
-
-
-def _backward_engine(problem: Problem, has_scale: bool, relu: bool) -> str:
-    steps = _kernels.epilogue_steps(has_scale, False, False, relu)
-    results: Any = "grad_input", "grad_weight"
-    return router.choose_fused(results, problem._replace(epilogue=steps), "auto")
+    fold = fold_on_cpu if extension.backend(x.device) == "cpu" else fold_in_torch
+    kernels, dtypes = _kernels.conv2d(*cast, relu, setup), casts(tensors[:3], *[problem.dtype] * 3)
+    return Layer(problem, setup, relu, eps, *kernels, fold, wide, dtypes)
 
 
 def is_recorded(*tensors: Optional) -> bool:
@@ -126,10 +74,9 @@ def is_recorded(*tensors: Optional) -> bool:
     return is_asked and not internals.is_below_autograd()
 
 
-def run(plan: Plan, tensors: Tensors) -> Tensor:
-    (layer,) = plan.options
-    if plan.casts:
-        tensors = plan.cast(tensors)
+def run(layer: Layer, tensors: Tensors) -> Tensor:
+    if layer.casts:
+        tensors = cast_to(tensors, layer.casts)
     try:
         if is_recorded(*tensors):
             return _function.apply(*tensors[:6], (layer, tensors))
@@ -154,7 +101,7 @@ def forward(ctx: Any, *args: Any) -> Tensor:
     x, weight, _, ctx.bias, gain, _, (layer, tensors) = args
     y, folded = _output(layer, tensors)
     needs_x, needs_weight, _, _, needs_gain, _, _ = ctx.needs_input_grad
-    ctx.layer, ctx.folded, ctx.gain, ctx.shapes = layer, folded, gain, (x.shape, weight.shape)
+    ctx.layer, ctx.folded, ctx.gain = layer, folded, gain
     ctx.is_given = [each is not None for each in args[:6]]
     ctx.save_for_backward(
         x if needs_weight or needs_gain else None,
@@ -166,16 +113,16 @@ def forward(ctx: Any, *args: Any) -> Tensor:
 
 
 def backward(ctx: Any, grad: Tensor) -> Gradients:
-    saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:6]
+    layer, saved, needs = ctx.layer, ctx.saved_tensors, ctx.needs_input_grad[:6]
     is_plain = internals.is_plain_eager((grad, *saved))
     if is_plain and not internals.wants_every_gradient():
         needs = internals.wanted_gradients(ctx, ctx.is_given)[0]
     if torch.is_grad_enabled() or not is_plain:
         folded = ctx.folded and _differentiable(ctx.folded, ctx.gain, ctx.bias)
-        return _gradients(partial(_observed, ctx), grad, saved, folded, ctx.layer.relu, needs)
+        return _gradients(partial(_observed, layer), grad, saved, folded, layer.relu, needs)
     try:
         with internals.as_kernel():
-            return _gradients(ctx.layer.backward, grad, saved, ctx.folded, ctx.layer.relu, needs)
+            return _gradients(layer.backward, grad, saved, ctx.folded, layer.relu, needs)
     except RuntimeError as error:
         raise explain_failed_allocation(error) from error.__cause__
 
@@ -214,11 +161,11 @@ def _gradients(
     )
 
 
-def _observed(ctx: Any, grad: Tensor, *rest: Any) -> Gradients:
+def _observed(layer: Layer, grad: Tensor, *rest: Any) -> Gradients:
     """The layer's backward kernel, as an op that can be observed and differentiated."""
     *saved, wanted = rest
-    shapes = ctx.shapes[0], channels_last(ctx.shapes[1])
-    return _ops.gradients(grad, saved, shapes, wanted, ctx.layer.setup)
+    shapes = channels_last(layer.problem.input), channels_last(layer.problem.weight)
+    return _ops.gradients(grad, saved, shapes, wanted, layer.setup)
 
 
 def _differentiable(folded: Folded, gain: Optional, bias: Optional) -> Folded:

@@ -17,7 +17,7 @@ from . import _torch_internals as internals
 from . import routes
 from ._allocation import explain_failed_allocation
 from .operators import Context, Gradients, Operator, Signature
-from .plans import Kernels, Plan, Tensors, cached
+from .plans import Kernels, Plan, Tensors, cached, cast_to
 
 __all__ = ["Op"]
 
@@ -60,7 +60,7 @@ class Op:
     def run(self, plan: Plan, *tensors: Tensor | None) -> Any:
         """Runs the op on the tensors that the plan was made for, or on views of them."""
         if plan.casts:
-            tensors = plan.cast(tensors)
+            tensors = cast_to(tensors, plan.casts)
         if not plan.is_direct:
             return self.overload(
                 *self.signature.unpack((*self.signature.nest(tensors), *plan.options))

@@ -24,7 +24,7 @@ from ._torch_internals import (
 )
 from .errors import as_torchs
 
-__all__ = ["Kernels", "Plan", "Tensors", "cached", "casts", "clear", "on_first_use"]
+__all__ = ["Kernels", "Plan", "Tensors", "cached", "cast_to", "casts", "clear", "on_first_use"]
 
 Tensors = Sequence[Any]
 """An op's tensors, in its schema's order. An optional one may be None."""
@@ -74,8 +74,12 @@ class Plan:
         self.casts = casts
 
     def cast(self, tensors: Tensors) -> tuple[Any, ...]:
-        pairs = zip_longest(tensors, self.casts)
-        return tuple([tensor if dtype is None else tensor.to(dtype) for tensor, dtype in pairs])
+        return cast_to(tensors, self.casts)
+
+
+def cast_to(tensors: Tensors, dtypes: Sequence[torch.dtype | None]) -> tuple[Any, ...]:
+    pairs = zip_longest(tensors, dtypes)
+    return tuple([tensor if dtype is None else tensor.to(dtype) for tensor, dtype in pairs])
 
 
 def casts(tensors: Tensors, *dtypes: torch.dtype | None) -> Sequence[torch.dtype | None]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -23,7 +23,7 @@ from .._norm import ops as norm_ops
 from .._norm import plan as norm_plan
 from .._shapes import as_nchw, as_nhwc
 from . import recompute
-from .sites import Site
+from .sites import Site, Way
 from .transposes import to_contiguous
 
 
@@ -34,6 +34,9 @@ class Nhwc(NamedTuple):
 
 
 Image = Tensor | Nhwc
+
+_OPS = Way.OPS, None
+_RELU, _NO_ACTIVATION = ("relu", 0.0), (None, 0.0)
 
 
 def conv2d(
@@ -53,30 +56,34 @@ def conv2d(
     site: Site | None = None,
 ) -> Image:
     """Runs a `Chain`."""
-    x, added, steps = _nhwc(input), _nhwc(residual), (stride, padding, dilation, groups)
+    x, steps = _nhwc(input), (stride, padding, dilation, groups)
+    added = None if residual is None else _nhwc(residual)
     if site and len(norm) == 1 and norm[0][0] == "norm":
         _, mean, variance, gain, offset, eps = norm[0]
-        tensors = x, weight, added, bias, gain, offset, mean, variance
-        if (plan := site.conv(tensors, steps, eps, relu, engine)).options:
-            if plan.options[0].keeps_norm_apart and is_recorded(gain):
-                y = _before_norm(input, weight, bias, steps, norm[0], residual, relu, site)
-            else:
-                y = _direct.run(plan, tensors)
-            return _result(y, stays_nhwc)
+        shift = bias
+    else:
+        gain, shift = fold_steps(norm, bias, accumulator_dtype(x)) if norm else (None, bias)
+        mean = variance = offset = eps = None
+    tensors = x, weight, added, shift, gain, offset, mean, variance
+    way, layer = site.conv(tensors, is_grad_enabled(), steps, eps, relu).options if site else _OPS
 
-    scale, shift = fold_steps(norm, bias, accumulator_dtype(x)) if norm else (None, bias)
-    tensors = x, weight, added, shift, scale, None, None, None
-    if site and (plan := site.conv(tensors, steps, None, relu, engine)).options:
-        if norm or (torch_steps := plan.options[0].torch_steps) is None:
-            return _result(_direct.run(plan, tensors), stays_nhwc)
-        y = torch.conv2d(_nchw(input), weight, bias, *torch_steps)
-        y = y if residual is None else y.add_(_nchw(residual))
-        y = y.relu_() if relu else y
-        return Nhwc(as_nhwc(y)) if stays_nhwc else y
-    shift = None if shift is None else shift.to(accumulator_dtype(x))
-    options: Any = {"scale": scale, "residual": added, "activation": "relu" if relu else None}
-    y = functional.conv2d(x, as_nhwc(weight), shift, *steps, **options, engine=engine)
-    return _result(y, stays_nhwc)
+    if way is Way.TORCH and shift is bias:
+        y = torch.conv2d(_nchw(input), weight, bias, *layer)
+        if mean is not None:
+            y = torch.batch_norm(y, gain, offset, mean, variance, False, 0.0, eps, False)
+        return _finished_on_torch(y, residual, _RELU if relu else _NO_ACTIVATION)
+    if way is Way.DIRECT:
+        return _result(_direct.run(layer, tensors), stays_nhwc)
+    if way is Way.APART:
+        y = _before_norm(input, weight, bias, steps, norm[0], residual, relu, site)
+        return _result(y, stays_nhwc)
+
+    wide = accumulator_dtype(x)
+    if mean is not None:
+        gain, shift = fold_steps(norm, bias, wide)
+    options: Any = {"scale": gain, "residual": added, "activation": "relu" if relu else None}
+    operands = x, as_nhwc(weight), None if shift is None else shift.to(wide)
+    return _result(functional.conv2d(*operands, *steps, **options, engine=engine), stays_nhwc)
 
 
 def _before_norm(
@@ -87,7 +94,7 @@ def _before_norm(
     step: tuple[Any, ...],
     residual: Image | None,
     relu: bool,
-    site: Site,
+    site: Any,
 ) -> Tensor:
     """Runs a convolution, and then its frozen norm as a layer of its own."""
     common: Any = {"stays_nhwc": True, "site": site}
@@ -95,7 +102,7 @@ def _before_norm(
     sums = conv2d(input, weight, bias, *steps, **plain, **common)
     # Our ReLU would keep the residual, which the model may go on to change.
     is_fused, (_, *state, eps) = relu and residual is None, step
-    common |= {"kind": "batch_norm", "epilogue": ("relu" if is_fused else None, 0.0)}
+    common |= {"kind": "batch_norm", "epilogue": _RELU if is_fused else _NO_ACTIVATION}
     y = _nhwc(norm(sums, *state, False, 0.0, eps, residual=residual, **common))
     return y.relu_() if relu and not is_fused else y
 
@@ -129,7 +136,7 @@ def norm(
     site: Site | None = None,
 ) -> Image:
     """Runs a `NormChain`, and offers to make its result again for the backward pass."""
-    x, residual = _nhwc(input), _nhwc(residual)
+    x, added = _nhwc(input), None if residual is None else _nhwc(residual)
     weight = bias = mean = variance = None
     options: tuple[Any, ...] = ()
     momentum = 0.0
@@ -142,20 +149,28 @@ def norm(
     # The norm keeps a residual only for an activation. Keeping it in place of y would gain nothing.
     offers = epilogue[0] or residual is None
 
-    tensors: Tensors = x, weight, bias, residual, mean, variance, None, None
-    if layer := _direct_layer(site, tensors, momentum, kind, options, epilogue):
-        if kind == "activation" and _is_faster_on_torch(x, epilogue, site):
-            return _result(activate(x, *epilogue), stays_nhwc)
+    tensors: Tensors = x, weight, bias, added, mean, variance, None, None
+    way, layer = _plan_norm(site, tensors, momentum, kind, options, epilogue)
+    if way is Way.TORCH:
+        y = _nchw(input)
+        if kind == "activation":
+            return activate(y, *epilogue)
+        if kind == "batch_norm":
+            y = torch.batch_norm(y, weight, bias, mean, variance, training, momentum, eps, False)
+        else:
+            y = torch.group_norm(y, groups, weight, bias, eps)
+        return _finished_on_torch(y, residual, epilogue)
+    if way is Way.DIRECT:
         y, snapshot = direct.run(layer, tensors, momentum)
         if offers:
             recompute.offer(
                 y,
                 lambda *inputs: kernels.output(snapshot.operands(*inputs), layer.norm),
-                (x, residual),
+                (x, added),
             )
         return _result(y, stays_nhwc)
 
-    tensors = *_savable(x, weight, bias, residual), residual, mean, variance
+    tensors = *_savable(x, weight, bias, added), added, mean, variance
     plan = getattr(norm_plan, kind)(tensors, *options, epilogue)
     if kind == "batch_norm":
         y, *statistics = running.batch_norm(plan, tensors, momentum)
@@ -167,10 +182,11 @@ def norm(
     return _result(y, stays_nhwc)
 
 
-def _is_faster_on_torch(x: Tensor, epilogue: Epilogue, site: Any) -> bool:
-    """Alone, an activation gains only memory. A float64 GELU of ours is not vectorised."""
-    is_slow = epilogue[0] == "gelu" and x.dtype == torch.float64
-    return site.engine == "auto" and (x.numel() <= 2**17 or is_slow)
+def _finished_on_torch(y: Tensor, residual: Image | None, epilogue: Epilogue) -> Tensor:
+    """Adds and activates a result that is new, and that no op has saved."""
+    if residual is not None:
+        y = y.add_(_nchw(residual))
+    return y.relu_() if epilogue[0] == "relu" else activate(y, *epilogue)
 
 
 def norm_and_conv2d(
@@ -181,7 +197,8 @@ def norm_and_conv2d(
     x, (weight, bias, *steps) = _nhwc(image), second
     tensors = x, norm_weight, norm_bias, None, mean, variance, weight, bias
     setup = "batch_norm", (training, eps), epilogue, tuple(steps), site.engine
-    if layer := _direct_layer(site, tensors, momentum, *setup):
+    way, layer = _plan_norm(site, tensors, momentum, *setup)
+    if way is Way.DIRECT:
         return _result(direct.run(layer, tensors, momentum)[0], options.get("stays_nhwc", False))
     alone: Any = {"kind": "batch_norm", "residual": None, "epilogue": epilogue, "stays_nhwc": True}
     return conv2d(norm(Nhwc(x), *first[1:], **alone, site=site), *second, **options, site=site)
@@ -193,16 +210,10 @@ def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return result
 
 
-def _direct_layer(
-    site: Site | None, tensors: Tensors, momentum: object, *options: Any
-) -> direct.Layer | None:
+def _plan_norm(site: Site | None, tensors: Tensors, momentum: object, *options: Any) -> Any:
     if site is None or type(momentum) is not float:
-        return None
-    # It saves x. Torch would not, if only a later step trained.
-    if not tensors[0].requires_grad and not is_recorded(*tensors[:3]) and is_recorded(*tensors):
-        return None
-    plan = site.norm(tensors, *options)
-    return plan.options[0] if plan.options else None
+        return _OPS
+    return site.norm(tensors, is_grad_enabled(), *options).options
 
 
 def nhwc_copy(input: Tensor) -> Nhwc:
@@ -223,8 +234,8 @@ def _savable(
     return x if is_recorded(x, weight, bias) else x.clone(), *affine
 
 
-def _nhwc(image: Image | None) -> Any:
-    return image.tensor if isinstance(image, Nhwc) else None if image is None else as_nhwc(image)
+def _nhwc(image: Image) -> Tensor:
+    return image.tensor if isinstance(image, Nhwc) else as_nhwc(image)
 
 
 def _nchw(image: Image) -> Tensor:
@@ -235,7 +246,7 @@ def _result(y: Tensor, stays_nhwc: bool) -> Image:
     """`y` as NCHW, detached under no_grad: a view made there could not later change in place."""
     if stays_nhwc:
         return Nhwc(y)
-    return as_nchw(y) if torch.is_grad_enabled() or y.requires_grad else as_nchw(y).detach()
+    return as_nchw(y) if is_grad_enabled() or y.requires_grad else as_nchw(y).detach()
 
 
 def checkpointed(

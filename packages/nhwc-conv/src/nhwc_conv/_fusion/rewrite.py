@@ -6,6 +6,7 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from gradops_utils._torch_internals import dynamo
 from gradops_utils.conv import guarded
@@ -41,6 +42,12 @@ def replace_chains(graph: Graph, chains: list[Chain], engine: str) -> Found:
         _fuse_norm(each)
 
     relaid, restored = layout.settle_formats(graph, convolutions.keys(), norms.keys())
+    for last, chain in convolutions.items():
+        is_certain = last not in relaid and last not in restored
+        last.meta["has_own_format"] = is_certain and not is_planar(chain.nodes[0])
+    for last in norms:
+        x: Any = last.args[0]
+        last.meta["has_own_format"] = x not in relaid and not is_planar(x)
     for chain in (each for each in chains if len(each.nodes) == 1):
         (conv,), output = chain.nodes, dynamo.example_of(chain.nodes[0])
         is_alone = conv in restored and relaid.isdisjoint(conv.all_input_nodes)
@@ -84,6 +91,7 @@ def join_prologues(graph: Graph) -> None:
         is_only_input = "stays_nhwc" in norm.kwargs and len(conv.args) == 7
         if is_plain and is_only_input and not has_epilogue:
             conv.target = layers.norm_and_conv2d
+            conv.meta["has_own_format"] = norm.meta["has_own_format"]
             conv.args = norm.args, norm.kwargs["epilogue"], *conv.args[1:]
             graph.erase_node(norm)
 
@@ -91,7 +99,8 @@ def join_prologues(graph: Graph) -> None:
 def add_sites(graph: Graph, engine: str) -> None:
     for node in graph.nodes:
         if node.target in _HAVE_SITES:
-            node.target = update_wrapper(partial(node.target, site=Site(engine)), node.target)
+            site = Site(engine, node.meta.get("has_own_format", False))
+            node.target = update_wrapper(partial(node.target, site=site), node.target)
 
 
 def weights_of(chain: Chain) -> list[Node]:
@@ -160,11 +169,14 @@ def _state_of(chain: NormChain) -> list[Node]:
 
 
 def _repays_transposes(conv: Node) -> bool:
-    """Whether our kernel repays transposing both ways. Only a dense window on the CPU does."""
-    weight = dynamo.example_of(argument(conv, 1, "weight"))
+    """Whether our kernel repays transposing both ways, on the CPU.
+
+    A dense window does, and a single pixel has nothing to transpose.
+    """
+    x, weight = (dynamo.example_of(argument(conv, *k)) for k in enumerate(("input", "weight")))
+    is_one_pixel = all(guard_or_false(size == 1) for size in x.shape[2:])
     return (
         name_of(conv) == "conv2d"
         and weight.is_cpu
-        and weight.shape[1] >= 16
-        and weight.shape[2] > 1
+        and (is_one_pixel or (weight.shape[1] >= 16 and weight.shape[2] > 1))
     )

@@ -5,7 +5,9 @@ layer's input and filter can change, and a key needs no other tensor.
 """
 
 from collections.abc import Callable
+from enum import Enum, auto
 from operator import itemgetter
+from typing import Any
 
 from gradops_utils import Plan, Tensors
 from gradops_utils._torch_internals import is_checkpointing, is_plain_eager
@@ -13,22 +15,57 @@ from gradops_utils.plans import cached
 
 from .. import _direct
 from .._norm import direct
+from . import costs
 
-Planner = Callable[..., Plan]
+
+class Way(Enum):
+    """How a call runs. It is a plan's first option, and the second is what that way needs."""
+
+    OPS = auto()
+    """Through our registered ops, which anything may observe."""
+
+    DIRECT = auto()
+    """As one Function."""
+
+    APART = auto()
+    """As a convolution, and then a norm that could have been folded into it."""
+
+    TORCH = auto()
+    """As the model's own ops."""
 
 
 class Site:
-    """A place in a graph. Its plans have no options if a call must take the layers' ops."""
+    """A layer's place in a graph. `has_own_format` if the model's norm was channels_last there."""
 
-    def __init__(self, engine: str) -> None:
-        self.engine = engine
-        self.conv = _at_site(_direct.plan, itemgetter(0, 1))
-        self.norm = _at_site(direct.plan, itemgetter(0, 6))
+    def __init__(self, engine: str, has_own_format: bool) -> None:
+        self.engine, self._has_own_format = engine, has_own_format
+        self.conv = _cached(self._plan_conv, itemgetter(0, 1))
+        self.norm = _cached(self._plan_norm, itemgetter(0, 6))
+
+    def _plan_conv(self, tensors: Tensors, is_grad_enabled: bool, *options: Any) -> Plan:
+        """The grad mode is there for the key. The rest is for `_direct.plan`."""
+        if (layer := _direct.plan(tensors, *options, self.engine)) is None:
+            return Plan(Way.OPS, None)
+        if self.engine == "auto":
+            if steps := costs.steps_on_torch(layer, tensors, self._has_own_format):
+                return Plan(Way.TORCH, steps)
+            if costs.keeps_norm_apart(layer, tensors):
+                return Plan(Way.APART, None)
+        return Plan(Way.DIRECT, layer)
+
+    def _plan_norm(self, tensors: Tensors, is_grad_enabled: bool, *options: Any) -> Plan:
+        if (layer := direct.plan(tensors, *options)) is None:
+            return Plan(Way.OPS, None)
+        if self.engine == "auto" and costs.is_norm_on_torch(layer, tensors, self._has_own_format):
+            return Plan(Way.TORCH, None)
+        return Plan(Way.DIRECT, layer)
 
 
-def _at_site(planner: Planner, varying: Callable[[Tensors], Tensors]) -> Planner:
+def _cached(
+    planner: Callable[..., Plan], varying: Callable[[Tensors], Tensors]
+) -> Callable[..., Plan]:
     def plan(tensors: Tensors, *options: object) -> Plan:
-        return planner(tensors, *options) if _is_direct(tensors) else Plan()
+        return planner(tensors, *options) if _is_direct(tensors) else Plan(Way.OPS, None)
 
     return cached(plan, _is_direct, varying)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradops_utils import Gradients, Needs, Plan, Tensors, routes
+from gradops_utils import Gradients, Needs, Tensors, routes
 from gradops_utils import _torch_internals as internals
 from gradops_utils._allocation import explain_failed_allocation
 from gradops_utils.arguments import accumulator_dtype
@@ -55,8 +55,8 @@ class Layer(NamedTuple):
 
 def plan(
     tensors: Tensors, kind: str, options: tuple[Any, ...], epilogue: Epilogue, *conv: Any
-) -> Plan:
-    """Its one option is a `Layer`. It has none if the call must take the layers' ops.
+) -> Layer | None:
+    """Returns None if the call must take the layers' ops.
 
     `tensors` are the norm's six, and then the convolution's weight, in torch's shape, and bias.
     `kind` names the norm's planner, which takes the `options`. `conv` is empty, or holds the
@@ -64,29 +64,32 @@ def plan(
     """
     x, _, _, residual, mean, variance, weight, bias = tensors
     if not internals.is_plain_eager(tensors) or extension.backend(x.device) != "cpu":
-        return Plan()
+        return None
+    # It saves x. Torch would not, if only a later step trained.
+    if is_recorded(*tensors) and not is_recorded(*tensors[:3]):
+        return None
     norm = getattr(norm_plan, kind)(tensors[:6], *options, epilogue)
     size = accumulator_dtype(x).itemsize
     fits = mean is None or max(mean.itemsize, variance.itemsize) <= size
     is_alike = residual is None or residual.dtype == x.dtype
     if not (fits and is_alike) or x.numel() == 0 or 0 in x.stride():
-        return Plan()
+        return None
     (setup,) = norm.options
     if not conv:
-        return Plan(Layer(setup))
+        return Layer(setup)
 
     (steps, engine), weight = conv, as_nhwc(weight)
     second = _plan.conv2d((x, weight, bias, None, None), steps, (None, 0.0), engine, True)
     if x.itemsize < 4 or second.casts or routes.is_tuning():  # Tuning must see the op.
-        return Plan()
+        return None
     problem = _kernels.problem_of(x, x.shape, weight.shape, second.options[1])
     if (
         problem.is_empty
         or router.choose_fused(["grad_input", "grad_weight"], problem, engine) != "native"
     ):
-        return Plan()
+        return None
     has_prologue = prologue.pays(x, setup.activation, problem)
-    return Plan(Layer(setup, second.options[1], None if has_prologue else Native(problem)))
+    return Layer(setup, second.options[1], None if has_prologue else Native(problem))
 
 
 def run(layer: Layer, tensors: Tensors, momentum: float) -> tuple[Tensor, Snapshot]:
