@@ -125,31 +125,31 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> prepare_norm_op(
 
 // Returns a contiguous copy of a batch of matrices, which is fastest if they are transposed.
 Tensor contiguous_op(Tensor x) {
-  constexpr int64_t kRows = 64, kColumns = 128;
   const View<3> from = view_of<3>(x, "x");
   const Tensor result = empty(x.sizes(), x.scalar_type(), x);
   if (from.numel() == 0) return result;
   const View<3> to = view_of<3>(result, "the result");
-  const int64_t rows = ceil_div(from.size[1], kRows), columns = ceil_div(from.size[2], kColumns);
+  const int64_t width = lesser(from.size[2], 128), height = 64 * (128 / width);
+  const int64_t rows = ceil_div(from.size[1], height), columns = ceil_div(from.size[2], width);
   const int64_t tasks = from.size[0] * rows * columns;
   const int64_t workers = lesser(cpu::workers_for(from.numel() / 2), tasks);
   dispatch_accumulator(from.dtype, [&]<class T>(T) {
     const bool is_staged = from.dtype != kDTypeOf<T>;
-    const cpu::Scratch<T> scratch(workers, is_staged ? kRows * kColumns : 0);
+    const cpu::Scratch<T> scratch(workers, is_staged ? height * width : 0);
     cpu::parallel_for(workers, tasks, [&](int64_t worker, int64_t task) {
-      const int64_t row = task / columns % rows * kRows, column = task % columns * kColumns;
+      const int64_t row = task / columns % rows * height, column = task % columns * width;
       // A tile's planes are the block's rows.
       const auto block = [&](const View<3>& view) {
         const View<2> part = view[task / columns / rows]
-                                 .slice(0, row, lesser(kRows, view.size[1] - row))
-                                 .slice(1, column, lesser(kColumns, view.size[2] - column));
+                                 .slice(0, row, lesser(height, view.size[1] - row))
+                                 .slice(1, column, lesser(width, view.size[2] - column));
         return View<3>{part.data,
                        part.dtype,
                        {part.size[0], 1, part.size[1]},
                        {part.stride[0], 0, part.stride[1]}};
       };
       const View<3> target = block(to);
-      const cpu::Tile<T> tile = is_staged ? cpu::Tile<T>{scratch[worker], kColumns, 0}
+      const cpu::Tile<T> tile = is_staged ? cpu::Tile<T>{scratch[worker], width, 0}
                                           : cpu::Tile<T>{target.at<T>(), target.stride[0], 0};
       cpu::copy(block(from), tile);
       if (is_staged) cpu::copy(tile, target);

@@ -302,7 +302,8 @@ def live_images(model, x):
     ],
 )
 def test_it_keeps_one_tensor_for_each_convolution(make, ours, torchs):
-    model, x = prepared(make()).train(), images(64).contiguous(memory_format=torch.channels_last)
+    """Smaller maps are not worth it, and stay on torch."""
+    model, x = prepared(make()).train(), images(260).contiguous(memory_format=torch.channels_last)
     gc.disable()
     try:
         assert [live_images(each, x) for each in (fuse(model), model)] == [(ours, 0), (torchs, 0)]

@@ -446,11 +446,15 @@ def test_a_checkpoint_inside_with_a_norm_that_trains():
     torch.testing.assert_close(fused.state_dict(), stock.state_dict())
 
 
-def test_a_weight_that_is_offloaded_between_the_passes():
-    (fused, stock), x = pair(), images().requires_grad_()
-    loss, buffer = fused(x).sum(), fused[0].conv.weight.data
-    fused[0].conv.weight.data = buffer.clone()
-    buffer.zero_()
+@pytest.mark.parametrize("make", [network, lambda: unit(nn.ReLU(), conv(), nn.Conv2d(4, 4, 1))])
+@pytest.mark.parametrize("training", [False, True])
+def test_weights_that_are_offloaded_between_the_passes(make, training):
+    stock, x = prepared(make()).train(training), images().requires_grad_()
+    fused = fuse(copy.deepcopy(stock))
+    loss = fused(x).sum()
+    for weight in (each for each in fused.parameters() if each.dim() == 4):
+        buffer, weight.data = weight.data, weight.data.clone()
+        buffer.zero_()
     torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(stock(x).sum(), x))
 
 

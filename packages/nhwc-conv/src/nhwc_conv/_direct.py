@@ -17,12 +17,14 @@ from gradops_utils._allocation import explain_failed_allocation
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.aten import Kernel, Optional
 from gradops_utils.conv.problem import Problem
+from gradops_utils.ops import is_recorded
 from gradops_utils.plans import cast_to, casts
 
 from . import _kernels, _ops, _plan
 from ._folding import Folded, fold_in_torch, fold_on_cpu
 from ._native import extension
-from ._shapes import as_nchw, as_nhwc, channels_last
+from ._shapes import as_nhwc, channels_last
+from ._transposes import as_weight_gradient, is_planar
 
 
 class Layer(NamedTuple):
@@ -34,6 +36,7 @@ class Layer(NamedTuple):
     backward: Callable[..., Gradients]
     fold: Callable[..., Folded]
     wide: torch.dtype
+    has_planar_weight: bool
 
     casts: Sequence[torch.dtype | None]
     """What autocast makes of x, the weight and the residual."""
@@ -62,16 +65,12 @@ def plan(
     )
     operands = x, as_nhwc(weight), shift, scale, residual
     inner = _plan.conv2d(operands, steps, ("relu" if relu else None, 0.0), engine, True)
-    (_, setup), cast = inner.options, inner.cast(operands)
+    setup, cast = inner.options[1], inner.cast(operands)
     problem = _kernels.problem_of(cast[0], x.shape, operands[1].shape, setup)
     fold = fold_on_cpu if extension.backend(x.device) == "cpu" else fold_in_torch
-    kernels, dtypes = _kernels.conv2d(*cast, relu, setup), casts(tensors[:3], *[problem.dtype] * 3)
-    return Layer(problem, setup, relu, eps, *kernels, fold, wide, dtypes)
-
-
-def is_recorded(*tensors: Optional) -> bool:
-    is_asked = torch.is_grad_enabled() and internals.any_requires_grad(*tensors)
-    return is_asked and not internals.is_below_autograd()
+    arguments: Any = *cast, relu, setup
+    kernels, dtypes = _kernels.conv2d(*arguments), casts(tensors[:3], *[problem.dtype] * 3)
+    return Layer(problem, setup, relu, eps, *kernels, fold, wide, is_planar(weight), dtypes)
 
 
 def run(layer: Layer, tensors: Tensors) -> Tensor:
@@ -119,10 +118,10 @@ def backward(ctx: Any, grad: Tensor) -> Gradients:
         needs = internals.wanted_gradients(ctx, ctx.is_given)[0]
     if torch.is_grad_enabled() or not is_plain:
         folded = ctx.folded and _differentiable(ctx.folded, ctx.gain, ctx.bias)
-        return _gradients(partial(_observed, layer), grad, saved, folded, layer.relu, needs)
+        return _gradients(layer, partial(_observed, layer), grad, saved, folded, needs)
     try:
         with internals.as_kernel():
-            return _gradients(layer.backward, grad, saved, ctx.folded, layer.relu, needs)
+            return _gradients(layer, layer.backward, grad, saved, ctx.folded, needs)
     except RuntimeError as error:
         raise explain_failed_allocation(error) from error.__cause__
 
@@ -131,11 +130,11 @@ _function = internals.single_level_function("FusedConv2d", forward, backward)
 
 
 def _gradients(
+    layer: Layer,
     kernel: Callable[..., Gradients],
     grad: Tensor,
     saved: Tensors,
     folded: Folded | None,
-    relu: bool,
     needs: Needs,
 ) -> Gradients:
     x, weight, scale, y = saved
@@ -144,7 +143,7 @@ def _gradients(
     if folded:
         scale, _, centred, inverse_deviation = folded
         needs_shift = needs_bias or needs_gain or needs_offset
-    wanted = needs_x, needs_weight, needs_shift, needs_gain, needs_residual and relu
+    wanted = needs_x, needs_weight, needs_shift, needs_gain, needs_residual and layer.relu
     weight = None if weight is None else as_nhwc(weight)
     grads: Any = kernel(grad, x, weight, scale, y, wanted) if any(wanted) else [None] * 5
     dx, dw, shift_grad, gain_grad, residual_grad = grads
@@ -152,8 +151,8 @@ def _gradients(
         gain_grad = torch.addcmul(gain_grad, shift_grad, centred) * inverse_deviation
     return (
         dx if needs_x else None,
-        as_nchw(dw) if needs_weight else None,
-        (residual_grad if relu else grad) if needs_residual else None,
+        as_weight_gradient(dw, layer.has_planar_weight) if needs_weight else None,
+        (residual_grad if layer.relu else grad) if needs_residual else None,
         (shift_grad * scale if folded else shift_grad) if needs_bias else None,
         gain_grad if needs_gain else None,
         shift_grad if needs_offset else None,

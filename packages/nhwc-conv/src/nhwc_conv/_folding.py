@@ -21,16 +21,19 @@ fold_on_cpu = define_for_cpu(
     "_native_fold_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight, Tensor? bias, "
     "Tensor? added, float eps) -> (Tensor, Tensor, Tensor, Tensor)"
 )
-_is_off_centre = extension.define_inner(
-    "_native_is_off_centre(Tensor mean, Tensor variance, float eps, float deviations) -> bool",
-    lambda mean, variance, eps, most: bool((mean.square() > most**2 * (variance + eps)).any()),
+_is_off_centre = define_for_cpu(
+    "_native_is_off_centre(Tensor mean, Tensor variance, float eps, float deviations) -> bool"
 )
+_MOST_DEVIATIONS = 32.0
 
 
 def is_off_centre(eps: float, mean: Tensor, variance: Tensor) -> bool:
-    """Whether a mean is so many deviations from zero that folding would blur a gradient."""
+    """Whether a mean is so far from zero that folding would blur a gradient."""
     with as_kernel():
-        return not mean.is_meta and _is_off_centre(mean, variance, eps, 32.0)
+        if extension.backend(mean.device) == "cpu":
+            return _is_off_centre(mean, variance, eps, _MOST_DEVIATIONS)
+        is_far = mean.square() > _MOST_DEVIATIONS**2 * (variance + eps)
+        return not mean.is_meta and bool(is_far.any())
 
 
 def fold_in_torch(x: Tensor, *norm: Any) -> Folded:

@@ -19,7 +19,7 @@ from ._allocation import explain_failed_allocation
 from .operators import Context, Gradients, Operator, Signature
 from .plans import Kernels, Plan, Tensors, cached, cast_to
 
-__all__ = ["Op"]
+__all__ = ["Op", "is_recorded"]
 
 
 class _Pass(threading.local):
@@ -105,6 +105,12 @@ class Op:
         plan.is_given = [tensor is not None for tensor in tensors]
         plan.kernels, plan.op = kernels, self
         return kernels
+
+
+def is_recorded(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record a call. `Op.run` spells this out, to save a frame."""
+    is_asked = torch.is_grad_enabled() and internals.any_requires_grad(*tensors)
+    return is_asked and not internals.is_below_autograd()
 
 
 def _forward_rule(rules: type[Operator]) -> Callable[..., Any]:

@@ -14,9 +14,9 @@ from gradops_utils._torch_internals import runs_on_onednn
 from gradops_utils.conv import aten
 from gradops_utils.conv.problem import Problem
 from gradops_utils.conv.tensors import dense_strides
+from gradops_utils.ops import is_recorded
 
 from .. import _direct
-from .._direct import is_recorded
 from .._kernels import epilogue_steps
 from .._native import extension, router
 from .._norm import direct
@@ -39,11 +39,13 @@ def steps_on_torch(layer: _direct.Layer, tensors: Tensors, has_own_format: bool)
     problem, has_norm = layer.problem, mean is not None
     is_one_pixel = x.shape[1] == x.shape[2] == problem.taps == 1 and x.is_cpu
     is_laid_out = _has_clear_strides(x) and min(problem.output[1:]) > 1
-    # Torch would copy another weight slowly, and oneDNN gets some layers wrong.
-    takes_weight = not problem.is_empty and as_nhwc(weight).is_contiguous()
-    if not ((is_laid_out or is_one_pixel) and takes_weight and aten.takes_as_given(problem)):
+    # Torch would copy another weight slowly.
+    if not ((is_laid_out or is_one_pixel) and as_nhwc(weight).is_contiguous()):
         return None
-    if gain is not None and not has_norm:
+    # Its gradient would be channels_last, which the model's was not.
+    if layer.has_planar_weight and is_recorded(weight) and not has_own_format:
+        return None
+    if (gain is not None and not has_norm) or not _is_safe_on_torch(problem, is_recorded(*tensors)):
         return None
     steps = epilogue_steps(has_norm, has_norm or bias is not None, residual is not None, layer.relu)
     engines = {router.choose_fused(["output"], problem._replace(epilogue=steps), "auto")}
@@ -66,7 +68,7 @@ def steps_on_torch(layer: _direct.Layer, tensors: Tensors, has_own_format: bool)
             math.prod(problem.output) * problem.group_inputs * problem.taps <= _BRIEF
             and groups == 1
             and not (has_norm or layer.casts)
-            and not runs_on_onednn(as_nchw(x), weight, bias, *geometry)
+            and not runs_on_onednn(as_nchw(x), weight, None, *geometry)
         )
     return (stride, padding[:2], dilation, groups) if is_faster else None
 
@@ -96,6 +98,13 @@ def is_norm_on_torch(layer: direct.Layer, tensors: Tensors, has_own_format: bool
     # Torch's channels_last group norm loses a small variance at any size.
     is_one_run = norm.statistics != "sample" and x.numel() <= _ONE_RUN * x.shape[3]
     return x.numel() <= _SMALL and (has_own_format or is_one_run) and _has_clear_strides(x)
+
+
+def _is_safe_on_torch(problem: Problem, has_gradients: bool) -> bool:
+    """oneDNN's faults need a stride, and torch's double backward makes one of a dilation."""
+    spacing = max(*problem.geometry.stride, *problem.geometry.dilation)
+    may_fault = problem.device.type == "cpu" and has_gradients and spacing > 1
+    return not (problem.is_empty or may_fault) and aten.takes_as_given(problem)
 
 
 def _has_clear_strides(x: torch.Tensor) -> bool:

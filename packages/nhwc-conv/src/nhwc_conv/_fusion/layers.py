@@ -13,18 +13,18 @@ from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.engines import Engine
 from gradops_utils.conv.geometry import Ints, Padding, Sides, make_geometry
 from gradops_utils.conv.padding import pad
+from gradops_utils.ops import is_recorded
 
 from .. import _direct, functional
 from .._activations import Epilogue, activate
-from .._direct import is_recorded
 from .._folding import fold_steps
 from .._norm import direct, kernels, running
 from .._norm import ops as norm_ops
 from .._norm import plan as norm_plan
 from .._shapes import as_nchw, as_nhwc
+from .._transposes import is_planar, to_contiguous
 from . import recompute
 from .sites import Site, Way
-from .transposes import to_contiguous
 
 
 class Nhwc(NamedTuple):
@@ -35,7 +35,7 @@ class Nhwc(NamedTuple):
 
 Image = Tensor | Nhwc
 
-_OPS = Way.OPS, None
+_OPS: Any = Way.OPS, None
 _RELU, _NO_ACTIVATION = ("relu", 0.0), (None, 0.0)
 
 
@@ -75,15 +75,17 @@ def conv2d(
     if way is Way.DIRECT:
         return _result(_direct.run(layer, tensors), stays_nhwc)
     if way is Way.APART:
-        y = _before_norm(input, weight, bias, steps, norm[0], residual, relu, site)
-        return _result(y, stays_nhwc)
+        image = _before_norm(input, weight, bias, steps, norm[0], residual, relu, site)
+        return _result(image.tensor, stays_nhwc) if isinstance(image, Nhwc) else image
 
     wide = accumulator_dtype(x)
+    if site and is_planar(weight):
+        weight = with_contiguous_gradient(weight)
     if mean is not None:
         gain, shift = fold_steps(norm, bias, wide)
     options: Any = {"scale": gain, "residual": added, "activation": "relu" if relu else None}
-    operands = x, as_nhwc(weight), None if shift is None else shift.to(wide)
-    return _result(functional.conv2d(*operands, *steps, **options, engine=engine), stays_nhwc)
+    operands: Any = x, as_nhwc(weight), None if shift is None else shift.to(wide), *steps
+    return _result(functional.conv2d(*operands, **options, engine=engine), stays_nhwc)
 
 
 def _before_norm(
@@ -95,16 +97,18 @@ def _before_norm(
     residual: Image | None,
     relu: bool,
     site: Any,
-) -> Tensor:
+) -> Image:
     """Runs a convolution, and then its frozen norm as a layer of its own."""
     common: Any = {"stays_nhwc": True, "site": site}
     plain: Any = {"norm": (), "residual": None, "relu": False, "engine": site.engine}
-    sums = conv2d(input, weight, bias, *steps, **plain, **common)
+    sums = conv2d(input, weight, bias, *steps, **plain, **common)  # type: ignore[misc]
     # Our ReLU would keep the residual, which the model may go on to change.
     is_fused, (_, *state, eps) = relu and residual is None, step
     common |= {"kind": "batch_norm", "epilogue": _RELU if is_fused else _NO_ACTIVATION}
-    y = _nhwc(norm(sums, *state, False, 0.0, eps, residual=residual, **common))
-    return y.relu_() if relu and not is_fused else y
+    y = norm(sums, *state, False, 0.0, eps, residual=residual, **common)
+    if relu and not is_fused:
+        (y.tensor if isinstance(y, Nhwc) else y).relu_()
+    return y
 
 
 def converted_conv2d(

@@ -99,8 +99,22 @@ def join_prologues(graph: Graph) -> None:
 def add_sites(graph: Graph, engine: str) -> None:
     for node in graph.nodes:
         if node.target in _HAVE_SITES:
+            _unwrap_weight(node)
             site = Site(engine, node.meta.get("has_own_format", False))
             node.target = update_wrapper(partial(node.target, site=site), node.target)
+
+
+def _unwrap_weight(node: Node) -> None:
+    """A site restores the format of its weight's gradient itself, and must save the Parameter."""
+    place = 2 if node.target is layers.norm_and_conv2d else 1
+    weight = argument(node, place, "weight")
+    if getattr(weight, "target", None) is layers.with_contiguous_gradient:
+        if place < len(node.args):
+            node.update_arg(place, weight.args[0])
+        else:
+            node.update_kwarg("weight", weight.args[0])
+        if not weight.users:
+            node.graph.erase_node(weight)
 
 
 def weights_of(chain: Chain) -> list[Node]:

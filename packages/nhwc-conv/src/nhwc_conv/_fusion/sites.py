@@ -15,6 +15,7 @@ from gradops_utils.plans import cached
 
 from .. import _direct
 from .._norm import direct
+from .._plan import Steps
 from . import costs
 
 
@@ -42,13 +43,15 @@ class Site:
         self.conv = _cached(self._plan_conv, itemgetter(0, 1))
         self.norm = _cached(self._plan_norm, itemgetter(0, 6))
 
-    def _plan_conv(self, tensors: Tensors, is_grad_enabled: bool, *options: Any) -> Plan:
-        """The grad mode is there for the key. The rest is for `_direct.plan`."""
-        if (layer := _direct.plan(tensors, *options, self.engine)) is None:
+    def _plan_conv(
+        self, tensors: Tensors, is_grad_enabled: bool, steps: Steps, eps: float | None, relu: bool
+    ) -> Plan:
+        """The grad mode is an option so that it is in the key."""
+        if (layer := _direct.plan(tensors, steps, eps, relu, self.engine)) is None:
             return Plan(Way.OPS, None)
         if self.engine == "auto":
-            if steps := costs.steps_on_torch(layer, tensors, self._has_own_format):
-                return Plan(Way.TORCH, steps)
+            if options := costs.steps_on_torch(layer, tensors, self._has_own_format):
+                return Plan(Way.TORCH, options)
             if costs.keeps_norm_apart(layer, tensors):
                 return Plan(Way.APART, None)
         return Plan(Way.DIRECT, layer)

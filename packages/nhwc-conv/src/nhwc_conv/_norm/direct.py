@@ -14,12 +14,13 @@ from gradops_utils import _torch_internals as internals
 from gradops_utils._allocation import explain_failed_allocation
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.aten import Optional
+from gradops_utils.ops import is_recorded
 
 from .. import _kernels, _ops, _plan
 from .._activations import Epilogue
-from .._direct import is_recorded
 from .._native import Native, define_for_cpu, extension, router
-from .._shapes import as_nchw, as_nhwc
+from .._shapes import as_nhwc
+from .._transposes import as_weight_gradient, is_planar
 from . import kernels, prologue
 from . import plan as norm_plan
 from .formulas import Forward, Setup
@@ -153,7 +154,7 @@ def _gradients(
 ) -> Gradients:
     if layer.conv is None:
         return *kernels.gradients(grad, norm, needs, layer.norm), None, None
-    weight, wanted = as_nhwc(weight), (any(needs[:3]), *needs[4:])
+    planar, weight, wanted = is_planar(weight), as_nhwc(weight), (any(needs[:3]), *needs[4:])
     if layer.engine is None:
         results = prologue.backward(grad, *norm[:3], *norm[4:], weight, *_options(layer), *wanted)
     else:
@@ -161,7 +162,7 @@ def _gradients(
         results = layer.engine.conv2d_backward(grad, y, weight, None, None, (*wanted, False, False))
     dy, dw, db = results[:3]
     of_norm = kernels.gradients(dy, norm, needs, layer.norm)
-    return *of_norm, as_nchw(dw) if needs[4] else None, db if needs[5] else None
+    return *of_norm, as_weight_gradient(dw, planar) if needs[4] else None, db if needs[5] else None
 
 
 def _observed_gradients(
@@ -175,8 +176,9 @@ def _observed_gradients(
     ]
     norm, dw, db = Forward((x, *affine, residual, *ctx.snapshot[2:]), ctx.layer.norm), None, None
     if weight is not None:
-        weight, wanted = as_nhwc(weight), (any(needs[:3]), *needs[4:], False, False)
-        saved, shapes = (norm.output(), weight, None, None), (x.shape, weight.shape)
+        nhwc, wanted = as_nhwc(weight), (any(needs[:3]), *needs[4:], False, False)
+        saved, shapes = (norm.output(), nhwc, None, None), (x.shape, nhwc.shape)
         grad, dw, db, *_ = _ops.gradients(grad, saved, shapes, wanted, ctx.layer.conv)
+        dw = None if dw is None else as_weight_gradient(dw, is_planar(weight))
     of_norm = [None] * 4 if grad is None else norm.gradients(grad, needs)
-    return *of_norm, None if dw is None else as_nchw(dw), db
+    return *of_norm, dw, db

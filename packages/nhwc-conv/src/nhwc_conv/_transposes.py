@@ -7,10 +7,10 @@ from torch import Tensor
 
 from gradops_utils import _torch_internals as internals
 from gradops_utils.arguments import KERNEL_DTYPES
+from gradops_utils.ops import is_recorded
 
-from .._direct import is_recorded
-from .._native import define_for_cpu, extension
-from .._shapes import as_nchw, as_nhwc
+from ._native import define_for_cpu, extension
+from ._shapes import as_nchw, as_nhwc
 
 _contiguous = define_for_cpu("_native_contiguous(Tensor x) -> Tensor")
 
@@ -22,6 +22,19 @@ def to_contiguous(tensor: Tensor) -> Tensor:
     if _suits_kernel(tensor, torch.channels_last):
         return _function.apply(tensor) if is_recorded(tensor) else forward(None, tensor)
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def is_planar(weight: Tensor) -> bool:
+    """Whether it has the contiguous format's strides, even if both formats would hold it alike."""
+    return weight.is_contiguous() and weight.stride(1) >= weight.stride(2)
+
+
+def as_weight_gradient(nhwc: Tensor, planar: bool) -> Tensor:
+    """In the weight's shape and format. Autograd would copy another slowly, and DDP would warn."""
+    grad = as_nchw(nhwc)
+    if not planar:
+        return grad
+    return grad.view(-1).view(grad.shape) if grad.is_contiguous() else to_contiguous(grad)
 
 
 def _suits_kernel(tensor: Tensor, layout: torch.memory_format) -> bool:

@@ -1,0 +1,116 @@
+"""Which layers of a fused model are left to torch's ops, and that each way computes the same."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nhwc_conv import fuse
+from support.blocks import Block, ops_of, prepared, residual, step
+
+pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::nhwc_conv.FusionWarning")]
+
+LAST, FIRST = torch.channels_last, torch.contiguous_format
+
+
+def compared(stock, shape, layout=LAST, dtype=torch.float64, engine="auto", tolerance=1e-12):
+    """Checks a step of the fused model against one in float64, and returns the step's ops."""
+    stock.to(dtype, memory_format=layout)
+    fused, x = fuse(copy.deepcopy(stock), engine=engine), torch.randn(shape, dtype=dtype)
+    x = x.contiguous(memory_format=layout)
+    (y, grads), (exact, exact_grads) = step(fused, x), step(stock.double(), x.double())
+    assert (y.dtype, y.stride()) == (dtype, exact.stride())
+    if layout is FIRST:
+        assert [each.stride() for each in grads] == [each.stride() for each in exact_grads]
+    ours, theirs = [y, *grads, *fused.buffers()], [exact, *exact_grads, *stock.buffers()]
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert torch.dist(actual.double(), expected) <= tolerance * expected.double().norm()
+    return ops_of(step, fused, x)
+
+
+def block(norm, inputs=4, side=3, **options):
+    layer = nn.Conv2d(inputs, inputs, side, bias=False, **{"padding": side // 2} | options)
+    return prepared(Block(residual, conv=layer, norm=norm))
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "layout", "is_ours"),
+    [
+        (nn.BatchNorm2d(4), (2, 4, 6, 6), LAST, False),
+        (nn.BatchNorm2d(4), (2, 4, 6, 6), FIRST, True),
+        (nn.BatchNorm2d(4), (2, 4, 4, 4), FIRST, False),
+        (nn.GroupNorm(2, 4), (2, 4, 4, 4), LAST, False),
+        (nn.GroupNorm(2, 4), (2, 4, 4, 4), FIRST, True),
+    ],
+)
+def test_torch_takes_a_small_norm_only_if_it_is_as_accurate_as_before(norm, shape, layout, is_ours):
+    ops = compared(block(norm).train(), shape, layout)
+    assert ops["nhwc_conv::_native_prepare_norm"] == is_ours
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(4), nn.GroupNorm(2, 4)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float16, 3e-2)])
+def test_the_native_engine_leaves_nothing_to_torch(norm, dtype, tolerance):
+    model = nn.Sequential(block(norm).train(), nn.Conv2d(4, 4, 1), nn.GELU())
+    ops = compared(model, (2, 4, 4, 4), dtype=dtype, engine="native", tolerance=tolerance)
+    assert (ops["FusedConv2d"], ops["FusedNorm"], ops["aten::convolution"]) == (2, 2, 0)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_torch_takes_a_brief_convolution_unless_a_derivative_could_be_strided(dilation):
+    model = Block(lambda m, x: F.relu(m.conv(x) + x), norm=None)
+    model.conv.dilation = model.conv.padding = (dilation, dilation)
+    assert compared(model, (1, 4, 6, 6))["FusedConv2d"] == (dilation > 1)
+
+
+@pytest.mark.parametrize("function", [residual, lambda m, x: m.norm(m.conv(x)).relu()])
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_a_frozen_norm_that_trains_stays_apart_from_a_large_weight(function, layout):
+    model = block(nn.BatchNorm2d(256), 256)
+    model.function = function
+    assert compared(model, (2, 256, 6, 6), layout)["nhwc_conv::_native_fold_norm"] == 0
+    model.norm.requires_grad_(False)
+    assert compared(model, (2, 256, 6, 6), layout)["nhwc_conv::_native_fold_norm"] == 1
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_a_layer_that_onednn_convolves(layout):
+    """Most of its taps fall on padding."""
+    model = Block(
+        lambda m, x: m.norm(m.conv(x)) + x, **dict(block(nn.BatchNorm2d(128), 128)._modules)
+    )
+    ops = compared(prepared(model), (40, 128, 3, 3), layout, torch.float32, tolerance=1e-5)
+    assert ops["aten::native_batch_norm"] == (layout is LAST)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_contiguous_weight_gets_a_gradient_with_its_own_strides(training):
+    layers = nn.Conv2d(4, 96, 1), nn.BatchNorm2d(96), nn.ReLU(), nn.Conv2d(96, 96, 3), nn.ReLU()
+    model = nn.Sequential(*layers, nn.Conv2d(96, 96, 3, groups=96), nn.SiLU())
+    model[0].bias = None
+    compared(prepared(model).train(training), (1, 4, 9, 9), FIRST)
+
+
+@pytest.mark.parametrize("kind", ["batch", "group"])
+def test_torchs_builtins_take_one_value(kind):
+    def function(m, x):
+        if kind == "group":
+            return torch.group_norm(m.conv(x), 4, m.norm.weight, m.norm.bias).relu()
+        state = m.norm.weight, m.norm.bias, None, None
+        return torch.batch_norm(m.conv(x), *state, True, 0.1, 1e-5, False).relu()
+
+    model, x = prepared(Block(function)), torch.randn(1, 4, 1, 1, dtype=torch.float64)
+    torch.testing.assert_close(step(fuse(model), x), step(model, x))
+
+
+def test_a_frozen_norm_whose_weight_has_more_dimensions():
+    def function(m, x):
+        weight = m.norm.weight.view(1, 4, 1, 1)
+        return F.batch_norm(m.conv(x), m.norm.running_mean, m.norm.running_var, weight).relu()
+
+    model, x = prepared(Block(function)), torch.randn(2, 4, 6, 6, dtype=torch.float64)
+    with torch.no_grad():
+        torch.testing.assert_close(fuse(model)(x), model(x))
