@@ -55,7 +55,6 @@ class Capture:
         self._calls, self._traces = 0, defaultdict[CodeType, set[int]](set)
         self._has_reported, self._checkpoint_veto = False, self.journal.veto
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self, model: nn.Module, method: Any, args: Any, kwargs: Any, callback: Any) -> Any:
         """Runs the method. `callback` is from an enclosing compilation whose graph has broken."""
         modules = _modules_of(model)
@@ -76,6 +75,8 @@ class Capture:
             if not (report := self.journal.report(model)).fused:
                 warnings.warn(str(report), FusionWarning, stacklevel=2)
         return result
+
+    run_between_graphs = torch.compiler.disable(run)
 
     def _veto(self, modules: list[nn.Module]) -> str | None:
         """Why not to fuse this call. A checkpoint's rerun must match, even if a hook is gone."""
@@ -153,7 +154,9 @@ def enter(model: Any, method: Any, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         _join_compilation(type(model))
         return method(model, *args, **kwargs)
-    return type(model)._capture.run(model, method, args, kwargs, dynamo.current_callback())
+    capture, callback = type(model)._capture, dynamo.current_callback()
+    run = capture.run if callback is None else capture.run_between_graphs
+    return run(model, method, args, kwargs, callback)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -12,7 +12,6 @@ import torch
 from gradops_utils import Tensors
 from gradops_utils._torch_internals import runs_on_onednn
 from gradops_utils.conv import aten
-from gradops_utils.conv.problem import Problem
 from gradops_utils.conv.tensors import dense_strides
 from gradops_utils.ops import is_recorded
 
@@ -35,42 +34,57 @@ _ONE_RUN = 64
 
 def steps_on_torch(layer: _direct.Layer, tensors: Tensors, has_own_format: bool) -> Steps | None:
     """The options of `torch.conv2d`, if the model's own ops would be faster, and as accurate."""
-    x, weight, residual, bias, gain, offset, mean, _ = tensors
-    problem, has_norm = layer.problem, mean is not None
-    is_one_pixel = x.shape[1] == x.shape[2] == problem.taps == 1 and x.is_cpu
-    is_laid_out = _has_clear_strides(x) and min(problem.output[1:]) > 1
-    # Torch would copy another weight slowly.
-    if not ((is_laid_out or is_one_pixel) and as_nhwc(weight).is_contiguous()):
-        return None
-    # Its gradient would be channels_last, which the model's was not.
-    if layer.has_planar_weight and is_recorded(weight) and not has_own_format:
-        return None
-    if (gain is not None and not has_norm) or not _is_safe_on_torch(problem, is_recorded(*tensors)):
-        return None
+    if _suits_torch(layer, tensors, has_own_format) and _is_faster_on_torch(layer, tensors):
+        stride, padding, dilation, groups, _ = layer.problem.geometry
+        return stride, padding[:2], dilation, groups
+    return None
+
+
+def _suits_torch(layer: _direct.Layer, tensors: Tensors, has_own_format: bool) -> bool:
+    x, weight, _, _, gain, offset, mean, _ = tensors
+    problem = layer.problem
+    if problem.is_empty or (gain is not None and mean is None):
+        return False
+    # oneDNN's faults need a stride, and torch's double backward makes one of a dilation.
+    spacing = max(*problem.geometry.stride, *problem.geometry.dilation)
+    if not aten.takes_as_given(problem) or (x.is_cpu and is_recorded(*tensors) and spacing > 1):
+        return False
+    if not has_own_format:
+        # The weight's gradient would change its format, and the norm's would be less accurate.
+        has_long_sums = math.prod(problem.output) > _ONE_RUN * problem.output[1]
+        if is_recorded(weight) and layer.has_planar_weight:
+            return False
+        if is_recorded(gain, offset) and has_long_sums:
+            return False
+    return as_nhwc(weight).is_contiguous()  # Torch would copy another slowly.
+
+
+def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
+    x, weight, residual, bias, _, _, mean, _ = tensors
+    problem, has_norm, trains = layer.problem, mean is not None, is_recorded(*tensors)
+    is_clear = _has_clear_strides(x) and min(problem.output[1:]) > 1
     steps = epilogue_steps(has_norm, has_norm or bias is not None, residual is not None, layer.relu)
     engines = {router.choose_fused(["output"], problem._replace(epilogue=steps), "auto")}
-    if is_recorded(*tensors):
-        engines.add(_backward_engine(layer, has_norm))
-    stride, padding, dilation, groups, _ = problem.geometry
-
+    engines |= {_backward_engine(layer, has_norm)} if trains else set()
     if extension.backend(x.device) != "cpu":
-        is_faster = engines == {"aten"} and not (has_norm or is_one_pixel)
-    elif has_norm and is_recorded(gain, offset) and not _sums_alike(problem, has_own_format):
-        is_faster = False
-    elif engines == {"staged"}:
-        # oneDNN adds the bias itself, and a ReLU in place is one pass, like our epilogue.
-        is_level = math.prod(problem.output) <= _SMALL or not (has_norm or residual is not None)
-        is_faster = is_level and not is_one_pixel
-    else:
-        # Without oneDNN to set up, torch's brief layer is one small product.
-        geometry = stride, padding[:2], dilation, False, (0, 0), groups
-        is_faster = (
-            math.prod(problem.output) * problem.group_inputs * problem.taps <= _BRIEF
-            and groups == 1
-            and not (has_norm or layer.casts)
-            and not runs_on_onednn(as_nchw(x), weight, None, *geometry)
-        )
-    return (stride, padding[:2], dilation, groups) if is_faster else None
+        return is_clear and engines == {"aten"} and not has_norm
+
+    stride, padding, dilation, groups, _ = problem.geometry
+    geometry = stride, padding[:2], dilation, False, (0, 0), groups
+    if not (layer.casts or runs_on_onednn(as_nchw(x), weight, None, *geometry)):
+        # With no oneDNN to set up, a brief layer is one small product.
+        is_brief = math.prod(problem.output) * problem.group_inputs * problem.taps <= _BRIEF
+        is_one_pixel = x.shape[1] == x.shape[2] == problem.taps == 1
+        return is_brief and groups == 1 and not has_norm and (is_clear or is_one_pixel)
+
+    results: Any = ("output", "grad_input", "grad_weight") if trains else ("output",)
+    onednn_wins = all(router.choose(result, problem, "auto") == "aten" for result in results)
+    if not (is_clear and (onednn_wins or engines == {"staged"})):
+        return False
+    # oneDNN adds the bias itself, and a ReLU in place is one pass, like our epilogue.
+    saves_little = math.prod(problem.output) <= _SMALL or not (has_norm or residual is not None)
+    # In inference, the pass that our own kernel saves does not make up for its slower products.
+    return saves_little or not (trains or "staged" in engines)
 
 
 def keeps_norm_apart(layer: _direct.Layer, tensors: Tensors) -> bool:
@@ -100,21 +114,10 @@ def is_norm_on_torch(layer: direct.Layer, tensors: Tensors, has_own_format: bool
     return x.numel() <= _SMALL and (has_own_format or is_one_run) and _has_clear_strides(x)
 
 
-def _is_safe_on_torch(problem: Problem, has_gradients: bool) -> bool:
-    """oneDNN's faults need a stride, and torch's double backward makes one of a dilation."""
-    spacing = max(*problem.geometry.stride, *problem.geometry.dilation)
-    may_fault = problem.device.type == "cpu" and has_gradients and spacing > 1
-    return not (problem.is_empty or may_fault) and aten.takes_as_given(problem)
-
-
 def _has_clear_strides(x: torch.Tensor) -> bool:
     """Torch can misread the format of a tensor with a dimension of size 1."""
     image = as_nchw(x)
     return min(x.shape[1:]) > 1 and image.stride() == dense_strides(image.shape, True)
-
-
-def _sums_alike(problem: Problem, has_own_format: bool) -> bool:
-    return has_own_format or math.prod(problem.output) <= _ONE_RUN * problem.output[1]
 
 
 def _backward_engine(layer: _direct.Layer, has_scale: bool) -> str:
