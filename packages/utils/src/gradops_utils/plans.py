@@ -92,13 +92,12 @@ def casts(tensors: Tensors, *dtypes: torch.dtype | None) -> Sequence[torch.dtype
 def cached(
     planner: Planner,
     applies: Callable[[Tensors], bool] = is_plain_eager,
-    varying: Callable[[Tensors], Tensors] = tuple,
+    most: int = _MOST_PLANS,
 ) -> Planner:
     """Caches the plans of `planner(tensors, *options)`, which must read no tensor's data.
 
     The key is all else that a planner may read, so a plan cannot go stale. Options are keyed by
-    their spelling, which tells 2 from 2.0 and from True. A caller that vouches for some tensors
-    picks the `varying` ones, and only those are in the key.
+    their spelling, which tells 2 from 2.0 and from True. It holds at `most` that many plans.
     """
     plans: dict[object, Plan] = {}
 
@@ -125,13 +124,13 @@ def cached(
             tensors[0] is not None and tensors[0].is_cuda and fp32_precision("cuda", "conv"),
             routes.policy and routes.policy.state(),
         )
-        for each in varying(tensors):
+        for each in tensors:
             key += (None,) if each is None else (each.shape, each.stride(), each.dtype, each.device)
         plan = plans.get(key)
         if plan is None:
             plan = make(tensors, *options)
             plan.is_direct = True
-            if len(plans) >= _MOST_PLANS:
+            if len(plans) >= most:
                 plans.clear()
             if _is_literal(options):
                 plans[key] = plan

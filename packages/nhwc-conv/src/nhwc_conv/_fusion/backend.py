@@ -15,8 +15,9 @@ from .chains import find_chains
 from .nodes import name_of
 from .recompute import with_recipes
 from .report import Journal, Outcome, Places
-from .rewrite import Found, add_sites, join_prologues, replace_chains, sources, weights_of
+from .rewrite import Found, join_prologues, replace_chains, sources, weights_of
 from .rollback import changed_inputs, with_modes_restored, with_rollback, with_switches_restored
+from .schedule import add_sites
 
 _SAVE_NOTHING = "output", layers.is_channels_last
 

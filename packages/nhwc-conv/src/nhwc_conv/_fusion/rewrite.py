@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable
-from functools import partial, update_wrapper
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -16,15 +15,12 @@ from .chains import CONVGRAD, Chain
 from .nodes import argument, is_planar, name_of
 from .norm_chains import NormChain, can_keep, find_norm_chains
 from .report import Outcome
-from .sites import Site
 
 _LAYERS = {
     "conv2d": layers.conv2d,
     "conv_transpose2d": layers.conv_transpose2d,
     CONVGRAD: layers.converted_conv2d,
 }
-_HAVE_SITES = layers.conv2d, layers.converted_conv2d, layers.norm, layers.norm_and_conv2d
-
 Found = list[tuple[Outcome, list[Node]]]
 """What became of each layer, and the graph's inputs that its weight comes from."""
 
@@ -94,27 +90,6 @@ def join_prologues(graph: Graph) -> None:
             conv.meta["has_own_format"] = norm.meta["has_own_format"]
             conv.args = norm.args, norm.kwargs["epilogue"], *conv.args[1:]
             graph.erase_node(norm)
-
-
-def add_sites(graph: Graph, engine: str) -> None:
-    for node in graph.nodes:
-        if node.target in _HAVE_SITES:
-            _unwrap_weight(node)
-            site = Site(engine, node.meta.get("has_own_format", False))
-            node.target = update_wrapper(partial(node.target, site=site), node.target)
-
-
-def _unwrap_weight(node: Node) -> None:
-    """A site restores the format of its weight's gradient itself, and must save the Parameter."""
-    place = 2 if node.target is layers.norm_and_conv2d else 1
-    weight = argument(node, place, "weight")
-    if getattr(weight, "target", None) is layers.with_contiguous_gradient:
-        if place < len(node.args):
-            node.update_arg(place, weight.args[0])
-        else:
-            node.update_kwarg("weight", weight.args[0])
-        if not weight.users:
-            node.graph.erase_node(weight)
 
 
 def weights_of(chain: Chain) -> list[Node]:

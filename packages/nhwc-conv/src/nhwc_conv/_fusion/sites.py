@@ -1,78 +1,250 @@
-"""Gives each layer of a graph that runs op by op its own cache of plans.
+"""A layer's place in a graph, which at its first run binds the cheapest way to run the layer.
 
-Dynamo has already checked the graph's inputs. So from one run to the next, only the sizes of a
-layer's input and filter can change, and a key needs no other tensor.
+That is as one Function, as the model's own ops, or else through `layers.py` and our registered ops.
 """
 
-from collections.abc import Callable
-from enum import Enum, auto
-from operator import itemgetter
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from gradops_utils import Plan, Tensors
-from gradops_utils._torch_internals import is_checkpointing, is_plain_eager
+from gradops_utils.arguments import accumulator_dtype
+from gradops_utils.ops import is_recorded
 from gradops_utils.plans import cached
 
 from .. import _direct
-from .._norm import direct
+from .._activations import Epilogue, activate
+from .._folding import fold_steps
+from .._norm import direct, kernels
 from .._plan import Steps
-from . import costs
+from .._transposes import is_planar
+from . import costs, layers, recompute
+from .layers import Image, Nhwc, NormSteps, as_image, nchw_of, nhwc_of, norm_operands
 
+Run = Callable[..., Image]
 
-class Way(Enum):
-    """How a call runs. It is a plan's first option, and the second is what that way needs."""
-
-    OPS = auto()
-    """Through our registered ops, which anything may observe."""
-
-    DIRECT = auto()
-    """As one Function."""
-
-    APART = auto()
-    """As a convolution, and then a norm that could have been folded into it."""
-
-    TORCH = auto()
-    """As the model's own ops."""
+_RELU, _NO_ACTIVATION = ("relu", 0.0), (None, 0.0)
 
 
 class Site:
-    """A layer's place in a graph. `has_own_format` if the model's norm was channels_last there."""
+    def __init__(self, run: Run) -> None:
+        self.run = run
 
-    def __init__(self, engine: str, has_own_format: bool) -> None:
-        self.engine, self._has_own_format = engine, has_own_format
-        self.conv = _cached(self._plan_conv, itemgetter(0, 1))
-        self.norm = _cached(self._plan_norm, itemgetter(0, 6))
+    @staticmethod
+    def unbound(layer: "Layer") -> "Site":
+        def bind_and_run(*args: Any) -> Image:
+            site.run = layer.bind(*args)
+            return site.run(*args)
 
-    def _plan_conv(
-        self, tensors: Tensors, is_grad_enabled: bool, steps: Steps, eps: float | None, relu: bool
-    ) -> Plan:
-        """The grad mode is an option so that it is in the key."""
-        if (layer := _direct.plan(tensors, steps, eps, relu, self.engine)) is None:
-            return Plan(Way.OPS, None)
-        if self.engine == "auto":
-            if options := costs.steps_on_torch(layer, tensors, self._has_own_format):
-                return Plan(Way.TORCH, options)
-            if costs.keeps_norm_apart(layer, tensors):
-                return Plan(Way.APART, None)
-        return Plan(Way.DIRECT, layer)
-
-    def _plan_norm(self, tensors: Tensors, is_grad_enabled: bool, *options: Any) -> Plan:
-        if (layer := direct.plan(tensors, *options)) is None:
-            return Plan(Way.OPS, None)
-        if self.engine == "auto" and costs.is_norm_on_torch(layer, tensors, self._has_own_format):
-            return Plan(Way.TORCH, None)
-        return Plan(Way.DIRECT, layer)
+        site = Site(bind_and_run)
+        return site
 
 
-def _cached(
-    planner: Callable[..., Plan], varying: Callable[[Tensors], Tensors]
-) -> Callable[..., Plan]:
-    def plan(tensors: Tensors, *options: object) -> Plan:
-        return planner(tensors, *options) if _is_direct(tensors) else Plan(Way.OPS, None)
+class Conv(NamedTuple):
+    """The options of a `Chain`. It runs on its input, weight, bias, norm and residual."""
 
-    return cached(plan, _is_direct, varying)
+    steps: Any
+    relu: bool
+    engine: Any
+    stays_nhwc: bool
+
+    has_own_format: bool
+    """Whether the model's own tensors were channels_last here."""
+
+    def bind(self, *args: Any) -> Run:
+        tensors, eps = _conv_operands(*args)
+        options = self.steps, eps, self.relu, self.engine, self.has_own_format
+        layer, steps, is_apart = _plan_conv(tensors, _recorded(tensors), *options).options
+        if layer is None:
+            return self.on_ops
+        if steps and (eps is not None or not args[3]):
+            return partial(_conv_on_torch, steps, _RELU if self.relu else _NO_ACTIVATION)
+        if is_apart:
+            # Our ReLU would keep the residual, which the model may go on to change.
+            epilogue = _RELU if self.relu and args[4] is None else _NO_ACTIVATION
+            conv = self._replace(relu=False, stays_nhwc=True)
+            norm = Norm("batch_norm", epilogue, self.engine, True, self.has_own_format)
+            return partial(self._apart, Site.unbound(conv), Site.unbound(norm))
+        return partial(self._direct, layer)
+
+    def on_ops(
+        self, input: Image, weight: Tensor, bias: Any, norm: NormSteps, residual: Image | None
+    ) -> Image:
+        weight = layers.with_contiguous_gradient(weight) if is_planar(weight) else weight
+        options = {"relu": self.relu, "engine": self.engine, "stays_nhwc": self.stays_nhwc}
+        return layers.conv2d(
+            input, weight, bias, *self.steps, norm=norm, residual=residual, **options
+        )
+
+    def _direct(self, layer: _direct.Layer, *args: Any) -> Image:
+        return as_image(_direct.run(layer, _conv_operands(*args)[0]), self.stays_nhwc)
+
+    def _apart(self, conv: Site, norm: Site, *args: Any) -> Image:
+        *operands, ((_, *state, eps),), residual = args
+        y = norm.run(residual, conv.run(*operands, (), None), *state, False, 0.0, eps)
+        if self.relu and residual is not None:
+            (y.tensor if isinstance(y, Nhwc) else y).relu_()
+        return as_image(y.tensor, self.stays_nhwc) if isinstance(y, Nhwc) else y
 
 
-def _is_direct(tensors: Tensors) -> bool:
-    # A checkpoint's two runs must save the same tensors, and something may observe only one.
-    return is_plain_eager(tensors[:1]) and not is_checkpointing()
+class Norm(NamedTuple):
+    """The options of a `NormChain`. It runs on its residual, and then its arguments."""
+
+    kind: str
+    epilogue: Epilogue
+    engine: str
+    stays_nhwc: bool
+    has_own_format: bool
+
+    def bind(self, residual: Image | None, input: Image, *arguments: Any) -> Run:
+        layer, is_on_torch = self.plan(residual, input, arguments, (None, None))
+        if layer is None:
+            return self.on_ops
+        return self._on_torch if is_on_torch else partial(self._direct, layer)
+
+    def plan(
+        self, residual: Image | None, input: Image, arguments: Any, conv: Tensors, *options: Any
+    ) -> Sequence[Any]:
+        """`conv` and `options` are those of a convolution that follows, as for `direct.plan`."""
+        tensors, momentum, own = _norm_operands(residual, input, arguments, self.kind, conv)
+        if type(momentum) is not float:
+            return None, False
+        choice = _recorded(tensors), self.engine, self.has_own_format
+        return _plan_norm(tensors, *choice, self.kind, own, self.epilogue, *options).options
+
+    def on_ops(self, residual: Image | None, *args: Any) -> Image:
+        options: Any = {"kind": self.kind, "epilogue": self.epilogue, "stays_nhwc": self.stays_nhwc}
+        return layers.norm(*args, residual=residual, **options)
+
+    def _direct(
+        self, layer: direct.Layer, residual: Image | None, input: Image, *arguments: Any
+    ) -> Image:
+        tensors, momentum, _ = _norm_operands(residual, input, arguments, self.kind, (None, None))
+        y, snapshot = direct.run(layer, tensors, momentum)
+        if layers.is_worth_a_recipe(residual, self.epilogue):
+            recompute.offer(
+                y,
+                lambda *inputs: kernels.output(snapshot.operands(*inputs), layer.norm),
+                (tensors[0], tensors[3]),
+            )
+        return as_image(y, self.stays_nhwc)
+
+    def _on_torch(self, residual: Image | None, input: Image, *arguments: Any) -> Image:
+        x = nchw_of(input)
+        if self.kind == "activation":
+            return activate(x, *self.epilogue)
+        if self.kind == "group_norm":
+            return _finished(torch.group_norm(x, *arguments), residual, self.epilogue)
+        mean, variance, weight, bias, training, momentum, eps = arguments
+        y = torch.batch_norm(x, weight, bias, mean, variance, training, momentum, eps, False)
+        return _finished(y, residual, self.epilogue)
+
+
+class Pair(NamedTuple):
+    """It runs on a batch norm's arguments, and the weight and the bias of the next convolution."""
+
+    norm: Norm
+    conv: Conv
+
+    def bind(self, first: Any, *second: Any) -> Run:
+        options = self.conv.steps, self.conv.engine
+        layer, _ = self.norm.plan(None, first[0], first[1:], second, *options)
+        if layer is None:
+            return partial(_in_turn, Site.unbound(self.norm), Site.unbound(self.conv))
+        return partial(self._direct, layer)
+
+    def on_ops(self, first: Any, weight: Tensor, bias: Tensor | None) -> Image:
+        return self.conv.on_ops(self.norm.on_ops(None, *first), weight, bias, (), None)
+
+    def _direct(self, layer: direct.Layer, first: Any, *second: Any) -> Image:
+        tensors, momentum, _ = _norm_operands(None, first[0], first[1:], "batch_norm", second)
+        return as_image(direct.run(layer, tensors, momentum)[0], self.conv.stays_nhwc)
+
+
+Layer = Conv | Norm | Pair
+
+
+@cached
+def _plan_conv(
+    tensors: Tensors,
+    recorded: object,
+    steps: Steps,
+    eps: float | None,
+    relu: bool,
+    engine: str,
+    has_own_format: bool,
+) -> Plan:
+    """Gives a direct layer, the options of `torch.conv2d` if that is faster, and whether to unfold.
+
+    The planners read which tensors are `recorded`, so that must be in the key.
+    """
+    layer = _direct.plan(tensors, steps, eps, relu, engine)
+    if layer is None or engine != "auto":
+        return Plan(layer, None, False)
+    on_torch = costs.steps_on_torch(layer, tensors, has_own_format)
+    return Plan(layer, on_torch, costs.keeps_norm_apart(layer, tensors))
+
+
+@cached
+def _plan_norm(
+    tensors: Tensors, recorded: object, engine: str, has_own_format: bool, *options: Any
+) -> Plan:
+    """Gives a direct layer, and whether torch's ops are faster."""
+    layer = direct.plan(tensors, *options)
+    if layer is None or engine != "auto":
+        return Plan(layer, False)
+    return Plan(layer, costs.is_norm_on_torch(layer, tensors, has_own_format))
+
+
+def _recorded(tensors: Tensors) -> list[bool]:
+    return list(map(is_recorded, tensors))
+
+
+def _conv_operands(
+    input: Image, weight: Tensor, bias: Tensor | None, norm: NormSteps, residual: Image | None
+) -> tuple[Tensors, float | None]:
+    """The tensors of `_direct.plan`, and the epsilon of a norm that is left for it to fold."""
+    x, added = nhwc_of(input), nhwc_of(residual)
+    if len(norm) == 1 and norm[0][0] == "norm":
+        _, mean, variance, gain, offset, eps = norm[0]
+        return (x, weight, added, bias, gain, offset, mean, variance), eps
+    scale, shift = fold_steps(norm, bias, accumulator_dtype(x)) if norm else (None, bias)
+    return (x, weight, added, shift, scale, None, None, None), None
+
+
+def _norm_operands(
+    residual: Image | None, input: Image, arguments: Any, kind: str, conv: Tensors
+) -> tuple[Tensors, Any, Any]:
+    """The tensors of `direct.plan`, the momentum, and the options of the norm's planner."""
+    weight, bias, mean, variance, momentum, options = norm_operands(arguments, kind)
+    tensors = nhwc_of(input), weight, bias, nhwc_of(residual), mean, variance, *conv
+    return tensors, momentum, options
+
+
+def _conv_on_torch(
+    steps: Any,
+    epilogue: Epilogue,
+    input: Image,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: NormSteps,
+    residual: Image | None,
+) -> Image:
+    y = torch.conv2d(nchw_of(input), weight, bias, *steps)
+    for _, mean, variance, gain, offset, eps in norm:
+        y = torch.batch_norm(y, gain, offset, mean, variance, False, 0.0, eps, False)
+    return _finished(y, residual, epilogue)
+
+
+def _finished(y: Tensor, residual: Image | None, epilogue: Epilogue) -> Tensor:
+    """Adds to and activates a result that is new, and that no op has saved."""
+    if residual is not None:
+        y += nchw_of(residual)
+    return y.relu_() if epilogue[0] == "relu" else activate(y, *epilogue)
+
+
+def _in_turn(norm: Site, conv: Site, first: Any, weight: Tensor, bias: Tensor | None) -> Image:
+    return conv.run(norm.run(None, *first), weight, bias, (), None)
