@@ -94,6 +94,18 @@ def test_a_contiguous_weight_gets_a_gradient_with_its_own_strides(training):
     compared(prepared(model).train(training), (1, 4, 9, 9), FIRST)
 
 
+def test_the_way_follows_the_sizes_and_strides_of_one_graph():
+    stock = nn.Sequential(block(nn.BatchNorm2d(16), 16), nn.BatchNorm2d(16), nn.Conv2d(16, 16, 1))
+    stock = stock.to(torch.float64, memory_format=LAST).train()
+    fused, alone = fuse(copy.deepcopy(stock)), []
+    for side, gap in (5, 1), (6, 2), (130, 2), (6, 2), (6, 3):
+        wide = torch.randn(2, side, gap * side, 16, dtype=torch.float64)
+        x = wide[:, :, :side].permute(0, 3, 1, 2)
+        torch.testing.assert_close(fused(x), stock(x))
+        alone.append(ops_of(fused, x)["aten::native_batch_norm"])
+    assert alone == [1, 1, 0, 1, 1]
+
+
 @pytest.mark.parametrize("kind", ["batch", "group"])
 def test_torchs_builtins_take_one_value(kind):
     def function(m, x):

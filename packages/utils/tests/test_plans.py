@@ -46,4 +46,4 @@ def test_only_plain_eager_calls_are_direct(planner):
 def test_ever_changing_shapes_keep_the_cache_bounded(planner):
     for size in range(3 * plans._MOST_PLANS):
         planner((torch.empty(size, 0),))
-    assert 0 < len(plans._caches[-1]) <= plans._MOST_PLANS
+    assert 0 < len(plans._caches[planner]) <= plans._MOST_PLANS

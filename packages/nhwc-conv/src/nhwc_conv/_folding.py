@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradops_utils._torch_internals import as_kernel
 from gradops_utils.arguments import accumulator_dtype
 
 from ._native import define_for_cpu, extension
@@ -21,7 +20,7 @@ fold_on_cpu = define_for_cpu(
     "_native_fold_norm(Tensor x, Tensor mean, Tensor variance, Tensor? weight, Tensor? bias, "
     "Tensor? added, float eps) -> (Tensor, Tensor, Tensor, Tensor)"
 )
-_is_off_centre = define_for_cpu(
+_is_off_centre = extension.define_unrecorded(
     "_native_is_off_centre(Tensor mean, Tensor variance, float eps, float deviations) -> bool"
 )
 _MOST_DEVIATIONS = 32.0
@@ -29,11 +28,10 @@ _MOST_DEVIATIONS = 32.0
 
 def is_off_centre(eps: float, mean: Tensor, variance: Tensor) -> bool:
     """Whether a mean is so far from zero that folding would blur a gradient."""
-    with as_kernel():
-        if extension.backend(mean.device) == "cpu":
-            return _is_off_centre(mean, variance, eps, _MOST_DEVIATIONS)
-        is_far = mean.square() > _MOST_DEVIATIONS**2 * (variance + eps)
-        return not mean.is_meta and bool(is_far.any())
+    if extension.backend(mean.device) == "cpu":
+        return _is_off_centre(mean, variance, eps, _MOST_DEVIATIONS)
+    is_far = mean.square() > _MOST_DEVIATIONS**2 * (variance + eps)
+    return not mean.is_meta and bool(is_far.any())
 
 
 def fold_in_torch(x: Tensor, *norm: Any) -> Folded:

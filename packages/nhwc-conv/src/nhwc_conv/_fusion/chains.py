@@ -100,7 +100,7 @@ def _extend(chain: Chain, taken: set[Node]) -> bool:
         chain.obstacle = "its output is also used elsewhere, as by a hook" if is_missed else None
     elif step.obstacle is not None:
         chain.obstacle = step.obstacle
-    elif _gradient_cancels(step):
+    elif len(step.norm) > len(chain.norm) and _gradient_cancels(step):
         chain.obstacle = "its norm's mean dwarfs the deviation, which would blur a gradient"
     elif operands_may_change(step.nodes):
         chain.obstacle = "what it reads may change in place before the next step"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradops_utils import Tensors
+from gradops_utils import Tensors, routes
 from gradops_utils._torch_internals import runs_on_onednn
 from gradops_utils.conv import aten
 from gradops_utils.conv.tensors import dense_strides
@@ -68,6 +68,8 @@ def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
     engines |= {_backward_engine(layer, has_norm)} if trains else set()
     if extension.backend(x.device) != "cpu":
         return is_clear and engines == {"aten"} and not has_norm
+    if routes.policy is not None and engines != {"staged"}:  # It may have been timed.
+        return False
 
     stride, padding, dilation, groups, _ = problem.geometry
     geometry = stride, padding[:2], dilation, False, (0, 0), groups
