@@ -23,8 +23,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from nhwc_conv import FrozenBatchNorm2d, freeze_norms, fuse
-from nhwc_conv._fusion import backend, capture, layers
+from nhwc_conv import FrozenBatchNorm2d, _direct, freeze_norms, fuse
+from nhwc_conv._fusion import backend, capture
 from support.blocks import (
     WHOLE,
     Block,
@@ -391,7 +391,7 @@ def test_an_error_is_handled_as_in_the_original(function):
 def test_the_rerun_after_an_error_hides_no_fault_of_a_kernel():
     fused = fuse(prepared(Counting(has_break=False)))
     with (
-        mock.patch.object(layers, "fold_steps", side_effect=KeyError("slip")),
+        mock.patch.object(_direct, "run", side_effect=KeyError("slip")),
         pytest.raises(KeyError, match="slip"),
     ):
         fused(images(), torch.tensor([0]))
@@ -446,11 +446,15 @@ def test_a_checkpoint_inside_with_a_norm_that_trains():
     torch.testing.assert_close(fused.state_dict(), stock.state_dict())
 
 
-def test_a_weight_that_is_offloaded_between_the_passes():
-    (fused, stock), x = pair(), images().requires_grad_()
-    loss, buffer = fused(x).sum(), fused[0].conv.weight.data
-    fused[0].conv.weight.data = buffer.clone()
-    buffer.zero_()
+@pytest.mark.parametrize("make", [network, lambda: unit(nn.ReLU(), conv(), nn.Conv2d(4, 4, 1))])
+@pytest.mark.parametrize("training", [False, True])
+def test_weights_that_are_offloaded_between_the_passes(make, training):
+    stock, x = prepared(make()).train(training), images().requires_grad_()
+    fused = fuse(copy.deepcopy(stock))
+    loss = fused(x).sum()
+    for weight in (each for each in fused.parameters() if each.dim() == 4):
+        buffer, weight.data = weight.data, weight.data.clone()
+        buffer.zero_()
     torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(stock(x).sum(), x))
 
 

@@ -17,9 +17,9 @@ from . import _torch_internals as internals
 from . import routes
 from ._allocation import explain_failed_allocation
 from .operators import Context, Gradients, Operator, Signature
-from .plans import Kernels, Plan, Tensors, cached
+from .plans import Kernels, Plan, Tensors, cached, cast_to
 
-__all__ = ["Op"]
+__all__ = ["Op", "is_recorded"]
 
 
 class _Pass(threading.local):
@@ -60,7 +60,7 @@ class Op:
     def run(self, plan: Plan, *tensors: Tensor | None) -> Any:
         """Runs the op on the tensors that the plan was made for, or on views of them."""
         if plan.casts:
-            tensors = plan.cast(tensors)
+            tensors = cast_to(tensors, plan.casts)
         if not plan.is_direct:
             return self.overload(
                 *self.signature.unpack((*self.signature.nest(tensors), *plan.options))
@@ -105,6 +105,12 @@ class Op:
         plan.is_given = [tensor is not None for tensor in tensors]
         plan.kernels, plan.op = kernels, self
         return kernels
+
+
+def is_recorded(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record a call. `Op.run` spells this out, to save a frame."""
+    is_asked = torch.is_grad_enabled() and internals.any_requires_grad(*tensors)
+    return is_asked and not internals.is_below_autograd()
 
 
 def _forward_rule(rules: type[Operator]) -> Callable[..., Any]:

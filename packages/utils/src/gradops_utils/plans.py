@@ -5,6 +5,7 @@ eager mode that plan is cached, so a warm call only looks it up and runs the ker
 """
 
 import marshal
+import weakref
 from collections.abc import Callable, Sequence
 from functools import wraps
 from itertools import zip_longest
@@ -23,7 +24,7 @@ from ._torch_internals import (
 )
 from .errors import as_torchs
 
-__all__ = ["Kernels", "Plan", "Tensors", "cached", "casts", "clear", "on_first_use"]
+__all__ = ["Kernels", "Plan", "Tensors", "cached", "cast_to", "casts", "clear", "on_first_use"]
 
 Tensors = Sequence[Any]
 """An op's tensors, in its schema's order. An optional one may be None."""
@@ -33,7 +34,7 @@ Planner = TypeVar("Planner", bound=Callable[..., "Plan"])
 
 _MOST_PLANS = 2048  # The cache's size for each planner.
 _LITERALS = frozenset([type(None), bool, int, float, str, torch.dtype])
-_caches: list[dict[object, "Plan"]] = []
+_caches = weakref.WeakKeyDictionary[object, dict[object, "Plan"]]()
 
 
 class Kernels(NamedTuple):
@@ -73,8 +74,12 @@ class Plan:
         self.casts = casts
 
     def cast(self, tensors: Tensors) -> tuple[Any, ...]:
-        pairs = zip_longest(tensors, self.casts)
-        return tuple([tensor if dtype is None else tensor.to(dtype) for tensor, dtype in pairs])
+        return cast_to(tensors, self.casts)
+
+
+def cast_to(tensors: Tensors, dtypes: Sequence[torch.dtype | None]) -> tuple[Any, ...]:
+    pairs = zip_longest(tensors, dtypes)
+    return tuple([tensor if dtype is None else tensor.to(dtype) for tensor, dtype in pairs])
 
 
 def casts(tensors: Tensors, *dtypes: torch.dtype | None) -> Sequence[torch.dtype | None]:
@@ -84,14 +89,17 @@ def casts(tensors: Tensors, *dtypes: torch.dtype | None) -> Sequence[torch.dtype
     return wanted if any(dtype is not None for dtype in wanted) else ()
 
 
-def cached(planner: Planner, applies: Callable[[Tensors], bool] = is_plain_eager) -> Planner:
+def cached(
+    planner: Planner,
+    applies: Callable[[Tensors], bool] = is_plain_eager,
+    most: int = _MOST_PLANS,
+) -> Planner:
     """Caches the plans of `planner(tensors, *options)`, which must read no tensor's data.
 
     The key is all else that a planner may read, so a plan cannot go stale. Options are keyed by
-    their spelling, which tells 2 from 2.0 and from True.
+    their spelling, which tells 2 from 2.0 and from True. It holds at `most` that many plans.
     """
     plans: dict[object, Plan] = {}
-    _caches.append(plans)
 
     def make(tensors: Tensors, *options: Any) -> Plan:
         try:
@@ -122,12 +130,13 @@ def cached(planner: Planner, applies: Callable[[Tensors], bool] = is_plain_eager
         if plan is None:
             plan = make(tensors, *options)
             plan.is_direct = True
-            if len(plans) >= _MOST_PLANS:
+            if len(plans) >= most:
                 plans.clear()
             if _is_literal(options):
                 plans[key] = plan
         return plan
 
+    _caches[look_up] = plans
     return cast(Planner, look_up)
 
 
@@ -147,7 +156,7 @@ def on_first_use(bind: Callable[[], Callable[..., Result]]) -> Callable[..., Res
 
 def clear() -> None:
     """Forgets every plan, after a change to routing itself."""
-    for plans in _caches:
+    for plans in list(_caches.values()):
         plans.clear()
 
 

@@ -5,23 +5,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from gradops_utils import Tensors
-from gradops_utils._torch_internals import any_requires_grad, is_checkpointing
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.geometry import Sides, make_geometry
 from gradops_utils.conv.padding import pad
+from gradops_utils.ops import is_recorded
 
 from .. import functional
 from .._activations import Epilogue
 from .._folding import fold_steps
-from .._norm import direct, kernels, running
+from .._norm import kernels, running
 from .._norm import ops as norm_ops
 from .._norm import plan as norm_plan
 from .._shapes import as_nchw, as_nhwc
+from .._transposes import to_contiguous
 from . import recompute
 
 
@@ -33,23 +33,30 @@ class Nhwc(NamedTuple):
 
 Image = Tensor | Nhwc
 
+NormSteps = Sequence[tuple[Any, ...]]
+"""As `fold_steps` takes them."""
+
 
 def conv2d(
     input: Image,
     weight: Tensor,
     bias: Tensor | None = None,
     *geometry: Any,
-    norm: Sequence[tuple[Any, ...]],
+    norm: NormSteps,
     residual: Image | None,
     relu: bool,
     stays_nhwc: bool = False,
     **options: Any,
 ) -> Image:
-    x = _nhwc(input)
+    x = nhwc_of(input)
     scale, shift = fold_steps(norm, bias, accumulator_dtype(x))
     operands: Any = x, as_nhwc(weight), shift, *geometry
-    options |= {"scale": scale, "residual": _nhwc(residual), "activation": "relu" if relu else None}
-    return _result(functional.conv2d(*operands, **options), stays_nhwc)
+    options |= {
+        "scale": scale,
+        "residual": nhwc_of(residual),
+        "activation": "relu" if relu else None,
+    }
+    return as_image(functional.conv2d(*operands, **options), stays_nhwc)
 
 
 def converted_conv2d(
@@ -60,15 +67,15 @@ def converted_conv2d(
     padding = Sides(padding)
     if mode != "zeros":
         geometry = make_geometry(weight.shape, stride, padding, dilation, groups, mode)
-        input, padding = pad(as_nchw(_nhwc(input)), geometry), 0
+        input, padding = pad(nchw_of(input), geometry), 0
     return conv2d(input, weight, bias, stride, padding, dilation, groups, **options)
 
 
 def conv_transpose2d(
     input: Image, weight: Tensor, *args: Any, stays_nhwc: bool = False, **options: Any
 ) -> Image:
-    y = functional.conv_transpose2d(_nhwc(input), as_nhwc(weight), *args, **options)
-    return _result(y, stays_nhwc)
+    y = functional.conv_transpose2d(nhwc_of(input), as_nhwc(weight), *args, **options)
+    return as_image(y, stays_nhwc)
 
 
 def norm(
@@ -80,53 +87,42 @@ def norm(
     stays_nhwc: bool = False,
 ) -> Image:
     """Runs a `NormChain`, and offers to make its result again for the backward pass."""
-    x, residual = _nhwc(input), _nhwc(residual)
-    tensors: Tensors
+    x, added = nhwc_of(input), nhwc_of(residual)
+    weight, bias, mean, variance, momentum, options = norm_operands(arguments, kind)
+    tensors = *_savable(x, weight, bias, added), added, mean, variance
+    plan = getattr(norm_plan, kind)(tensors, *options, epilogue)
+    if kind == "batch_norm":
+        y, *statistics = running.batch_norm(plan, tensors, momentum)
+    else:
+        y, *statistics = norm_ops.norm.run(plan, *tensors)
+    if plan.is_direct and is_worth_a_recipe(residual, epilogue):
+        operands = *plan.cast(tensors)[:4], *([None, None] if kind == "activation" else statistics)
+        recompute.offer(y, lambda *inputs: kernels.output(inputs, *plan.options), operands)
+    return as_image(y, stays_nhwc)
+
+
+def norm_operands(arguments: Sequence[Any], kind: str) -> tuple[Any, ...]:
+    """A norm's weight, bias, mean, variance and momentum, and the options of its planner."""
     if kind == "batch_norm":
         mean, variance, weight, bias, training, momentum, eps = arguments
-        tensors = x, weight, bias, residual, mean, variance, None, None
-        if layer := _direct_layer(tensors, momentum, training, eps, epilogue):
-            y, snapshot = direct.run(layer, tensors, momentum)
-            if epilogue[0] or residual is None:
-                recompute.offer(
-                    y,
-                    lambda *inputs: kernels.output(snapshot.operands(*inputs), layer.norm),
-                    (x, residual),
-                )
-            return _result(y, stays_nhwc)
-        tensors = *_savable(x, weight, bias, residual), residual, mean, variance
-        plan = norm_plan.batch_norm(tensors, training, eps, epilogue)
-        y, *statistics = running.batch_norm(plan, tensors, momentum)
-    elif kind == "group_norm":
+        return weight, bias, mean, variance, momentum, (training, eps)
+    if kind == "group_norm":
         groups, weight, bias, eps = arguments
-        tensors = *_savable(x, weight, bias, residual), residual, None, None
-        plan = norm_plan.group_norm(tensors, groups, eps, epilogue)
-        y, *statistics = norm_ops.norm.run(plan, *tensors)
-    else:
-        tensors = x, None, None, None, None, None
-        plan = norm_plan.activation(tensors, epilogue)
-        y, statistics = norm_ops.norm.run(plan, *tensors)[0], [None, None]
+        return weight, bias, None, None, 0.0, (groups, eps)
+    return None, None, None, None, 0.0, ()
 
-    # The norm keeps a residual only for an activation. Keeping it in place of y would gain nothing.
-    if plan.is_direct and (epilogue[0] or residual is None):
-        operands = *plan.cast(tensors)[:4], *statistics
-        recompute.offer(y, lambda *inputs: kernels.output(inputs, *plan.options), operands)
-    return _result(y, stays_nhwc)
+
+def is_worth_a_recipe(residual: Image | None, epilogue: Epilogue) -> bool:
+    """A norm keeps a residual only for an activation. Keeping it in place of y gains nothing."""
+    return residual is None or epilogue[0] is not None
 
 
 def norm_and_conv2d(
     first: tuple[Any, ...], epilogue: Epilogue, *second: Any, **options: Any
 ) -> Image:
     """A batch norm's arguments, and then those of the plain convolution that alone reads it."""
-    image, mean, variance, norm_weight, norm_bias, training, momentum, eps = first
-    x, (weight, bias, *steps) = _nhwc(image), second
-    tensors = x, norm_weight, norm_bias, None, mean, variance, weight, bias
-    if layer := _direct_layer(
-        tensors, momentum, training, eps, epilogue, tuple(steps), options["engine"]
-    ):
-        return _result(direct.run(layer, tensors, momentum)[0], options.get("stays_nhwc", False))
-    alone: Any = {"kind": "batch_norm", "residual": None, "epilogue": epilogue, "stays_nhwc": True}
-    return conv2d(norm(Nhwc(x), *first[1:], **alone), *second, **options)
+    between = norm(*first, kind="batch_norm", residual=None, epilogue=epilogue, stays_nhwc=True)
+    return conv2d(between, *second, **options)
 
 
 def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -135,22 +131,8 @@ def cat(tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return result
 
 
-def _direct_layer(tensors: Tensors, momentum: object, *options: Any) -> direct.Layer | None:
-    # A checkpoint's replay must update the statistics where torch's would.
-    if is_dynamo_compiling() or type(momentum) is not float or is_checkpointing():
-        return None
-    # It saves x. Torch would not, if only a later step trained.
-    if not _trains(*tensors[:3]) and _trains(*tensors):
-        return None
-    return next(iter(direct.plan(tensors, *options).options), None)
-
-
 def nhwc_copy(input: Tensor) -> Nhwc:
     return Nhwc(as_nhwc(input).contiguous())
-
-
-def _trains(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any_requires_grad(*tensors)
 
 
 def _savable(
@@ -161,17 +143,21 @@ def _savable(
     The backward pass recomputes from the weight and the bias, where torch kept the result. Torch
     would not save x if only the residual had a gradient.
     """
-    if not _trains(x, weight, bias, residual):
+    if not is_recorded(x, weight, bias, residual):
         return x, weight, bias
     affine = (None if each is None else each.clone() for each in (weight, bias))
-    return x if _trains(x, weight, bias) else x.clone(), *affine
+    return x if is_recorded(x, weight, bias) else x.clone(), *affine
 
 
-def _nhwc(image: Image | None) -> Any:
+def nhwc_of(image: Image | None) -> Any:
     return image.tensor if isinstance(image, Nhwc) else None if image is None else as_nhwc(image)
 
 
-def _result(y: Tensor, stays_nhwc: bool) -> Image:
+def nchw_of(image: Image) -> Tensor:
+    return as_nchw(image.tensor) if isinstance(image, Nhwc) else image
+
+
+def as_image(y: Tensor, stays_nhwc: bool) -> Image:
     """`y` as NCHW, detached under no_grad: a view made there could not later change in place."""
     if stays_nhwc:
         return Nhwc(y)
@@ -196,8 +182,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def restored(tensor: Tensor, stays_channels_last: bool) -> Tensor:
-    """Restores the contiguous format's exact strides, which later ops read even at size 1."""
-    return tensor if stays_channels_last else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if stays_channels_last else to_contiguous(tensor)
 
 
 def with_contiguous_gradient(tensor: Tensor) -> Tensor:
