@@ -45,7 +45,9 @@ class ProductCall {
 
   Tensor output(ScalarType type) {
     check_output_dtype(type, "dtype");
-    return compute(is_total() ? empty(output_shape(), type, input_) : empty_like(input_, type));
+    // `cumprod` must end up contiguous, and the CPU's kernels transpose faster than a copy would.
+    const bool is_contiguous = is_total() || (input_.is_cpu() && !p_.is_segmented());
+    return compute(is_contiguous ? empty(output_shape(), type, input_) : empty_like(input_, type));
   }
 
   Tensor grad_input(const Optional& grad_output, const Optional& grad_direction) {
@@ -111,7 +113,7 @@ class ProductCall {
     char* data = static_cast<char*>(data_of(tensor, name));
     const int64_t* stride = tensor.strides().data();
     for (auto& [dim, is_step] : dims_) {
-      if (is_step && is_total() && (operand == kOutput || operand == kGradDirection)) {
+      if (is_step && p_.is_total(operand)) {
         if (keepdim_ || p_.is_segmented()) p_.segments.totals.stride[operand] = *stride++;
       } else if (is_step && reverse_ && tensor.numel()) {
         data += (dim.size - 1) * *stride * size_of(p_.dtype[operand]);

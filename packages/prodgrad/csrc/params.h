@@ -48,6 +48,11 @@ struct Params {
   GRADOPS_INLINE bool is_segmented() const { return segments.offsets; }
   GRADOPS_INLINE Operand result() const { return backward ? kGradInput : kOutput; }
 
+  // Whether the operand has an element for each line, in place of one for each step.
+  bool is_total(int operand) const {
+    return readout == Readout::kTotal && (operand == kOutput || operand == kGradDirection);
+  }
+
   // Whether the next line is closer in memory than the next step.
   bool lines_are_adjacent() const {
     return lines.size > 1 && lines.dim[0].spacing() <= steps.dim[0].spacing();

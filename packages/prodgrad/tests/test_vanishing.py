@@ -41,6 +41,33 @@ def test_they_match_float64_to_the_sign_of_a_zero(rng, device):
         assert torch.equal(actual == 0, expected == 0)
 
 
+@pytest.mark.fuzz(40)
+def test_totals_of_any_dtype_along_either_dimension(rng, set_threads, device):
+    dtype = rng.choice([torch.float32, torch.float64, torch.bfloat16, torch.float16])
+    lines, steps = rng.choice([(1, 9000), (3, 9000), (21, 4200), (70, 801), (1030, 601)])
+    lines = lines if lines < 1000 or rng.random() < 0.3 else 16
+    exponents, signs = torch.randint(-5, 0, (lines, steps)), torch.randn(lines, steps).sign()
+    line, event = rng.randrange(lines), rng.choice(["none", "return", "return", math.inf])
+    if event == "return":  # The product is about the least number of the dtype, or above it.
+        least = round(math.log2(torch.finfo(dtype).tiny) + math.log2(torch.finfo(dtype).eps))
+        missing = least + rng.choice([-3, 0, 1, 20]) - int(exponents[line, :200].sum())
+        exponents[line, 200:] = missing // (steps - 200)
+        exponents[line, 200 : 200 + missing % (steps - 200)] += 1
+    x = (signs * torch.exp2(exponents)).to(dtype)
+    expected = torch.tensor(
+        [math.ldexp(1, n) for n in exponents.sum(1).tolist()], dtype=torch.float64
+    )
+    if event == math.inf:
+        x[line, -1] *= event
+        expected[line] = event
+    expected = (expected * signs.prod(1)).to(dtype)
+    set_threads(rng.choice([1, 2, 5]))
+    for layout in (x, x.T.contiguous().T):
+        actual = prodgrad.prod(layout.to(device), 1).cpu()
+        assert torch.equal(actual, expected)
+        assert torch.equal(actual.signbit(), expected.signbit())
+
+
 @pytest.mark.parametrize("function", FUNCTIONS)
 @pytest.mark.parametrize("lines", [1, 3])
 def test_so_do_their_gradients(function, lines, device):

@@ -21,18 +21,23 @@ struct AcrossLines {
     for_each_strip(block, [&]<int N>(Strip<N> strip) GRADOPS_INLINE_LAMBDA {
       Factor prefix[N];
       strip.load(prefix, prefixes);
-      for (int64_t step = strip.first; step < strip.end; ++step) {
-        strip.for_each([&](auto k, int64_t line) GRADOPS_INLINE_LAMBDA {
-          if (Operands::starts_cache_line(k)) block.prefetch_factors(step, line);
-          const Factor next = prefix[k] * block.factor(step, line, strip.mask);
-          if constexpr (Out != Readout::kTotal) {
-            if (Operands::starts_cache_line(k)) block.result.prefetch(step, line);
-            block.emit(step, line, strip.mask, Out == Readout::kExclusive ? prefix[k] : next);
-          }
-          prefix[k] = next;
-        });
-      }
+      advance<Out>(block, strip, prefix);
       strip.store(prefixes, prefix);
+    });
+  }
+
+  // The forward pass of lines that lie wholly in the block, and so need no slots. Totals are the
+  // result's one row.
+  template <Readout Out>
+  static void whole_lines(Operands block) {
+    for_each_strip(block, [&]<int N>(Strip<N> strip) GRADOPS_INLINE_LAMBDA {
+      Factor prefix[N];
+      strip.for_each([&](auto k, int64_t) GRADOPS_INLINE_LAMBDA { prefix[k] = A::one(); });
+      advance<Out>(block, strip, prefix);
+      if constexpr (Out == Readout::kTotal) {
+        strip.for_each([&](auto k, int64_t line)
+                           GRADOPS_INLINE_LAMBDA { block.emit(0, line, strip.mask, prefix[k]); });
+      }
     });
   }
 
@@ -99,6 +104,21 @@ struct AcrossLines {
       cpu::unroll<N>([&](auto k) GRADOPS_INLINE_LAMBDA { slots[slot + k] = from[k]; });
     }
   };
+
+  template <Readout Out, int N>
+  static GRADOPS_INLINE void advance(const Operands& block, Strip<N> strip, Factor (&prefix)[N]) {
+    for (int64_t step = strip.first; step < strip.end; ++step) {
+      strip.for_each([&](auto k, int64_t line) GRADOPS_INLINE_LAMBDA {
+        if (Operands::starts_cache_line(k)) block.prefetch_factors(step, line);
+        const Factor next = prefix[k] * block.factor(step, line, strip.mask);
+        if constexpr (Out != Readout::kTotal) {
+          if (Operands::starts_cache_line(k)) block.result.prefetch(step, line);
+          block.emit(step, line, strip.mask, Out == Readout::kExclusive ? prefix[k] : next);
+        }
+        prefix[k] = next;
+      });
+    }
+  }
 
   template <class F>
   static GRADOPS_INLINE void for_each_strip(Operands& block, F&& f) {

@@ -36,6 +36,24 @@ struct AlongLines {
     });
   }
 
+  // A vector's worth of lines share the shuffles that reduce their lanes.
+  template <Readout Out>
+    requires(Out == Readout::kTotal)
+  static void whole_lines(Operands block) {
+    block.for_each_plane([&]() GRADOPS_INLINE_LAMBDA {
+      cpu::for_each_vector<V>(block.lines, [&](int64_t first, Mask mask) GRADOPS_INLINE_LAMBDA {
+        Factor partials[kLanes];
+        for (int k = 0; k < kLanes; ++k) {
+          const LineSegment line{block, first + k, 0, block.bounds[1]};
+          partials[k] = k >= mask.count() ? A::one()
+                        : line.is_long()  ? lane_products<kChains>(line)
+                                          : lane_products<1>(line);
+        }
+        block.emit(0, first, mask, lanes::reduce_each(partials));
+      });
+    });
+  }
+
   template <Readout Out, bool Emit>
   static void backward(Operands block, const Factor* prefixes, Adjoint* adjoints,
                        Factor* step_prefixes) {
@@ -149,12 +167,18 @@ struct AlongLines {
   }
 
   template <int N>
-  static GRADOPS_INLINE Factor total(LineSegment segment, Factor prefix) {
-    Factor partial[N], unused = A::one();
+  static GRADOPS_INLINE Factor lane_products(LineSegment segment) {
+    Factor partial[N];
     multiply_partials(segment, partial, [](Factor) {});
     cpu::unroll<N - 1>([&](auto k)
                            GRADOPS_INLINE_LAMBDA { partial[0] = partial[0] * partial[k + 1]; });
-    return prefix * lanes::reduce(partial[0], unused);
+    return partial[0];
+  }
+
+  template <int N>
+  static GRADOPS_INLINE Factor total(LineSegment segment, Factor prefix) {
+    Factor unused = A::one();
+    return prefix * lanes::reduce(lane_products<N>(segment), unused);
   }
 
   template <int N>

@@ -44,6 +44,10 @@ class BlockScan {
   // The caller must have set the default floating-point environment.
   bool scan_serial(const Region& region) {
     begin(region);
+    if constexpr (!A::kDirected) {
+      if (is_total() && !p_.backward && !p_.is_segmented() && blocks_ == 1) return total_block();
+    }
+    restart();
     if (p_.backward) {
       if (blocks_ > 1) {
         upsweep(blocks_ - 1, false);
@@ -55,8 +59,7 @@ class BlockScan {
       write_totals();
     }
     downsweep();
-    if (status_ == RangeStatus::kUnderflowed) resolve_underflow(1);
-    return status_ == RangeStatus::kValid;
+    return is_valid();
   }
 
   // The regions have equally many workers, each of which takes a partition of the steps.
@@ -73,6 +76,7 @@ class BlockScan {
       const Region& region = regions[k / partitions];
       const int64_t steps = round_up(ceil_div(region.steps.count, partitions), worker.plan_.steps);
       worker.begin({region.panel, region.steps.piece(k % partitions, steps), region.segments});
+      worker.restart();
       worker.upsweep(worker.blocks_, worker.p_.backward && !worker.is_total());
     });
     if (status == RangeStatus::kInvalid) return false;
@@ -156,7 +160,26 @@ class BlockScan {
     blocks_ = region.steps.count <= plan_.steps ? 1 : ceil_div(region.steps.count, plan_.steps);
     slots_ = plan_.slots(region.panel, region.segments.count);
     status_ = RangeStatus::kValid;
-    restart();
+  }
+
+  bool is_valid() {
+    if (status_ == RangeStatus::kUnderflowed) resolve_underflow(1);
+    return status_ == RangeStatus::kValid;
+  }
+
+  // The totals of a single block need no slots, which would cost more than short lines do. Nor do
+  // they need a check for infinity and NaN, since within its range the hardware gets those right.
+  bool total_block() {
+    Block<A, T> operands = read(0, 0, false, false);
+    operands.result = stage_.open_totals(region_);
+    operands.is_tiny = region_.steps.count > 8;
+    Microkernel::template whole_lines<Readout::kTotal>(operands);
+    check_range();
+    if (operands.result.data == stage_.totals(kOutput)) {
+      stage_.write_totals(region_);
+      take_range_flags();  // Narrowing a valid total may have raised one.
+    }
+    return is_valid();
   }
 
   void restart() {

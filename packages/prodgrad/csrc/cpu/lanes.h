@@ -114,4 +114,21 @@ GRADOPS_INLINE T reduce(T x, U& others) {
   return x;
 }
 
+// Lane k of the result is the product of all lanes of x[k], rounded as in `reduce`.
+template <class T, int N>
+GRADOPS_INLINE T reduce_each(const T (&x)[N]) {
+  if constexpr (N == 1) {
+    return x[0];
+  } else {
+    constexpr int kBit = kLanes / N;
+    T merged[N / 2];
+    cpu::unroll<N / 2>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      const T a = x[2 * k], b = x[2 * k + 1];
+      merged[k] = rearranged<cpu::alternating<kBit, 0, kLanes>>(a, b) *
+                  rearranged<cpu::alternating<kBit, 1, kLanes>>(a, b);
+    });
+    return reduce_each(merged);
+  }
+}
+
 }  // namespace gradops::prodgrad::lanes

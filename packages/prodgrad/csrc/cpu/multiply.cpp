@@ -155,12 +155,7 @@ void multiply(const Call& call, Stream) {
   Params p = call.params;
   if (p.is_segmented()) check_offsets(p.segments);
   if (p.lines.size == 0 || multiply_vanishing(p)) return;
-  const int64_t done = multiply_short_rows(p);
-  for (int k = 0; done > 0 && k < kOperands; ++k) {
-    if (p.data[k]) p.data[k] = static_cast<float*>(p.data[k]) + done * p.lines.dim[0].stride[k];
-  }
-  p.lines.size -= done;
-  p.lines.dim[0].size -= done;
+  if (has_short_rows(p)) multiply_short_rows(p);
   Schedule schedule(p);
   if (p.is_segmented()) {
     schedule.scan_segments();

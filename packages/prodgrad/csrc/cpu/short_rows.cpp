@@ -1,8 +1,12 @@
+// A strip of rows is transposed into cells, multiplied there with a row in each lane, and
+// transposed back. Each operand's cells keep its own order, so the layouts may differ for free.
 #include "short_rows.h"
 
-#include <gradops/cpu/runtime.h>
+#include <gradops/cpu/tile.h>
 
+#include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "across.h"
 #include "range_flags.h"
@@ -11,142 +15,227 @@ namespace gradops::prodgrad {
 namespace {
 
 using Native = Algebra<NativeRange<V>, false>;
-using Microkernel = AcrossLines<Native, float>;
 
-constexpr int64_t kRows = kChains * kLanes, kMaxSteps = 32;
-constexpr int64_t kFewestSteps = 4;  // Fewer have a cheaper transpose in gradops/cpu/tile.h.
-constexpr int64_t kAhead = 1024;     // How many elements ahead to prefetch.
+constexpr int64_t kColumns = kChains * kLanes;  // A strip's width, once it is transposed.
+constexpr int64_t kMaxSpan = 256;               // The most elements in a column.
+constexpr int64_t kLeastColumnBytes = 256;      // Smaller strips would not repay their calls.
+constexpr int64_t kMaxContiguousSteps = 31;     // Longer lines fill vectors by themselves,
+constexpr int64_t kMaxAdjacentLines = 15;       // and so do more lines side by side.
 
-// kRows rows of `steps` elements, with a row of cells for each step. It is transposed in squares.
-template <int Side>
-class Transposed {
- public:
-  using Floats = cpu::Vec<float, Side>;
-
-  explicit Transposed(int64_t steps) : steps_(steps) {}
-
-  Matrix<float> matrix() { return {cells_[0], kRows, 0, 0}; }
-
-  // A vector may run on into the next rows, which the caller must have.
-  GRADOPS_INLINE void load(const float* rows) {
-    for_each_square(
-        rows, [&](const float* corner, int64_t step, int64_t row) GRADOPS_INLINE_LAMBDA {
-          Floats square[Side];
-          cpu::unroll<Side>([&](auto k) GRADOPS_INLINE_LAMBDA {
-            square[k] = cpu::load<Floats>(corner);
-            corner = cpu::opaque(corner + steps_);
-          });
-          cpu::interleave(square);
-          cpu::unroll<Side>(
-              [&](auto k) GRADOPS_INLINE_LAMBDA { cpu::store(&cells_[step + k][row], square[k]); });
-        });
+// The lines' axis, as the rows and the lines within each.
+struct Rows {
+  explicit Rows(const Params& p)
+      : rows(p.lines.dim[p.lines.rank - 1]),
+        lines(p.lines.rank > 1 ? p.lines.dim[0] : Dim{1, {}}),
+        span(lines.size * p.steps.size) {
+    const int64_t bytes = size_of(accumulator_of(p.dtype[kInput]));
+    const int64_t side = cpu::kVectorBytes / bytes, whole = side / std::gcd(side, span);
+    if (span <= kMaxSpan / whole) joined = whole;
+    while (0 < span && joined * span < kLeastColumnBytes / bytes) joined *= 2;
   }
 
-  GRADOPS_INLINE void store(float* rows) const {
-    for_each_square(rows, [&](float* corner, int64_t step, int64_t row) GRADOPS_INLINE_LAMBDA {
-      Floats square[Side];
-      cpu::unroll<Side>([&](auto k) GRADOPS_INLINE_LAMBDA {
-        square[k] = cpu::load<Floats>(&cells_[step + k][row]);
-      });
-      cpu::interleave(square);
-      const cpu::Prefix<Floats> mask(steps_ - step);
-      cpu::unroll<Side>([&](auto k) GRADOPS_INLINE_LAMBDA {
-        mask.store(corner, square[k]);
-        corner = cpu::opaque(corner + steps_);
-      });
-    });
+  int64_t strip_rows() const { return joined * kColumns; }
+
+  // The padding starts each operand's cells on another set of the L1 cache.
+  int64_t cells() const { return (joined * span + 5) * kColumns; }
+
+  // A column has `joined` by `lines.size` lines. One call of a microkernel takes the longer side.
+  int64_t planes() const { return greater(joined, lines.size); }
+  int64_t calls() const { return lesser(joined, lines.size); }
+
+  Dim rows, lines;
+  int64_t span;        // The elements in a row.
+  int64_t joined = 1;  // The rows in a strip's column: enough to transpose whole squares.
+};
+
+// One operand's part of a strip.
+template <class T>
+class Cells {
+ public:
+  Cells(const Params& p, const Rows& shape, Operand operand, T* cells) : cells_(cells) {
+    const int64_t joined = shape.joined, row_stride = shape.rows.stride[operand];
+    int64_t span = shape.lines.size, stride = row_stride / span, line_stride = 1;
+    if (!p.is_total(operand)) {
+      span = shape.span, stride = 1, line_stride = shape.lines.stride[operand];
+      step_stride_ = p.steps.dim[0].stride[operand];
+      origin_ = greater(-step_stride_, 0) * (p.steps.size - 1);  // A reversed line starts last.
+    }
+    plane_stride_ = line_stride, call_stride_ = span;
+    if (joined > shape.lines.size) std::swap(plane_stride_, call_stride_);
+    view_ = {p.data[operand],
+             p.dtype[operand],
+             {joined * span, 1, shape.rows.size / joined},
+             {stride, 0, joined * row_stride}};
+    if (view_.data) view_ = view_.slice(0, -origin_, view_.size[0]);
+  }
+
+  void load(int64_t strip) const {
+    if (view_.data) return cpu::copy(view_.slice(2, strip * kColumns, kColumns), tile());
+    std::fill_n(cells_, view_.size[0] * kColumns, 1);
+  }
+
+  void store(int64_t strip) const { cpu::copy(tile(), view_.slice(2, strip * kColumns, kColumns)); }
+
+  Matrix<T> matrix(int64_t call) const {
+    return {cells_ + (origin_ + call * call_stride_) * kColumns, step_stride_ * kColumns,
+            plane_stride_ * kColumns, 0};
   }
 
  private:
-  template <class T, class F>
-  GRADOPS_INLINE void for_each_square(T* rows, F&& f) const {
-    for (int64_t row = 0; row < kRows; row += Side) {
-      for (int64_t k = 0; k < Side * steps_; k += 16)
-        cpu::prefetch(rows, row * steps_ + k + kAhead);
-      for (int64_t step = 0; step < steps_; step += Side) f(rows + row * steps_ + step, step, row);
-    }
-  }
+  cpu::Tile<T> tile() const { return {cells_, kColumns, 0}; }
 
-  int64_t steps_;
-  alignas(64) float cells_[kMaxSteps][kRows] = {};
+  T* cells_;
+  View<3> view_;
+  int64_t origin_ = 0, step_stride_ = 0, plane_stride_, call_stride_;
 };
 
-// Multiplies the rows from `first` to `end`, which are whole strips. Returns whether they are
-// valid.
-template <Readout Out, int Side>
-bool multiply_rows(const Params& p, int64_t first, int64_t end) {
-  constexpr bool kIsTotal = Out == Readout::kTotal;
-  const DefaultEnvironment environment;
-  const int64_t steps = p.steps.size, bounds[] = {0, steps};
-  Transposed<Side> input(steps), grad(steps), result(steps);
-  const Block<Native, float> block{input.matrix(), {}, grad.matrix(), {}, result.matrix(), 1,
-                                   kRows,          1,  bounds};
-  V prefixes[kChains], adjoints[kChains], step_prefixes[kMaxSteps * kChains], poison{};
+// One worker's scratch, and the loops that use it.
+template <Readout Out, class T>
+class Strips {
+ public:
+  static int64_t scratch_bytes(const Params& p, const Rows& shape) {
+    return (2 + p.backward) * shape.cells() * sizeof(T) + slots(p, shape) * sizeof(V);
+  }
 
-  for (int64_t row = first; row < end; row += kRows) {
-    const auto at = [&](Operand operand, int64_t k = 0) {
-      return static_cast<float*>(p.data[operand]) + (row + k) * p.lines.dim[0].stride[operand];
-    };
-    input.load(at(kInput));
-    for (V& prefix : prefixes) prefix = Native::one();
-    if (p.backward) {
-      for (int k = 0; k < kChains; ++k) {
-        adjoints[k] = !kIsTotal          ? V{}
-                      : !p.data[kOutput] ? Native::one()
-                                         : Mask(kLanes).load(at(kOutput, k * kLanes),
-                                                             p.lines.dim[0].stride[kOutput]);
+  Strips(const Params& p, const Rows& shape, char* scratch)
+      : p_(p),
+        shape_(shape),
+        prefixes_(reinterpret_cast<V*>(scratch)),
+        input_(p, shape, kInput, cells(0)),
+        grad_(p, shape, kOutput, cells(1)),
+        result_(p, shape, p.result(), cells(1 + p.backward)) {}
+
+  // Returns whether the results are valid.
+  bool multiply(int64_t strip) {
+    input_.load(strip);
+    if (p_.backward) grad_.load(strip);
+    // It may be only the narrowing of a result that underflowed, which the hint avoids.
+    while (!multiply_cells()) {
+      if (std::exchange(is_tiny_, true)) return false;
+    }
+    result_.store(strip);
+    if (p_.dtype[p_.result()] == DType::kFloat16) take_range_flags();
+    return true;
+  }
+
+ private:
+  using Microkernel = AcrossLines<Native, T>;
+  using Operands = Block<Native, T>;
+
+  // A backward pass has the lines' prefixes and adjoints, and each step's prefixes.
+  static int64_t slots(const Params& p, const Rows& shape) {
+    return p.backward * kChains * (2 * shape.planes() + p.steps.size);
+  }
+
+  T* cells(int index) const {
+    return reinterpret_cast<T*>(prefixes_ + slots(p_, shape_)) + index * shape_.cells();
+  }
+
+  bool multiply_cells() const {
+    const int64_t bounds[] = {0, p_.steps.size};
+    bool is_finite = true;
+    for (int64_t k = 0; k < shape_.calls(); ++k) {
+      const Operands block{
+          input_.matrix(k), {}, grad_.matrix(k), {},      result_.matrix(k), shape_.planes(),
+          kColumns,         1,  bounds,          is_tiny_};
+      if (p_.backward) {
+        is_finite &= backward(block);
+      } else {
+        Microkernel::template whole_lines<Out>(block);
       }
-      if (!kIsTotal) grad.load(at(kOutput));
-      Microkernel::backward<Out, true>(block, prefixes, adjoints, step_prefixes);
-    } else {
-      Microkernel::forward<Out>(block, prefixes);
     }
-    for (int k = 0; k < kChains; ++k) {
-      poison += (p.backward ? adjoints[k] : prefixes[k]) * 0;
-      if (kIsTotal && !p.backward)
-        store_result(at(kOutput, k * kLanes), Mask(kLanes), prefixes[k], false);
-    }
-    if (p.backward || !kIsTotal) result.store(at(p.result()));
+    return take_range_flags() == RangeStatus::kValid && is_finite;
   }
-  return cpu::lane_sum(cpu::in_register(poison)) == 0 && take_range_flags() == RangeStatus::kValid;
+
+  // Returns whether every factor and gradient is finite.
+  bool backward(const Operands& block) const {
+    const int64_t count = shape_.planes() * kChains;
+    V *const adjoints = prefixes_ + count, *const step_prefixes = adjoints + count;
+    for (int64_t slot = 0; slot < count; ++slot) {
+      const T* const grad = block.grad.at(0, slot % kChains * kLanes);
+      prefixes_[slot] = Native::one();
+      adjoints[slot] = Out == Readout::kTotal
+                           ? Mask(kLanes).load(grad + slot / kChains * block.grad.plane_stride)
+                           : V{};
+    }
+    Microkernel::template backward<Out, true>(block, prefixes_, adjoints, step_prefixes);
+    V poison[kChains] = {};
+    for (int64_t slot = 0; slot < count; slot += kChains) {
+      cpu::unroll<kChains>([&](auto k) { poison[k] += adjoints[slot + k] * 0; });
+    }
+    return cpu::lane_sum(std::reduce(poison, poison + kChains, V{})) == 0;
+  }
+
+  const Params& p_;
+  const Rows shape_;
+  V* const prefixes_;
+  const Cells<T> input_, grad_, result_;
+  bool is_tiny_ = false;
+};
+
+template <Readout Out, class T>
+bool multiply_strips(const Params& p, const Rows& shape, int64_t strips) {
+  const int64_t workers = lesser(cpu::workers_for(p.lines.size * p.steps.size), strips);
+  const cpu::Scratch<char> scratch(workers, Strips<Out, T>::scratch_bytes(p, shape));
+  std::atomic<bool> is_valid = true;
+  cpu::parallel_ranges(workers, strips, [&](int64_t worker, int64_t first, int64_t end) {
+    const DefaultEnvironment environment;
+    Strips<Out, T> own(p, shape, scratch[worker]);
+    for (int64_t strip = first; strip < end && is_valid; ++strip) {
+      if (!own.multiply(strip)) is_valid = false;
+    }
+  });
+  return is_valid;
 }
 
-template <int Side>
+template <class T>
 auto multiplier(Readout readout) {
-  return readout == Readout::kTotal       ? multiply_rows<Readout::kTotal, Side>
-         : readout == Readout::kInclusive ? multiply_rows<Readout::kInclusive, Side>
-                                          : multiply_rows<Readout::kExclusive, Side>;
-}
-
-bool is_matrix_of_short_rows(const Params& p) {
-  const int64_t steps = p.steps.size;
-  if (p.directed || p.is_segmented() || p.lines.rank > 1 || p.steps.rank > 1) return false;
-  if (steps < kFewestSteps || steps >= kMaxSteps || p.lines.size < 8 * kRows) return false;
-  for (const Operand operand : {kInput, kOutput, kGradInput}) {
-    if (!p.data[operand]) continue;
-    const int64_t across = p.lines.dim[0].stride[operand], along = p.steps.dim[0].stride[operand];
-    const bool is_total = operand == kOutput && p.readout == Readout::kTotal;
-    const bool fits = is_total ? p.backward || across == 1 : across == steps && along == 1;
-    if (!fits || p.dtype[operand] != DType::kFloat32) return false;
-  }
-  return true;
+  return readout == Readout::kTotal       ? multiply_strips<Readout::kTotal, T>
+         : readout == Readout::kInclusive ? multiply_strips<Readout::kInclusive, T>
+                                          : multiply_strips<Readout::kExclusive, T>;
 }
 
 }  // namespace
 
-int64_t multiply_short_rows(const Params& p) {
-  if (!is_matrix_of_short_rows(p)) return 0;
-  constexpr int kWidest = cpu::kLanes<cpu::Vec<float>>;
-  const auto multiply = p.steps.size <= 8 ? multiplier<lesser(8, kWidest)>(p.readout)
-                                          : multiplier<kWidest>(p.readout);
-  // The last row is left out, so that a vector can run on into it.
-  const int64_t strips = (p.lines.size - 1) / kRows,
-                workers = cpu::workers_for(p.lines.size * p.steps.size);
-  std::atomic<bool> is_valid = true;
-  cpu::parallel_ranges(workers, strips, [&](int64_t, int64_t first, int64_t end) {
-    if (!multiply(p, first * kRows, end * kRows)) is_valid = false;
-  });
-  return is_valid ? strips * kRows : 0;
+bool has_short_rows(const Params& p) {
+  if (p.directed || p.is_segmented() || p.lines.rank > 2 || p.steps.rank > 1) return false;
+  const Rows shape(p);
+  const auto& [rows, lines, span, joined] = shape;
+  if (span < 2 || span > kMaxSpan) return false;
+
+  bool fills_vectors = true;
+  for (const Operand operand : {kInput, kOutput, kGradInput}) {
+    if (!p.data[operand]) continue;
+    const int64_t across = lines.stride[operand], along = std::abs(p.steps.dim[0].stride[operand]);
+    if (p.is_total(operand)) {
+      if (lines.size > 1 && rows.stride[operand] != lines.size * across) return false;
+      continue;
+    }
+    const bool has_adjacent_lines = lines.size > 1 && across == 1 && along == lines.size;
+    const bool has_adjacent_steps = along == 1 && (lines.size == 1 || across == p.steps.size);
+    if (rows.stride[operand] != span || !(has_adjacent_lines || has_adjacent_steps)) return false;
+    fills_vectors &=
+        across == lines.stride[kInput] &&
+        (has_adjacent_lines ? lines.size > kMaxAdjacentLines : p.steps.size > kMaxContiguousSteps);
+  }
+  return !fills_vectors;
+}
+
+void multiply_short_rows(Params& p) {
+  const Rows shape(p);
+  // A few rows alone would be multiplied in another order, and so round unlike the rest.
+  const int64_t strips = (shape.rows.size - kColumns) / shape.strip_rows();
+  const auto multiply = p.dtype[kInput] == DType::kFloat64 ? multiplier<double>(p.readout)
+                                                           : multiplier<float>(p.readout);
+  if (strips < 2 || !multiply(p, shape, strips)) return;
+
+  const int64_t done = strips * shape.strip_rows();
+  for (int k = 0; k < kOperands; ++k) {
+    if (!p.data[k]) continue;
+    p.data[k] = static_cast<char*>(p.data[k]) + done * shape.rows.stride[k] * size_of(p.dtype[k]);
+  }
+  p.lines.dim[p.lines.rank - 1].size -= done;
+  p.lines.size -= done * shape.lines.size;
 }
 
 }  // namespace gradops::prodgrad

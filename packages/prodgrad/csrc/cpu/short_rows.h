@@ -1,13 +1,15 @@
-// A shortcut for a contiguous float32 matrix of short rows. The general path would transpose it a
-// block at a time, and leave memory idle while it multiplies. This goes a few vectors at a time.
+// A shortcut for a dense matrix of short rows, each of which holds one line or a few. Vectors along
+// or across such lines would be mostly padding, so these run across the rows.
 #pragma once
 
 #include "../params.h"
 
 namespace gradops::prodgrad {
 
-// Returns how many of the first rows it has done, which is never all. It is 0 for other operands,
-// and if a product leaves float64's range.
-int64_t multiply_short_rows(const Params& p);
+bool has_short_rows(const Params& p);
+
+// Writes the results of the first rows, and takes those out of `p`. It always leaves some, and
+// leaves all if a product leaves float64's range.
+void multiply_short_rows(Params& p);
 
 }  // namespace gradops::prodgrad

@@ -15,6 +15,14 @@ struct Extent {
   int64_t size, stride, scratch_stride;
 };
 
+// Moves `outer` into `inner`, if it follows on both in the tensor and in the scratch.
+void join(Extent& inner, Extent& outer) {
+  if (outer.stride == inner.size * inner.stride &&
+      outer.scratch_stride == inner.size * inner.scratch_stride) {
+    inner.size *= std::exchange(outer.size, 1);
+  }
+}
+
 // Copies a 4-D box between a tensor and the scratch, in which `columns` is contiguous.
 template <bool ToScratch, class T>
 void copy_box(View<1> corner, T* buffer, Extent columns, Extent loop, Extent planes, Extent rows) {
@@ -76,9 +84,7 @@ int64_t second_stride(const Axis& axis, Operand operand) {
 // An odd number of cache lines keeps the arrays out of each other's sets.
 template <class T>
 int64_t array_size(const Params& p, const Plan& plan, int operand) {
-  const bool is_total =
-      p.readout == Readout::kTotal && (operand == kOutput || operand == kGradDirection);
-  if (!p.data[operand] || is_total) return 0;
+  if (!p.data[operand] || p.is_total(operand)) return 0;
   return round_up(plan.block_elements(), 128 / sizeof(T)) + 64 / sizeof(T);
 }
 
@@ -111,16 +117,24 @@ Stage<T>::Stage(const Params& p, const Plan& plan, char* scratch)
 }
 
 template <class T>
-Matrix<T> Stage<T>::scratch_matrix(T* buffer, Panel panel, Range steps) const {
-  const int64_t width = plan_.along ? steps.count : round_up(panel.lines, kLanes);
-  return {buffer, width, width * (plan_.along ? panel.lines : steps.count), 0};
+Matrix<T> Stage<T>::scratch_matrix(Operand operand, Panel panel, Range steps) const {
+  // Rows that have no gaps in the tensor get none here, so that they are copied as one.
+  const bool is_total = p_.is_total(operand);
+  const bool is_dense = !is_total && p_.steps.dim[0].stride[operand] == panel.lines;
+  const int64_t width = plan_.along ? steps.count : round_up(panel.lines, is_dense ? 1 : kLanes);
+  // Lines keep the tensor's order for the same reason.
+  if (plan_.along && !is_total && second_stride(p_.lines, operand) == 1) {
+    return {scratch(operand), width * panel.planes, width, 0};
+  }
+  return {is_total ? totals(operand) : scratch(operand), width,
+          width * (plan_.along ? panel.lines : steps.count), 0};
 }
 
 template <class T>
 Matrix<T> Stage<T>::locate(Operand operand, const Region& block, int next_block) const {
   const Panel panel = block.panel;
   const Range steps = block.steps;
-  Matrix<T> staged = scratch_matrix(scratch(operand), panel, steps);
+  Matrix<T> staged = scratch_matrix(operand, panel, steps);
   if (!is_one_run(p_.steps, steps)) return staged;
 
   const int64_t line_stride = p_.lines.dim[0].stride[operand];
@@ -153,20 +167,23 @@ Matrix<T> Stage<T>::locate(Operand operand, const Region& block, int next_block)
 
 template <class T>
 template <bool ToScratch>
-void Stage<T>::transfer(Operand operand, T* buffer, Panel panel, const Axis& axis,
-                        Range steps) const {
+void Stage<T>::transfer(Operand operand, Panel panel, const Axis& axis, Range steps) const {
   const bool along = plan_.along;
-  const Matrix<T> matrix = scratch_matrix(buffer, panel, steps);
+  const Matrix<T> matrix = scratch_matrix(operand, panel, steps);
   const View<1> tensor{p_.data[operand], p_.dtype[operand], {}, {1}};
-  const Extent planes{panel.planes, second_stride(p_.lines, operand), matrix.plane_stride};
-  const Extent lines{panel.lines, p_.lines.dim[0].stride[operand], along ? matrix.stride : 1};
+  Extent planes{panel.planes, second_stride(p_.lines, operand), matrix.plane_stride};
+  Extent lines{panel.lines, p_.lines.dim[0].stride[operand], along ? matrix.stride : 1};
+  if (along) {
+    join(lines, planes);
+    join(planes, lines);
+  }
 
   for_each_rectangle(axis, steps, [&](int64_t index, int64_t length, int64_t count) {
     const Extent run{length, axis.dim[0].stride[operand], along ? 1 : matrix.stride};
     const Extent runs{count, second_stride(axis, operand), length * run.scratch_stride};
     const int64_t offset =
         p_.lines.offset(panel.first, operand) + axis.offset(steps.first + index, operand);
-    copy_box<ToScratch>(tensor.slice(0, offset, 1), buffer + index * run.scratch_stride,
+    copy_box<ToScratch>(tensor.slice(0, offset, 1), matrix.data + index * run.scratch_stride,
                         along ? run : lines, planes, runs, along ? lines : run);
   });
 }
@@ -175,7 +192,7 @@ template <class T>
 Matrix<T> Stage<T>::read(Operand operand, const Region& block, int next_block) const {
   const Matrix<T> matrix = locate(operand, block, next_block);
   if (matrix.data == scratch(operand)) {
-    transfer<true>(operand, matrix.data, block.panel, p_.steps, block.steps);
+    transfer<true>(operand, block.panel, p_.steps, block.steps);
   }
   return matrix;
 }
@@ -187,7 +204,7 @@ Matrix<T> Stage<T>::open(const Region& block, int next_block) const {
 
 template <class T>
 void Stage<T>::commit(const Region& block) const {
-  transfer<false>(p_.result(), scratch(p_.result()), block.panel, p_.steps, block.steps);
+  transfer<false>(p_.result(), block.panel, p_.steps, block.steps);
 }
 
 template <class T>
@@ -212,16 +229,25 @@ const T* Stage<T>::read_totals(Operand operand, const Region& region, T if_null)
   T* const buffer = totals(operand);
   // The lanes past the last line are loaded too, so they must be initialised.
   if (!p_.data[operand] || (!plan_.along && panel.lines % kLanes)) {
-    std::fill_n(buffer, panel.planes * scratch_matrix(buffer, panel, segments).plane_stride,
+    std::fill_n(buffer, panel.planes * scratch_matrix(operand, panel, segments).plane_stride,
                 if_null);
   }
-  if (p_.data[operand]) transfer<true>(operand, buffer, panel, segments_, segments);
+  if (p_.data[operand]) transfer<true>(operand, panel, segments_, segments);
   return buffer;
 }
 
 template <class T>
 void Stage<T>::write_totals(const Region& region) const {
-  transfer<false>(kOutput, totals(kOutput), region.panel, segments_, region.segments);
+  transfer<false>(kOutput, region.panel, segments_, region.segments);
+}
+
+template <class T>
+Matrix<T> Stage<T>::open_totals(const Region& region) const {
+  if (p_.dtype[kOutput] != kDTypeOf<T> || p_.lines.dim[0].stride[kOutput] != 1) {
+    return scratch_matrix(kOutput, region.panel, region.segments);
+  }
+  return {static_cast<T*>(p_.data[kOutput]) + p_.lines.offset(region.panel.first, kOutput), 0,
+          second_stride(p_.lines, kOutput), 0};
 }
 
 template class Stage<float>;

@@ -40,13 +40,16 @@ class Stage {
   const T* read_totals(Operand operand, const Region& region, T if_null) const;
   void write_totals(const Region& region) const;
 
+  // The matrix to write unsegmented totals to: the output itself, or else `totals(kOutput)`.
+  Matrix<T> open_totals(const Region& region) const;
+
  private:
   T* scratch(int operand) const { return buffers_[operand]; }
-  Matrix<T> scratch_matrix(T* buffer, Panel panel, Range steps) const;
+  Matrix<T> scratch_matrix(Operand operand, Panel panel, Range steps) const;
   Matrix<T> locate(Operand operand, const Region& block, int next_block) const;
 
   template <bool ToScratch>
-  void transfer(Operand operand, T* buffer, Panel panel, const Axis& axis, Range steps) const;
+  void transfer(Operand operand, Panel panel, const Axis& axis, Range steps) const;
 
   const Params& p_;
   const Plan& plan_;

@@ -98,7 +98,12 @@ class Product(Operator):
     @staticmethod
     def fake(x: Tensor, _: Optional, offsets: Optional, scan: Scan, dtype: torch.dtype) -> Tensor:
         if scan.readout != "total":
-            return torch.empty_like(x, dtype=dtype)
+            is_contiguous = x.is_cpu and offsets is None
+            return (
+                x.new_empty(x.shape, dtype=dtype)
+                if is_contiguous
+                else torch.empty_like(x, dtype=dtype)
+            )
         return x.new_empty(scan.output_shape(x, offsets), dtype=dtype)
 
     @staticmethod
