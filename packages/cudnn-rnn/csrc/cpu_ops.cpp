@@ -90,14 +90,15 @@ std::tuple<Tensor, Tensor, Tensor> backward_data_op(Tensor input, Tensor grad_h,
                                                     Optional lengths, Optional batch_sizes,
                                                     Optional resets, Tensor reserve,
                                                     Tensor grad_output, Tensors weights, Text cell,
-                                                    bool needs_input) {
+                                                    bool needs_input, bool needs_state) {
   const Call call(input, grad_h, grad_c, lengths, batch_sizes, resets, reserve, weights, cell);
   const View<3> grads = call.like_output(grad_output, "grad_output", input);
   const Tensor grad_input = new_state(needs_input ? Optional(input) : std::nullopt, input);
-  const Tensor initial_h = new_state(grad_h, input), initial_c = new_state(grad_c, input);
+  const Tensor initial_h = new_state(needs_state ? Optional(grad_h) : std::nullopt, input);
+  const Tensor initial_c = new_state(needs_state ? grad_c : std::nullopt, input);
   backward_data(call.layer, grads, states_of(grad_h, grad_c),
                 needs_input ? sequences_of(grad_input, "grad_input") : View<3>{},
-                states_of(initial_h, initial_c));
+                needs_state ? states_of(initial_h, initial_c) : States{});
   return {grad_input, initial_h, initial_c};
 }
 

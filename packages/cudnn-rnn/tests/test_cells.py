@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import cudnn_rnn
-from cudnn_rnn import _cells
+from cudnn_rnn import _cpu_routes
 from support import recurrent
 from support.accuracy import assert_normwise
 from support.recurrent import each_way
@@ -40,8 +40,8 @@ X, H = torch.randn(3, 4).double(), torch.randn(3, 5).double()
 def trains_on_our_kernels(request, monkeypatch):
     """These cells are so small that their training would be left to torch."""
     if request.node.originalname != "test_only_large_steps_train_on_our_kernels":
-        monkeypatch.setattr(_cells, "_LEAST_BATCH", 1)
-        monkeypatch.setattr(_cells, "_LEAST_PRODUCTS", 0)
+        monkeypatch.setattr(_cpu_routes, "_LEAST_CELL_BATCH", 1)
+        monkeypatch.setattr(_cpu_routes, "_LEAST_CELL_PRODUCTS", 0)
 
 
 def twins(kind, way="converted", inputs=4, hidden=5, **options):
@@ -144,7 +144,7 @@ def test_random_steps(rng, set_threads):
 
 @pytest.mark.parametrize("takes_bfloat16", [False, True])
 def test_torch_trains_bfloat16_where_onednn_multiplies_it(takes_bfloat16, monkeypatch):
-    monkeypatch.setattr(_cells, "onednn_takes_bfloat16", lambda: takes_bfloat16)
+    monkeypatch.setattr(_cpu_routes, "_takes_bfloat16", lambda: takes_bfloat16)
     cell, x = twins("gru")[0].bfloat16(), X.bfloat16()
     assert recurrent.runs_ours(cell, x) != takes_bfloat16
     assert runs_ours(cell, x)
@@ -153,7 +153,7 @@ def test_torch_trains_bfloat16_where_onednn_multiplies_it(takes_bfloat16, monkey
 @each_kind
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_only_large_steps_train_on_our_kernels(kind, dtype, monkeypatch):
-    monkeypatch.setattr(_cells, "onednn_takes_bfloat16", lambda: False)
+    monkeypatch.setattr(_cpu_routes, "_takes_bfloat16", lambda: False)
     ours, theirs = twins(kind, "converted", 131, 203, bias=kind != "tanh")
     theirs.load_state_dict(ours.to(dtype).state_dict())
     x, h = torch.randn(37, 131).to(dtype), torch.randn(37, 203).to(dtype)

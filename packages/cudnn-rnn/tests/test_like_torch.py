@@ -104,7 +104,7 @@ def test_inference_goes_a_window_of_steps_at_a_time(kind):
 @pytest.mark.once
 def test_accuracy_of_the_cpus_long_sums():
     """On CUDA they are ATen's."""
-    ours, theirs = twins("tanh", inputs=1, hidden=1, num_layers=2)
+    ours, theirs = twins("tanh", "native", inputs=1, hidden=1, num_layers=2)
     x = torch.randn(1, 66_000, 1)
     theirs.load_state_dict(ours.float().state_dict())
     assert_normwise(step(ours, ours, x), step(theirs, theirs, x.double()))

@@ -1,10 +1,10 @@
 // A layer's backward pass for its input and initial state. Each shard (sharding.h) steps back
 // through time: a product with the recurrent weights gives h's gradient, and the cell turns the
-// reserve's slots into the gates' gradients. A last step, -1, gives the initial state's gradient.
-// Then one large product gives the input's gradient at every step.
+// reserve's slots into the gates' gradients. A last step, -1, may give the initial state's
+// gradient. Then one large product gives the input's gradient at every step.
 #include "activations.h"
-#include "packed_matrix.h"
 #include "sharding.h"
+#include "weight_in_place.h"
 
 namespace gradops::rnn {
 namespace {
@@ -38,7 +38,8 @@ void backward_units(T* slots, int64_t pitch, int64_t next_step, T* memory, bool 
   }
 }
 
-template <class T>
+// `Weight` is a PackedWeight or a BackwardWeightInPlace.
+template <class T, class Weight>
 class Backward {
  public:
   Backward(const Layer& layer, const View<3>& grad_output, const States& grad_final,
@@ -52,16 +53,17 @@ class Backward {
     for (const Shard& shard : sharding_.weight_shards()) {
       const Weights& weights = layer.weights[shard.direction];
       recurrent_weights_.push_back(
-          PackedWeight<T>::backward(weights.recurrent, layer.gates(), shard.outputs));
+          Weight::backward(weights.recurrent, layer.gates(), shard.outputs));
       if (!layer.projects()) continue;
-      projections_.push_back(PackedWeight<T>::backward(weights.projection, 1, shard.hidden));
+      projections_.push_back(Weight::backward(weights.projection, 1, shard.hidden));
     }
-    PackedWeight<T>::pack({&projections_, &recurrent_weights_});
+    Weight::pack({&projections_});
+    if (schedule_.steps() > 1 || grad_initial.h.data) Weight::pack({&recurrent_weights_});
   }
 
   void run() const {
-    const int64_t last = schedule_.steps() - 1;
-    sharding_.for_each_step(last, -2, [&](const Shard& shard, int64_t step, int phase) {
+    const int64_t last = schedule_.steps() - 1, end = grad_initial_.h.data ? -2 : -1;
+    sharding_.for_each_step(last, end, [&](const Shard& shard, int64_t step, int phase) {
       for_each_block(sharding_.active(shard, step), kBlockRows, [&](int64_t seq, int64_t count) {
         if (phase == 0) sum_grad_h(shard, step, seq, count);
         if (phase == 1 && step >= 0) project_backward(shard, step, seq, count);
@@ -156,7 +158,7 @@ class Backward {
   const Sharding sharding_{layer_};
 
   decltype(&backward_units<Cell::kLstm, T>) cell_ = nullptr;
-  std::vector<PackedWeight<T>> recurrent_weights_, projections_;
+  std::vector<Weight> recurrent_weights_, projections_;
 
   // The hidden gates' gradients are double-buffered: shards read all of one step's while they write
   // their parts of the next.
@@ -174,14 +176,13 @@ class Backward {
   const BlockRows projected_rows_ = strided_rows(grad_projected_.stride, sum_stride_);
 };
 
-template <class T>
+template <class T, class Weight>
 void compute_grad_input(const Layer& layer, const View<3>& grad_input) {
-  std::vector<PackedWeight<T>> weights;
+  std::vector<Weight> weights;
   for (const Weights& each : std::span(layer.weights, layer.directions)) {
-    weights.push_back(
-        PackedWeight<T>::backward(each.input, layer.gates(), Columns::split(layer.inputs)));
+    weights.push_back(Weight::backward(each.input, layer.gates(), Columns::split(layer.inputs)));
   }
-  PackedWeight<T>::pack({&weights});
+  Weight::pack({&weights});
 
   const Schedule& schedule = layer.schedule;
   const RowNumbering numbering(schedule);
@@ -215,10 +216,17 @@ void backward_data(const Layer& layer, const View<3>& grad_output, const States&
                    const View<3>& grad_input, const States& grad_initial) {
   if (layer.schedule.batch() == 0) return;
   dispatch_accumulator(layer.dtype, [&]<class T>(T) {
-    Backward<T>(layer, grad_output, grad_final, grad_initial).run();
-    if (!grad_input.data) return;
-    clear_padding(grad_input, layer.schedule);
-    compute_grad_input<T>(layer, grad_input);
+    const auto run = [&]<class Weight>(std::type_identity<Weight>) {
+      Backward<T, Weight>(layer, grad_output, grad_final, grad_initial).run();
+      if (!grad_input.data) return;
+      clear_padding(grad_input, layer.schedule);
+      compute_grad_input<T, Weight>(layer, grad_input);
+    };
+    if (weights_in_place(layer, true) == InPlace::kAll) {
+      run(std::type_identity<BackwardWeightInPlace<T>>{});
+    } else {
+      run(std::type_identity<PackedWeight<T>>{});
+    }
   });
 }
 

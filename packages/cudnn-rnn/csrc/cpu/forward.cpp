@@ -32,8 +32,8 @@ void forward_units(T* slots, int64_t pitch, int64_t next_step, const T* hidden_g
   }
 }
 
-// `Weight` is a PackedWeight or a WeightInPlace.
-template <class T, class Weight>
+// Each kind of weight is a PackedWeight or a WeightInPlace.
+template <class T, class InputWeight, class Weight>
 class Forward {
  public:
   Forward(const Layer& layer, const View<3>& output, const States& final)
@@ -42,8 +42,8 @@ class Forward {
       cell_ = layer.reserve ? forward_units<cell(), true, T> : forward_units<cell(), false, T>;
     });
     for (const Weights& weights : std::span(layer.weights, layer.directions)) {
-      input_weights_.push_back(Weight::forward(weights.input, weights.input_bias, layer.gates(),
-                                               Columns::split(layer.hidden)));
+      input_weights_.push_back(InputWeight::forward(weights.input, weights.input_bias,
+                                                    layer.gates(), Columns::split(layer.hidden)));
     }
     for (const Shard& shard : sharding_.weight_shards()) {
       const Weights& weights = layer.weights[shard.direction];
@@ -52,7 +52,8 @@ class Forward {
       if (!layer.projects()) continue;
       projections_.push_back(Weight::forward(weights.projection, {}, 1, shard.outputs));
     }
-    Weight::pack({&input_weights_, &projections_, &recurrent_weights_});
+    InputWeight::pack({&input_weights_});
+    Weight::pack({&projections_, &recurrent_weights_});
   }
 
   void run(const View<3>& input, const States& initial) {
@@ -99,7 +100,7 @@ class Forward {
 
   // With few rows, the threads divide the weights, so that each is read once.
   void compute_input_gates(const View<3>& input, const RowNumbering& numbering) const
-    requires std::is_same_v<Weight, WeightInPlace<T>>
+    requires std::is_same_v<InputWeight, WeightInPlace<T>>
   {
     const int64_t stride = skewed_stride(layer_.inputs),
                   block = lesser(kBlockRows, numbering.rows());
@@ -128,7 +129,7 @@ class Forward {
     const cpu::Scratch<T> gathered(blocks.workers(), blocks.max_rows() * stride);
     const auto rows = strided_rows(stride, width_);
     for (int64_t direction = 0; direction < layer_.directions; ++direction) {
-      const Weight& weight = input_weights_[direction];
+      const InputWeight& weight = input_weights_[direction];
       blocks.run(weight, [&](int64_t worker, int64_t first, int64_t count, Columns columns) {
         gather(input, numbering, direction, first, count, gathered[worker]);
         weight.multiply_columns(gathered[worker], std::span(rows).first(count),
@@ -218,7 +219,8 @@ class Forward {
   const Sharding sharding_{layer_};
 
   decltype(&forward_units<Cell::kLstm, true, T>) cell_ = nullptr;
-  std::vector<Weight> input_weights_, recurrent_weights_, projections_;
+  std::vector<InputWeight> input_weights_;
+  std::vector<Weight> recurrent_weights_, projections_;
   T* rows_ = nullptr;
 
   // h is double-buffered: shards read all of one step's while they write their parts of the next.
@@ -243,10 +245,15 @@ void forward(const Layer& layer, const View<3>& input, const States& initial, co
   if (layer.schedule.batch() == 0) return;
   clear_padding(output, layer.schedule);
   dispatch_accumulator(layer.dtype, [&]<class T>(T) {
-    if (suits_weights_in_place(layer)) {
-      Forward<T, WeightInPlace<T>>(layer, output, final).run(input, initial);
-    } else {
-      Forward<T, PackedWeight<T>>(layer, output, final).run(input, initial);
+    using Packed = PackedWeight<T>;
+    using Unpacked = WeightInPlace<T>;
+    switch (weights_in_place(layer, false)) {
+      case InPlace::kNone:
+        return Forward<T, Packed, Packed>(layer, output, final).run(input, initial);
+      case InPlace::kRecurrent:
+        return Forward<T, Packed, Unpacked>(layer, output, final).run(input, initial);
+      case InPlace::kAll:
+        return Forward<T, Unpacked, Unpacked>(layer, output, final).run(input, initial);
     }
   });
 }

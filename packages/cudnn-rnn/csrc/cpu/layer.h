@@ -65,7 +65,7 @@ struct Layer : Dims {
 void forward(const Layer& layer, const View<3>& input, const States& initial, const View<3>& output,
              const States& final);
 
-// Leaves the gates' gradients in the reserve. `grad_input` may have no data.
+// Leaves the gates' gradients in the reserve. `grad_input` and `grad_initial` may have no data.
 void backward_data(const Layer& layer, const View<3>& grad_output, const States& grad_final,
                    const View<3>& grad_input, const States& grad_initial);
 

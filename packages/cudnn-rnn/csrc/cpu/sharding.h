@@ -148,8 +148,8 @@ class ProductBlocks {
   int64_t max_rows() const { return ceil_div(rows_, greater(blocks_, 1)); }
 
   // Calls f(worker, first row, rows, columns).
-  template <class T, class F>
-  void run(const PackedMatrix<T>& matrix, F&& f) const {
+  template <class Matrix, class F>
+  void run(const Matrix& matrix, F&& f) const {
     parallel_for_dynamic(workers_, blocks_ * column_splits_, [&](int64_t worker, int64_t task) {
       const int64_t block = task / column_splits_, first = rows_ * block / blocks_;
       f(worker, first, rows_ * (block + 1) / blocks_ - first,

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from gradops_utils import Plan, Tensors, routes
 from gradops_utils._torch_internals import any_requires_grad, is_observed, is_transformed
 
-from . import _fallback, _ops, _plan
+from . import _cpu_routes, _fallback, _lowering, _ops, _plan
 from ._checks import as_flags
 from ._errors import NotAPairError, NotATensorError
 from ._packing import to_device
@@ -74,6 +74,7 @@ class Call:
         self._tensors: Tensors = input, h, c, lengths, batch_sizes, resets, *weights
         keeps = plan.is_direct and torch.is_grad_enabled() and any_requires_grad(*self._tensors)
         self.engine, self._whole = plan.routes.get(keeps) or self._route(module.engine, keeps)
+        self._prefers_torch = plan.prefers_torch[keeps]
 
     @property
     def stack(self) -> Stack:
@@ -83,6 +84,8 @@ class Call:
         """Returns the output and the final state, as a module's forward does."""
         if self._tensors[0].is_complex():
             results = self.in_segments(_fallback.results, F.dropout)
+        elif self._prefers_torch:
+            results = _lowering.torchs_op(self.stack, self._layers, self.dropout)
         elif self._whole and (self._layers == 1 or not self.dropout):
             output, h, c, _ = _ops.recurrence.run(self._whole, *self._tensors)
             return self.give(output, h, c)
@@ -152,6 +155,8 @@ class Call:
         if self.plan.is_direct and (self._layers == 1 or setup.engine == "cudnn"):
             whole = Plan(setup, keeps, True)
             whole.is_direct = True
+        may_leave = self.plan.is_direct and engine == "auto"
+        self.plan.prefers_torch[keeps] = may_leave and _cpu_routes.prefers_torch(self.stack, keeps)
         self.plan.routes[keeps] = setup.engine, whole
         return setup.engine, whole
 

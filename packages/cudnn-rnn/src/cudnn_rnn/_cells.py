@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from torch import Tensor, bfloat16, is_grad_enabled, nn, squeeze_copy
+from torch import Tensor, is_grad_enabled, nn, squeeze_copy
 from torch.compiler import is_dynamo_compiling
 
 from gradops_utils import Plan, Tensors
-from gradops_utils._torch_internals import any_requires_grad, is_plain_eager, onednn_takes_bfloat16
+from gradops_utils._torch_internals import any_requires_grad, is_plain_eager
 from gradops_utils._torch_internals import recurrent as internals
 from gradops_utils.conversion import was_set
 from gradops_utils.plans import cached
 
-from . import _inference, _ops
+from . import _cpu_routes, _inference, _ops
 from ._call import State
 from ._checks import weight_shapes
 from ._stack import Setup
@@ -25,10 +25,6 @@ _UNPATCHED = {
 }
 _OP_NAMES = {name: f"{name.lower()}_cell" for name in ("LSTM", "GRU", "RNN_TANH", "RNN_RELU")}
 _RNNS = {"tanh": "RNN_TANH", "relu": "RNN_RELU"}
-
-# Torch trains as fast with fewer samples, since our backward pass packs the weights at every step,
-# and with fewer multiplications, which take less time than a Function in Python.
-_LEAST_BATCH, _LEAST_PRODUCTS = 8, 2**20
 
 
 class Subclassed:
@@ -61,6 +57,8 @@ def forward(self: Any, input: Tensor, hx: State | None = None) -> Any:
 
 
 def _infer(tensors: Tensors, weights: Tensors, cell: str) -> Tensors | None:
+    if _cpu_routes.has_large_bfloat16_products(tensors[0], weights):
+        return None
     try:
         return _inference.cell(*tensors[:3], weights, cell)
     except RuntimeError:  # Torch raises its own error, or takes an odd call, as with no inputs.
@@ -70,16 +68,13 @@ def _infer(tensors: Tensors, weights: Tensors, cell: str) -> Tensors | None:
 def _record(tensors: Tensors, cell: str) -> Tensors | None:
     """Runs the step as a sequence of one, or returns None to leave it to torch."""
     input, h, c, *weights = tensors
-    batch = input.shape[0] if input.dim() == 2 else 0
-    if batch < _LEAST_BATCH or batch * (weights[0].numel() + weights[1].numel()) < _LEAST_PRODUCTS:
-        return None
-    if not is_plain_eager(tensors):
+    if _cpu_routes.prefers_torch_to_train_cell(input, weights) or not is_plain_eager(tensors):
         return None
     plan = _plan(tensors, cell)
     if not plan.options:
         return None
     if h is None:
-        h = input.new_zeros(batch, weights[1].shape[1])
+        h = input.new_zeros(input.shape[0], weights[1].shape[1])
         c = h if cell == "LSTM" else None
     steps = input.unsqueeze(0), h.unsqueeze(0), None if c is None else c.unsqueeze(0)
     _, h, c, _ = _ops.recurrence.run(plan, *steps, None, None, None, *weights)
@@ -89,10 +84,8 @@ def _record(tensors: Tensors, cell: str) -> Tensors | None:
 
 @cached
 def _plan(tensors: Tensors, cell: str) -> Plan:
-    """It has no options unless the tensors make a well-formed step that ours trains faster."""
+    """It has no options unless the tensors make a well-formed step."""
     input, h, c, *weights = tensors
-    if input.dtype == bfloat16 and onednn_takes_bfloat16():  # Its products are twice as fast.
-        return Plan()
     (batch, inputs), hidden = input.shape, weights[1].shape[-1]
     shapes: list[tuple[int, ...]] = [(batch, hidden)] * 2
     shapes += weight_shapes(cell, inputs, hidden, hidden, 1, 1, len(weights) > 2).values()

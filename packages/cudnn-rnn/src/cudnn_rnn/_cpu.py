@@ -20,7 +20,7 @@ _forward = define_inner(
 )
 _backward_data = define_inner(
     f"_cpu_backward_data({TENSORS}, Tensor(a!) reserve, Tensor grad_output, Tensor[] weights, "
-    f"str cell, bool needs_input) -> {_THREE}"
+    f"str cell, bool needs_input, bool needs_state) -> {_THREE}"
 )
 _backward_weight = define_inner(
     f"_cpu_backward_weight({TENSORS}, Tensor reserve, Tensor? output, Tensor[] weights, str cell, "
@@ -60,7 +60,7 @@ def backward_data(
     reserve, layer = saved.reserve, (stack.weights, stack.cell)
     output = saved.output if reads_output(stack) else None
     tensors = stack.input, grads.h, grads.c, *stack.schedule, reserve, grads.sequences
-    results = Values(*_backward_data(*tensors, *layer, needs_input))
+    results = Values(*_backward_data(*tensors, *layer, needs_input, True))
 
     def weight_pass(needs: Sequence[bool], sets: int | None) -> list[Tensor | None]:
         grads = _backward_weight(*stack.tensors, reserve, output, *layer, needs, sets)
@@ -104,7 +104,8 @@ def bind(
         grad_c = None if c is None else c.new_zeros(c.shape) if grad_c is None else grad_c
 
         given = input, grad_h, grad_c, None, None, None, reserve, grad_output
-        results = [*_backward_data(*given, weights, cell, needs[0]), None, None, None]
+        needs_state = needs[1] or needs[2]
+        results = [*_backward_data(*given, weights, cell, needs[0], needs_state), None, None, None]
         if any(wanted := needs[WEIGHTS:]):
             sources = input, h, c, None, None, None, reserve, output
             results += _backward_weight(*sources, weights, cell, wanted, None)

@@ -18,7 +18,7 @@ from gradops_utils._torch_internals import (
 )
 from gradops_utils.arguments import KERNEL_DTYPES
 
-from . import _cudnn
+from . import _cpu_routes, _cudnn
 from ._call import Call
 from ._extension import extension
 
@@ -60,6 +60,7 @@ def layers(module: Any, weights: Tensors, input: Any, hx: Any) -> tuple[Tensor, 
         or (module.dropout and module.training)
         or (tensors := operands(input, hx, weights, cell)) is None
         or (is_grad_enabled() and any_requires_grad(*tensors))
+        or (engine == "auto" and _cpu_routes.has_large_bfloat16_products(input, weights))
     ):
         return None
     is_turned = bool(module.batch_first) and input.dim() == 3

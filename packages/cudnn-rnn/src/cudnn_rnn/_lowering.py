@@ -29,8 +29,8 @@ def on_torchs_op(layer: Stack) -> Values:
     if type(layer.lengths) is Tensor and not layer.lengths.is_meta:
         check_steps(layer.replace(lengths=layer.lengths.cpu(), resets=None))
     if layer.input.is_meta:  # Packing needs values, so every step counts.
-        return _torchs_op(layer.replace(lengths=None, resets=None))
-    return lower(layer, _torchs_op) if layer.input.numel() else _fallback.results(layer)
+        return torchs_op(layer.replace(lengths=None, resets=None))
+    return lower(layer, torchs_op) if layer.input.numel() else _fallback.results(layer)
 
 
 def lower(layer: Stack, recur: Recur) -> Values:
@@ -71,12 +71,16 @@ def _by_episodes(layer: Stack, recur: Recur) -> Values:
     return Values(output, h[:, lasts], None if c is None else c[:, lasts])
 
 
-def _torchs_op(layer: Stack) -> Values:
-    op, has_bias = OPS[layer.cell], len(layer.weights) > 3 * layer.directions
-    # One layer, no dropout, and in training, without which cuDNN has no backward pass.
-    settings = list(layer.weights), has_bias, 1, 0.0, True, layer.bidirectional
+def torchs_op(layer: Stack, layers: int = 1, dropout: float = 0.0) -> Values:
+    """It also takes several layers, and packed input, but no resets or empty sequences."""
+    op, has_bias = OPS[layer.cell], len(layer.weights) > 3 * layer.directions * layers
+    # Always in training, without which cuDNN has no backward pass.
+    settings = list(layer.weights), has_bias, layers, dropout, True, layer.bidirectional
     state = [layer.h] if layer.c is None else [layer.h, layer.c]
-    if layer.lengths is None:
+    if layer.batch_sizes is not None:
+        hx = state[0] if layer.c is None else state
+        output, *state = op(layer.input, layer.batch_sizes, hx, *settings)
+    elif layer.lengths is None:
         output, *state = op(layer.input, state[0] if layer.c is None else state, *settings, False)
     else:
         packed: Any = pack_padded_sequence(layer.input, layer.lengths.cpu(), enforce_sorted=False)

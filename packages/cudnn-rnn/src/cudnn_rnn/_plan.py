@@ -25,6 +25,9 @@ class CallPlan(Plan):
     routes: dict[bool, tuple[str, Plan | None]]
     """Without a reserve and with one: the engine, and the op's plan if one op can take it all."""
 
+    prefers_torch: dict[bool, bool]
+    """Likewise, whether torch's own op is faster than that engine."""
+
 
 @cached
 def call(
@@ -54,7 +57,7 @@ def call(
         check_operand(weight, name, shape, input)
 
     plan = CallPlan()
-    plan.routes = {}
+    plan.routes, plan.prefers_torch = {}, {}
     plan.is_unbatched = not is_packed and input.dim() == 2
     plan.is_batch_first = batch_first and input.dim() == 3
     batch = 1 if packed_batch is None else packed_batch
