@@ -30,7 +30,8 @@ def prefers_torch(stack: Stack, trains: bool) -> bool:
     if stack.lengths is not None or stack.resets is not None or stack.projects:
         return False
     steps, rows, size = stack.steps, math.prod(input.shape[:-1]), _size_of(stack.weights)
-    batch, is_dense = rows // steps, stack.batch_sizes is None
+    # Torch takes packed sequences of one length for dense ones.
+    batch, is_dense = rows // steps, rows == steps * stack.batch
     is_fused = stack.cell == "LSTM" and is_dense and input.dtype != torch.float64
     if trains and not is_dense:
         return False
@@ -45,9 +46,9 @@ def prefers_torch(stack: Stack, trains: bool) -> bool:
     if is_fused:  # oneDNN runs the whole LSTM, once it has reordered the weights.
         if trains:
             return batch >= 8 and rows >= 128 and batch * size >= 2**18 and rows * size >= 2**24
-        return batch >= 4 and rows >= 64 and rows * size >= 2**26
+        return (batch >= 4 or steps >= 200) and rows >= 64 and rows * size >= 2**26
     if not trains:
-        return batch >= 16 and batch * size >= 2**25
+        return stack.batch >= 16 and batch * size >= 2**25
     # Torch writes each step's weight gradients in 16 bits. Ours are written once, but in float32.
     if steps <= 3:
         return size >= steps * 2**19 or batch * size >= steps * 2**22

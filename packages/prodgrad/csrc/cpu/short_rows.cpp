@@ -16,11 +16,18 @@ namespace {
 
 using Native = Algebra<NativeRange<V>, false>;
 
-constexpr int64_t kColumns = kChains * kLanes;  // A strip's width, once it is transposed.
-constexpr int64_t kMaxSpan = 256;               // The most elements in a column.
-constexpr int64_t kLeastColumnBytes = 256;      // Smaller strips would not repay their calls.
-constexpr int64_t kMaxContiguousSteps = 31;     // Longer lines fill vectors by themselves,
-constexpr int64_t kMaxAdjacentLines = 15;       // and so do more lines side by side.
+// A transposed strip has this many columns, each of one row or several.
+constexpr int64_t kColumns = kChains * kLanes;
+// Shorter columns would not repay their loops, and longer ones would leave memory idle.
+constexpr int64_t kLeastColumnBytes = 160;
+// The most elements in a row.
+constexpr int64_t kMaxSpan = 256;
+// Longer lines, or more of them side by side, fill vectors by themselves.
+constexpr int64_t kMaxContiguousSteps = 31, kMaxAdjacentLines = 15;
+// Reading the range flags stalls the processor, so several strips share a check.
+constexpr int64_t kStripsPerCheck = 16;
+// How many elements ahead to prefetch.
+constexpr int64_t kAhead = 1024;
 
 // The lines' axis, as the rows and the lines within each.
 struct Rows {
@@ -29,8 +36,6 @@ struct Rows {
         lines(p.lines.rank > 1 ? p.lines.dim[0] : Dim{1, {}}),
         span(lines.size * p.steps.size) {
     const int64_t bytes = size_of(accumulator_of(p.dtype[kInput]));
-    const int64_t side = cpu::kVectorBytes / bytes, whole = side / std::gcd(side, span);
-    if (span <= kMaxSpan / whole) joined = whole;
     while (0 < span && joined * span < kLeastColumnBytes / bytes) joined *= 2;
   }
 
@@ -45,46 +50,96 @@ struct Rows {
 
   Dim rows, lines;
   int64_t span;        // The elements in a row.
-  int64_t joined = 1;  // The rows in a strip's column: enough to transpose whole squares.
+  int64_t joined = 1;  // The rows in a strip's column.
 };
 
 // One operand's part of a strip.
 template <class T>
 class Cells {
  public:
-  Cells(const Params& p, const Rows& shape, Operand operand, T* cells) : cells_(cells) {
+  Cells(const Params& p, const Rows& shape, Operand operand, T* cells)
+      : cells_(cells), is_total_(p.is_total(operand)) {
     const int64_t joined = shape.joined, row_stride = shape.rows.stride[operand];
     int64_t span = shape.lines.size, stride = row_stride / span, line_stride = 1;
-    if (!p.is_total(operand)) {
+    if (!is_total_) {
       span = shape.span, stride = 1, line_stride = shape.lines.stride[operand];
       step_stride_ = p.steps.dim[0].stride[operand];
       origin_ = greater(-step_stride_, 0) * (p.steps.size - 1);  // A reversed line starts last.
     }
     plane_stride_ = line_stride, call_stride_ = span;
-    if (joined > shape.lines.size) std::swap(plane_stride_, call_stride_);
+    if (shape.planes() > shape.lines.size) std::swap(plane_stride_, call_stride_);
     view_ = {p.data[operand],
              p.dtype[operand],
              {joined * span, 1, shape.rows.size / joined},
              {stride, 0, joined * row_stride}};
-    if (view_.data) view_ = view_.slice(0, -origin_, view_.size[0]);
+    view_ = view_.slice(0, -origin_, view_.size[0]);
   }
 
   void load(int64_t strip) const {
-    if (view_.data) return cpu::copy(view_.slice(2, strip * kColumns, kColumns), tile());
-    std::fill_n(cells_, view_.size[0] * kColumns, 1);
+    // A missing gradient is all ones.
+    if (!view_.data) return std::fill(cells_, cells_ + view_.size[0] * kColumns, 1);
+    if (is_total_) return cpu::copy(view_.slice(2, strip * kColumns, kColumns), tile());
+    for_each_square(strip, [](auto* corner, int64_t length, T* cell) GRADOPS_INLINE_LAMBDA {
+      transpose(corner, length, cell, kColumns);
+    });
   }
 
-  void store(int64_t strip) const { cpu::copy(tile(), view_.slice(2, strip * kColumns, kColumns)); }
+  void store(int64_t strip) const {
+    if (is_total_) return cpu::copy(tile(), view_.slice(2, strip * kColumns, kColumns));
+    for_each_square(strip, [](auto* corner, int64_t length, T* cell) GRADOPS_INLINE_LAMBDA {
+      transpose(cell, kColumns, corner, length);
+    });
+  }
 
-  Matrix<T> matrix(int64_t call) const {
+  // The microkernel's prefetches are aimed at the next strip, so that memory is never idle.
+  Matrix<T> matrix(int64_t strip, int64_t call) const {
+    const uintptr_t next = uintptr_t(view_.slice(2, (strip + 1) * kColumns, 0).data);
     return {cells_ + (origin_ + call * call_stride_) * kColumns, step_stride_ * kColumns,
-            plane_stride_ * kColumns, 0};
+            plane_stride_ * kColumns, int64_t(next - uintptr_t(cells_)) / int64_t{sizeof(T)}};
   }
 
  private:
+  using Row = cpu::Vec<T>;
+  static constexpr int kSide = cpu::kLanes<Row>;
+
   cpu::Tile<T> tile() const { return {cells_, kColumns, 0}; }
 
+  template <class From, class To>
+  static GRADOPS_INLINE void transpose(const From* from, int64_t from_stride, To* to,
+                                       int64_t to_stride) {
+    Row square[kSide];
+    cpu::unroll<kSide>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      square[k] = cpu::Prefix<Row>(kSide).load(from);
+      from = cpu::opaque(from + from_stride);
+    });
+    cpu::interleave(square);
+    cpu::unroll<kSide>([&](auto k) GRADOPS_INLINE_LAMBDA {
+      cpu::Prefix<Row>(kSide).store(to, square[k]);
+      to = cpu::opaque(to + to_stride);
+    });
+  }
+
+  // Unlike `cpu::copy`, this prefetches one stream, and needs no masks: a column's last square
+  // overlaps the one before.
+  template <class F>
+  GRADOPS_INLINE void for_each_square(int64_t strip, F&& f) const {
+    const int64_t length = view_.size[0];
+    dispatch_within<T>(view_.dtype, [&, cells = cells_]<class S>(S) {
+      S* rows = view_.at<S>(0, 0, strip * kColumns);
+      for (int64_t column = 0; column < kColumns; column += kSide, rows += kSide * length) {
+        for (int64_t k = 0; k < length; k += kSide) {
+          cpu::unroll<kSide * kSide * sizeof(S) / 64>([&](auto line) GRADOPS_INLINE_LAMBDA {
+            cpu::prefetch(rows, k * kSide + line * 64 / sizeof(S) + kAhead);
+          });
+          const int64_t first = lesser(k, length - kSide);
+          f(rows + first, length, cells + first * kColumns + column);
+        }
+      }
+    });
+  }
+
   T* cells_;
+  bool is_total_;
   View<3> view_;
   int64_t origin_ = 0, step_stride_ = 0, plane_stride_, call_stride_;
 };
@@ -106,15 +161,11 @@ class Strips {
         result_(p, shape, p.result(), cells(1 + p.backward)) {}
 
   // Returns whether the results are valid.
-  bool multiply(int64_t strip) {
-    input_.load(strip);
-    if (p_.backward) grad_.load(strip);
+  bool multiply(int64_t first, int64_t end) {
     // It may be only the narrowing of a result that underflowed, which the hint avoids.
-    while (!multiply_cells()) {
+    while (!try_strips(first, end)) {
       if (std::exchange(is_tiny_, true)) return false;
     }
-    result_.store(strip);
-    if (p_.dtype[p_.result()] == DType::kFloat16) take_range_flags();
     return true;
   }
 
@@ -131,23 +182,46 @@ class Strips {
     return reinterpret_cast<T*>(prefixes_ + slots(p_, shape_)) + index * shape_.cells();
   }
 
-  bool multiply_cells() const {
+  bool try_strips(int64_t first, int64_t end) const {
+    const auto is_in_range = [] { return take_range_flags() == RangeStatus::kValid; };
+    // Narrowing a valid result to float16 may raise a range flag, which must not count.
+    const bool may_raise = p_.dtype[p_.result()] == DType::kFloat16;
+    bool is_valid = true;
+    for (int64_t strip = first; strip < end; ++strip) {
+      input_.load(strip);
+      if (p_.backward) grad_.load(strip);
+      is_valid &= multiply_cells(strip);
+      if (may_raise) is_valid &= is_in_range();
+      result_.store(strip);
+      if (may_raise) take_range_flags();
+    }
+    return is_in_range() && is_valid;
+  }
+
+  // Returns false if a backward pass meets an infinity or NaN.
+  bool multiply_cells(int64_t strip) const {
     const int64_t bounds[] = {0, p_.steps.size};
     bool is_finite = true;
     for (int64_t k = 0; k < shape_.calls(); ++k) {
-      const Operands block{
-          input_.matrix(k), {}, grad_.matrix(k), {},      result_.matrix(k), shape_.planes(),
-          kColumns,         1,  bounds,          is_tiny_};
+      const Operands block{input_.matrix(strip, k),
+                           {},
+                           grad_.matrix(strip, k),
+                           {},
+                           result_.matrix(strip, k),
+                           shape_.planes(),
+                           kColumns,
+                           1,
+                           bounds,
+                           is_tiny_};
       if (p_.backward) {
         is_finite &= backward(block);
       } else {
         Microkernel::template whole_lines<Out>(block);
       }
     }
-    return take_range_flags() == RangeStatus::kValid && is_finite;
+    return is_finite;
   }
 
-  // Returns whether every factor and gradient is finite.
   bool backward(const Operands& block) const {
     const int64_t count = shape_.planes() * kChains;
     V *const adjoints = prefixes_ + count, *const step_prefixes = adjoints + count;
@@ -181,8 +255,8 @@ bool multiply_strips(const Params& p, const Rows& shape, int64_t strips) {
   cpu::parallel_ranges(workers, strips, [&](int64_t worker, int64_t first, int64_t end) {
     const DefaultEnvironment environment;
     Strips<Out, T> own(p, shape, scratch[worker]);
-    for (int64_t strip = first; strip < end && is_valid; ++strip) {
-      if (!own.multiply(strip)) is_valid = false;
+    for (int64_t strip = first; strip < end && is_valid; strip += kStripsPerCheck) {
+      if (!own.multiply(strip, lesser(strip + kStripsPerCheck, end))) is_valid = false;
     }
   });
   return is_valid;
