@@ -32,6 +32,7 @@ TOOL_LIBRARIES = (
     *("onnx==1.24.0", "onnxruntime==1.32.0", "onnxscript==0.7.2", "opacus==1.6.0"),
     *("torchao==0.18.0", "torchrl==0.15.0", "lightning==2.6.6", "pytorch-forecasting==1.8.0"),
 )
+JAX = "jax==0.10.2"
 RL_LIBRARIES = "sb3-contrib==2.9.2", "stable-baselines3==2.9.2"
 
 
@@ -257,7 +258,10 @@ def benchmarks(session: nox.Session, package: str) -> None:
     """Time and memory against stock torch, into build/benchmarks. See `-- --help`."""
     env = Environment.named(session)
     builds.install(env, package)
-    env.run("python", f"packages/{package}/benchmarks/run.py", *session.posargs)
+    with env.clean() as with_peers:
+        if (ROOT / "packages" / package / "benchmarks/jax_peers.py").exists():
+            with_peers.pip("install", "--no-compile", JAX)
+        with_peers.run("python", f"packages/{package}/benchmarks/run.py", *session.posargs)
 
 
 @task()
@@ -276,6 +280,13 @@ def sweep(session: nox.Session) -> None:
 def threads(session: nox.Session) -> None:
     """How many of 64 threads each op keeps busy, and its memory. See `-- --help`."""
     _benchmark_all_packages(session, "threads.py")
+
+
+@task()
+def publish(session: nox.Session) -> None:
+    """`-- FILE...`: puts those results of benchmarks in the manuals' tables and plots."""
+    files = [Path(session.invoked_from, name) for name in session.posargs]
+    Environment.named(session).run("python", "packages/utils/benchmarks/publish.py", *files)
 
 
 def _benchmark_all_packages(session: nox.Session, script: str) -> None:

@@ -57,7 +57,7 @@ NAT = [(shape, k) for shape in ((2, 56, 56, 2, 32), (4, 14, 14, 8, 32)) for k in
 
 GROUPS = [
     Group(
-        "aggregation",
+        "aggregation, SAN10's stages",
         [
             aggregation_case((8, 16, 112, 112), 2, 3),
             aggregation_case((8, 64, 56, 56), 8, 7),
@@ -94,7 +94,7 @@ GROUPS = [
         [neighborhood.against_masked(*each, has_bias=b) for each in NAT for b in (False, True)],
     ),
     Group(
-        "other neighborhood attention",
+        "neighborhood attention, other shapes",
         [
             neighborhood.against_masked((2, 2048, 4, 64), 128, is_causal=True),
             neighborhood.against_planes((1, 8, 16, 16, 4, 32), 5),
@@ -118,7 +118,7 @@ GROUPS = [
         ],
     ),
     Group(
-        "other relatives",
+        "relatives, other shapes",
         [
             relatives.involution((4, 96, 33, 45), 6, 5),
             relatives.carafe((4, 64, 25, 42), 3, 2, 4),
@@ -126,7 +126,7 @@ GROUPS = [
         ],
     ),
     Group(
-        "other aggregation",
+        "aggregation, other shapes",
         [
             aggregation_case((1, 3, 427, 640), 1, 5),
             aggregation_case((4, 96, 33, 45), 6, 5),
@@ -137,7 +137,7 @@ GROUPS = [
         ],
     ),
     Group(
-        "other subtraction2",
+        "subtraction2, other shapes",
         [
             subtraction2_case((8, 128, 7, 7), 5),
             subtraction2_case((2, 4, 150, 201), 3),

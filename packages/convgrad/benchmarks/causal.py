@@ -144,7 +144,7 @@ GROUPS = [
     Group("causal against torch", [causal_case(*row) for row in MAIN], target=5),
     Group("causal against JAX", [against_jax(*row) for row in MAIN], target=1.5, needs="jax"),
     Group(
-        "other causal",
+        "causal, other shapes",
         [
             *[causal_case((3, 1000, 333), layout) for layout in LAYOUTS],
             *[causal_case((32, 512, 37), layout) for layout in LAYOUTS],

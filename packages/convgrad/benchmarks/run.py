@@ -61,7 +61,7 @@ SHORT_LINES = [
 ]
 
 GROUPS = [
-    Group("grouped", [*map(gradients, GROUPED)], target=4),
+    Group("depthwise and small groups", [*map(gradients, GROUPED)], target=4),
     Group("stem", [*map(gradients, STEM)], target=2),
     Group("float64", [*map(gradients, FLOAT64)], target=2),
     Group("dense", [*map(gradients, DENSE)], target=0.95),
@@ -79,8 +79,8 @@ GROUPS = [
         target=2,
         needs="opacus",
     ),
-    Group("forward", [*map(forward, GROUPED[:6])]),
-    Group("other gradients", [*map(gradients, OTHER)]),
+    Group("depthwise, forward alone", [*map(forward, GROUPED[:6])]),
+    Group("other layers", [*map(gradients, OTHER)]),
     Group("short 1-D depthwise", [step(each, "auto") for each in SHORT_LINES]),
     Group("tenfold", [gradients(depthwise((16, 96, side, side), 7)) for side in (56, 177)]),
     Group("call overhead", [kind(Layer((2, 16, 8, 8), 16, 3)) for kind in (forward, gradients)]),

@@ -71,7 +71,7 @@ SHORT_CALLS = [
 
 GROUPS = [
     Group("dense LSTM", [*map(dense, LSTMS)], target=1.1),
-    Group("other cells", [*map(dense, OTHER_CELLS)], target=4),
+    Group("GRU, RNN and projected LSTM", [*map(dense, OTHER_CELLS)], target=4),
     Group("packed", [*map(packed, LSTMS + OTHER_CELLS)], target=5),
     Group("resets", [with_resets(Network("GRU", 128, 128, 256, 256))], target=4),
     Group(
@@ -86,7 +86,7 @@ GROUPS = [
     ),
     Group("other shapes", [*map(dense, OTHER_SHAPES)]),
     Group("large GRUs", [*map(dense, LARGE_GRUS)]),
-    Group("other lengths", [*map(packed, OTHER_PACKED)], target=5),
+    Group("packed, other shapes", [*map(packed, OTHER_PACKED)], target=5),
     Group("one step, layers", [*map(steps.layers, ONE_STEP)], target=1.3),
     Group("one step, layer against cell", [*map(steps.layer_and_cell, ONE_STEP)], target=1),
     Group("one step, cells", [*map(steps.cells, ONE_STEP)]),

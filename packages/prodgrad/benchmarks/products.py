@@ -143,12 +143,12 @@ SHORT_ROWS = [
 ]
 
 GROUPS = [
-    Group("no zero", MAIN, target=3),
-    Group("one zero", list(map(with_a_zero, MAIN)), target=8),
+    Group("products", MAIN, target=3),
+    Group("products with a zero", list(map(with_a_zero, MAIN)), target=8),
     Group("short rows", SHORT_ROWS, target=3),
     Group("short rows with a zero", list(map(with_a_zero, SHORT_ROWS)), target=8),
     Group(
-        "forward alone",
+        "underflow, forward alone",
         [
             forward_alone(prod_case((192, 4096), 0), torch.rand),
             forward_alone(prod_case((192, 4096), 1), torch.rand),
@@ -157,7 +157,7 @@ GROUPS = [
         target=1,
     ),
     Group(
-        "relatives",
+        "products that torch lacks",
         [
             cumprod_case((1024, 192), 1, "exclusive"),
             *segment_cases(2**18, 200),

@@ -1,13 +1,16 @@
 """The cost of a call: tiny tensors on one thread, against stock torch. It needs every package."""
 
 import copy
+import json
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from harness import time_in_turns
+from harness import command, time_in_turns
 from harness.frames import frames_of
+from manual import tables
 from torch import Tensor
 
 import aggregation
@@ -16,6 +19,8 @@ import cudnn_rnn
 import nhwc_conv
 import prodgrad
 from gradops_utils.conv.engines import Engine
+
+OUT = Path("build/benchmarks/calls.json")
 
 
 class Side(NamedTuple):
@@ -92,25 +97,30 @@ def frames(side: Side) -> tuple[int, int]:
     return len(forward), len(frames_of(lambda: output.backward(grad))[0])
 
 
-def row(ours: Side, stock: Side) -> list[str]:
+def measure(ours: Side, stock: Side) -> dict[str, Any]:
     mine, theirs = ours.call(), stock.call()
     torch.testing.assert_close(
         mine if mine.shape == theirs.shape else nhwc_conv.to_nchw(mine), theirs
     )
-    cells, steps = [], (steps_of(ours), steps_of(stock))
+    times, steps = {}, (steps_of(ours), steps_of(stock))
     for kind in steps[0]:
         with torch.set_grad_enabled(kind != "no_grad"):
             turns = {"ours": steps[0][kind], "stock": steps[1][kind]}
-            ms = time_in_turns(turns, torch.device("cpu"), rounds=10)
-        cells.append(f"{ms['ours'] / ms['stock']:.2f} of {1e3 * ms['stock']:.0f} µs")
+            times[kind] = time_in_turns(turns, torch.device("cpu"), rounds=10)
     steps[0]["backward"]()
     (forward, backward), (_, of_engine) = frames(ours), frames(stock)
-    return [f"{forward} + {backward - of_engine}", *cells]
+    return {"frames": [forward, backward - of_engine], "ms": times}
+
+
+def main() -> None:
+    command.be_quiet()
+    setup = command.setup(torch.device("cpu"), convgrad.build_info())
+    torch.set_num_threads(1)
+    entries = [{"name": name, **measure(*pair)} for name, pair in ROWS.items()]
+    print(tables.calls(entries))
+    OUT.parent.mkdir(parents=True, exist_ok=True)
+    OUT.write_text(json.dumps({"setup": setup, "entries": entries}, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    print("| call | Python frames | with `backward()` | with `autograd.grad` | under `no_grad` |")
-    print("|---|---|---|---|---|")
-    for name, pair in ROWS.items():
-        print(f"| {' | '.join([name, *row(*pair)])} |", flush=True)
+    main()

@@ -1,13 +1,12 @@
 """Looks for cliffs: times seeded, realistic cases of each drop-in against stock, under "auto"."""
 
 import json
-import math
 import os
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from cliffs import cases
@@ -71,17 +70,28 @@ def _check(name: str, ours: torch.Tensor, stock: torch.Tensor) -> None:
         raise AssertionError(f"{name}: the result has a relative error of {error / size:.2g}")
 
 
-def summary(kind: str, results: Sequence[Result], shown: int) -> str:
+def summary(kind: str, results: Sequence[Result], shown: int) -> dict[str, Any]:
     long = sorted((each for each in results if each.ms > LEAST_MS), key=lambda each: each.speedup)
     cliffs = sum(each.speedup < LEAST_SPEEDUP for each in long)
-    mean = math.exp(statistics.fmean(math.log(each.speedup) for each in results))
+    return {
+        "name": kind,
+        "cases": len(results),
+        "speedup": statistics.geometric_mean(each.speedup for each in results),
+        "long": len(long),
+        "cliffs": cliffs,
+        "worst": [each._asdict() for each in long[: max(shown, cliffs)]],
+    }
+
+
+def as_text(entry: Mapping[str, Any]) -> str:
     rows = [
         [each.name, f"{each.ms:.2f}", f"{each.stock_ms:.2f}", report.ratio(each.speedup)]
-        for each in long[: max(shown, cliffs)]
+        for each in (Result(**each) for each in entry["worst"])
     ]
     return (
-        f"{kind}: {len(results)} cases, {report.ratio(mean)} as a geometric mean. Of the "
-        f"{len(long)} that take over {LEAST_MS} ms, {cliffs} are below {LEAST_SPEEDUP}x.\n\n"
+        f"{entry['name']}: {entry['cases']} cases, {report.ratio(entry['speedup'])} as a geometric "
+        f"mean. Of the {entry['long']} that take over {LEAST_MS} ms, {entry['cliffs']} are below "
+        f"{LEAST_SPEEDUP}x.\n\n"
         + report.grid(["the worst cases", "ours, ms", "stock, ms", "speed-up"], rows)
     )
 
@@ -104,17 +114,19 @@ def main() -> None:
     args = command.start(parser, "The sweep", build, list(DRAWS))
 
     print(args.title)
-    found = {}
+    entries, everything = [], []
     for kind in (each for each in DRAWS if args.only in each):
         rng = Random(f"{kind} {args.seed}")
         drawn = [DRAWS[kind](rng) for _ in range(args.cases)]
         drawn += cases.known_fused() if kind == "fuse" else []
         if results := [run(case, args.rounds) for case in drawn if args.match in case.name]:
-            print(f"\n{summary(kind, results, args.worst)}", flush=True)
-            found[kind] = [each._asdict() for each in results]
-    if not found:
+            entries.append(summary(kind, results, args.worst) | {"seed": args.seed})
+            everything += results
+            print(f"\n{as_text(entries[-1])}", flush=True)
+    if not entries:
         sys.exit(f"No drawn case matches {args.match!r}")
-    text = json.dumps({"setup": command.setup(args.title, build), "results": found}, indent=2)
+    setup, whole = command.setup(args.device, build), [] if args.match else entries
+    text = json.dumps({"setup": setup, "entries": whole, "cases": everything}, indent=2)
     (args.out / f"sweep-{build['cpu_isa']}.json").write_text(text + "\n", encoding="utf-8")
 
 

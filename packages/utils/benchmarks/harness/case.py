@@ -104,6 +104,8 @@ class Table:
     name: str
     target: float | None
     rows: list[Row]
+    is_whole: bool = False
+    """Whether it has all of a group's cases, against all their peers, so that it can be shown."""
 
     @property
     def speedup(self) -> float:

@@ -36,7 +36,7 @@ def main(package: str, build: BuildInfo, groups: Sequence[Group]) -> None:
             chosen = [(g, case) for g, case in chosen if g is not group]
 
     flops_per_ms, title = peak_flops(args.device), args.title
-    setup = command.setup(title, build) | {"peak_gflops": flops_per_ms / 1e6}
+    setup = command.setup(args.device, build) | {"peak_gflops": flops_per_ms / 1e6}
     heading = f"{title}, peak {flops_per_ms / 1e6:.0f} GFLOP/s"
 
     tables: list[Table] = []
@@ -64,7 +64,8 @@ def main(package: str, build: BuildInfo, groups: Sequence[Group]) -> None:
         tables[-1].rows.append(row)
         # A target speaks of a whole group, as it stands, against all its peers.
         if len(tables[-1].rows) == len(group.cases) and not (args.eager_peers or args.bfloat16):
-            tables[-1] = replace(tables[-1], target=group.target)
+            is_contest = all(each.peers_agree for each in group.cases)
+            tables[-1] = replace(tables[-1], target=group.target, is_whole=is_contest)
         report.write_json(tables, setup, args.out / f"{package}.json")
         text = f"{heading}\n\n{report.markdown(tables)}"
         (args.out / f"{package}.md").write_text(text, encoding="utf-8")

@@ -53,32 +53,44 @@ def start(
         parser.error("the plot needs matplotlib: pip install matplotlib")
     if args.device.type == "cuda" and not (build["cuda_loaded"] and torch.cuda.is_available()):
         parser.error(f"cannot time {package} on CUDA: {build['cuda_problem'] or 'there is no GPU'}")
-    wants_quiet = args.device.type == "cpu" and not args.as_users_run
-    if wants_quiet and not QUIET_ENVIRONMENT.items() <= os.environ.items():
-        # The allocator and OpenMP read their settings only at start-up.
-        os.execve(sys.executable, sys.orig_argv, os.environ | QUIET_ENVIRONMENT)
+    if args.device.type == "cpu" and not args.as_users_run:
+        be_quiet()
 
     args.out.mkdir(parents=True, exist_ok=True)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    args.title = f"{package} on {_describe(args.device, build)}, torch {torch.__version__}"
+    isa = f", {build['cpu_isa']}" * (args.device.type == "cpu")
+    args.title = f"{package} on {_processor(args.device)}{isa}, torch {torch.__version__}"
     return args
 
 
-def setup(title: str, build: BuildInfo) -> dict[str, object]:
+def be_quiet() -> None:
+    """Starts the process again if need be: the allocator and OpenMP read these only at start-up."""
+    if not QUIET_ENVIRONMENT.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | QUIET_ENVIRONMENT)
+
+
+def setup(device: torch.device, build: BuildInfo) -> dict[str, object]:
     """What a reader of the results must know."""
-    environment = {name: os.environ.get(name) for name in QUIET_ENVIRONMENT}
-    return {"title": title, "build": build, "environment": environment}
+    return {
+        "processor": _processor(device),
+        "isa": build["cpu_isa"],
+        "torch": torch.__version__,
+        "build": build,
+        "environment": {name: os.environ.get(name) for name in QUIET_ENVIRONMENT},
+    }
 
 
 def progress(row: str, stage: str) -> None:
     print(f"{time.monotonic() - _BEGAN:5.0f} s {row}: {stage}", file=sys.stderr, flush=True)
 
 
-def _describe(device: torch.device, build: BuildInfo) -> str:
+def _processor(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    name = names[0] if names else platform.machine()
-    return f"{name} ({build['cpu_isa']}, {torch.get_num_threads()} threads)"
+    facts = {key.strip(): value.strip() for key, _, value in (n.partition(":") for n in lines)}
+    name = facts.get("model name", platform.machine())
+    if "cpu family" in facts:  # A virtual machine gives several generations one name.
+        name += f" (family {facts['cpu family']}, model {facts['model']})"
+    return f"{torch.get_num_threads()} threads of {name}"

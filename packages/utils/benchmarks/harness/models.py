@@ -29,7 +29,6 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
     args = command.start(parser, package, build, [training.name for training in trainings])
     if args.copies < 1:
         parser.error(f"--copies must be at least 1, but is {args.copies}")
-    from .plots import plot_models
 
     chosen = [
         (training, mode == "compiled")
@@ -40,7 +39,8 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
     if not chosen:
         parser.error("Dynamo refuses these stock models, so they run only with --modes=eager")
 
-    outcomes, stem = list[Outcome](), args.out / f"{package}-models"
+    suffix = "" if args.as_users_run or args.device.type != "cpu" else "-quiet"
+    outcomes, stem = list[Outcome](), args.out / f"{package}-models{suffix}"
     for training, compiled in chosen:
         progress = partial(command.progress, training.name + ", compiled" * compiled)
         outcome = run_training(
@@ -56,13 +56,11 @@ def time_models(package: str, build: BuildInfo, trainings: Sequence[Training]) -
         progress(f"{outcome.ours[0].ms:.0f} ms, {report.ratio(outcome.speedup)}")
         outcomes.append(outcome)
         rows = [asdict(each) | {"speedup": each.speedup} for each in outcomes]
-        results = {"setup": command.setup(args.title, build), "models": rows}
+        results = {"setup": command.setup(args.device, build), "models": rows}
         text = f"{args.title}\n\n{report.grid(_HEADER, [*map(_cells, outcomes)])}\n"
         stem.with_suffix(".json").write_text(json.dumps(results, indent=2) + "\n")
         stem.with_suffix(".md").write_text(text, encoding="utf-8")
-    plot = args.out / "models.png"
-    plot_models(sorted(args.out.glob("*-models.json")), plot)
-    print(f"{text}\nWritten to {stem}.md and .json, and added to {plot}")
+    print(f"{text}\nWritten to {stem}.md and .json")
 
 
 def _cells(outcome: Outcome) -> list[str]:

@@ -1,6 +1,5 @@
-"""Results as plots. Only the `benchmark` extra installs matplotlib, so import this late."""
+"""A run's times as a plot. The GPU check runs without matplotlib, so import this late."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,26 +24,4 @@ def plot_times(tables: Sequence[Table], title: str, path: Path) -> None:
     axes.set_title(title, parse_math=False)
     axes.set(xscale="log", xlabel="ms", ylim=(len(rows) - 0.4, -0.6))
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=100)
-
-
-def plot_models(results: Sequence[Path], path: Path) -> None:
-    """The speed-ups in these JSON files, with a colour for each."""
-    runs = {file.stem.removesuffix("-models"): json.loads(file.read_text()) for file in results}
-    names = [model["name"] for run in runs.values() for model in run["models"]]
-    figure = Figure(figsize=(9, 1.4 + 0.27 * len(names)), layout="constrained")
-    axes, first = figure.subplots(), 0
-    for package, run in runs.items():
-        speedups = [model["speedup"] for model in run["models"]]
-        places = range(first, first := first + len(speedups))
-        axes.barh(places, [each - 1 for each in speedups], 0.7, left=1, label=package)
-        for y, speedup in zip(places, speedups, strict=True):
-            axes.text(max(speedup, 1) * 1.02, y, ratio(speedup), va="center")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(names)), names, parse_math=False)
-    axes.set(xlabel="speed-up of a training step over the fastest stock setting", xmargin=0.1)
-    axes.set_ylim(len(names) - 0.4, -0.6)
-    figure.legend(loc="outside lower center", ncols=len(runs), frameon=False)
     figure.savefig(path, dpi=100)

@@ -75,6 +75,7 @@ class Step:
 @dataclass(frozen=True)
 class Outcome:
     name: str
+    batch: int
     target: float
     ours: list[Step]
     """The fastest first, like the next."""
@@ -220,6 +221,7 @@ def run_training(
 
     return Outcome(
         name=training.name + (", compiled" if compiles_ours else ", stock compiled") * compiled,
+        batch=len(batches[0][-1]),
         target=(compiled and training.compiled_target) or training.target,
         ours=ranked(ours),
         peers=ranked(peers),
