@@ -1,8 +1,8 @@
 """`python -m ci.gpu.infinities DEVICE FILE` finds who loses a non-finite value in a convolution.
 
 Loss scaling depends on an infinity reaching every result that it is a term of. One is planted in
-each operand of stock `F.conv2d`, at the padded shapes that nhwc-conv hands to cuDNN and unpadded,
-and the same goes through nhwc-conv. Where only nhwc-conv loses it, the fault is ours.
+each operand of stock `F.conv2d`, unpadded and with channels padded for tensor cores, and the same
+goes through nhwc-conv. Where only nhwc-conv loses it, the fault is ours.
 """
 
 import itertools
@@ -81,8 +81,10 @@ def probe(layers: Mapping[str, Layer], ours: Mapping[str, Step], device: str) ->
         torch.manual_seed(0)
         shapes = layer.input, layer.weight, layer.output
         clean = [torch.randn(shape).to(device, dtype) for shape in shapes]
-        weight = padded_weight(next(iter(ours.values())), layer, clean)
-        print(f"{name}, {dtype}: the weight {layer.weight} is convolved as {weight}")
+        # nhwc-conv pads no float16 until this probe has shown that to be safe.
+        shown = [each.bfloat16() if dtype == torch.float16 else each for each in clean]
+        weight = padded_weight(next(iter(ours.values())), layer, shown)
+        print(f"{name}, {dtype}: the weight {layer.weight} is padded to {weight}")
         steps: dict[str, Step] = {PADDED: partial(stock_padded, weight), UNPADDED: stock, **ours}
         for setting, tensors, depends in _settings(layer, clean):
             for contender, step in steps.items():
@@ -95,13 +97,13 @@ def probe(layers: Mapping[str, Layer], ours: Mapping[str, Step], device: str) ->
 def verdict(losses: Losses) -> tuple[bool, str]:
     """Whether nhwc-conv keeps every value, and if not, whose fault that is."""
     ours = {cell for name in losses.keys() - {PADDED, UNPADDED} for cell in losses[name]}
+    stocks = [*losses[PADDED], *losses[UNPADDED]]
     if not ours:
-        stocks = [*losses[PADDED], *losses[UNPADDED]]
         aside = f"Stock loses some: {_conditions(stocks)}." if stocks else "Nor does stock."
         return True, f"nhwc-conv loses no non-finite value. {aside}"
 
     # Whatever the format of its own tensors, nhwc-conv gives cuDNN channels_last ones.
-    shared = [cell for cell in ours if cell._replace(format="channels_last") in losses[PADDED]]
+    shared = [cell for cell in ours if cell._replace(format="channels_last") in stocks]
     own, findings = ours - set(shared), []
     if own:
         findings.append(f"OUR FAULT: stock keeps what nhwc-conv loses at {_conditions([*own])}.")

@@ -42,6 +42,7 @@ def trains_on_our_kernels(request, monkeypatch):
     if request.node.originalname != "test_only_large_steps_train_on_our_kernels":
         monkeypatch.setattr(_cpu_routes, "_LEAST_CELL_BATCH", 1)
         monkeypatch.setattr(_cpu_routes, "_LEAST_CELL_PRODUCTS", 0)
+        monkeypatch.setattr(_cpu_routes, "_LEAST_CELL_WEIGHTS", 0)
 
 
 def twins(kind, way="converted", inputs=4, hidden=5, **options):

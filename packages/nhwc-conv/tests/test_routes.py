@@ -43,7 +43,7 @@ def test_cpu_routes(weight, groups, dtype, suits_onednn, monkeypatch):
     assert [chosen("cpu"), chosen("mps")] == [on_cpu, "aten"]
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert chosen("cpu") == "native"
-    assert (tensor_core_multiple(problem) == 1) == (groups > 1 or dtype.itemsize > 2)
+    assert (tensor_core_multiple(problem) == 1) == (groups > 1 or dtype != BF16)
     with pytest.raises(ValueError, match="needs a CPU or CUDA tensor"):
         chosen("mps", "native")
 
@@ -72,12 +72,15 @@ def test_cuda_routes(epilogue, outputs, dtype, engine):
         _kernels.conv2d(x, weight, bias, scale, residual, relu is not None, setup_of())
         _kernels.conv2d_backward(y, x, weight, scale, relu, *shapes, wanted, setup_of())
     assert listener.engines == {"output": engine, "gradients": "aten"}
-    assert ("padded" in listener.decisions["output"].engines) == (outputs % 8 * (dtype != F32) > 0)
+    assert ("padded" in listener.decisions["output"].engines) == (outputs % 8 * (dtype == BF16) > 0)
 
 
-@pytest.mark.parametrize(("engine", "channels"), [("auto", 81), ("torch", 81), ("native", 88)])
-def test_cuda_channels_are_padded_only_on_request(engine, channels):
-    (x,) = on_fake_gpu((8, 9, 9, 64), dtype=F16)
+@pytest.mark.parametrize(
+    ("engine", "dtype", "channels"),
+    [("auto", BF16, 81), ("torch", BF16, 81), ("native", BF16, 88), ("native", F16, 81)],
+)
+def test_cuda_channels_are_padded_only_on_request_and_never_in_float16(engine, dtype, channels):
+    (x,) = on_fake_gpu((8, 9, 9, 64), dtype=dtype)
     problem = _kernels.problem_of(x, x.shape, (81, 1, 1, 64), setup_of())
     assert _kernels._engine(problem, setup_of(1, engine), ["output"])._padded_outputs == channels
 

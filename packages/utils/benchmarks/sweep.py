@@ -41,6 +41,14 @@ class Result(NamedTuple):
 
 
 def run(case: Case, rounds: int) -> Result:
+    """Where its tensors land moves a case by a tenth, so one near the bar is built three times."""
+    results = [_time(case, rounds)]
+    if results[0].ms > LEAST_MS and results[0].speedup < LEAST_SPEEDUP + 0.05:
+        results += [_time(case, rounds) for _ in range(2)]
+    return sorted(results, key=lambda each: each.speedup)[len(results) // 2]
+
+
+def _time(case: Case, rounds: int) -> Result:
     torch.manual_seed(0)
     steps = case.build()
     _check(case.name, *(step() for step in steps))

@@ -20,7 +20,7 @@ _takes_bfloat16 = cache(onednn_takes_bfloat16)
 # Torch's ops train through so many steps in less time than a layer's Function takes in Python.
 _BRIEF_STEPS = {"RNN_TANH": 2, "RNN_RELU": 2, "GRU": 1, "LSTM": 1}
 
-_LEAST_CELL_BATCH, _LEAST_CELL_PRODUCTS = 2, 2**20
+_LEAST_CELL_BATCH, _LEAST_CELL_WEIGHTS, _LEAST_CELL_PRODUCTS = 2, 2**17, 2**20
 
 
 def prefers_torch(stack: Stack, trains: bool) -> bool:
@@ -65,8 +65,8 @@ def has_large_bfloat16_products(input: Tensor, weights: Tensors) -> bool:
 
 def prefers_torch_to_train_cell(input: Tensor, weights: Tensors) -> bool:
     """Torch is as fast on one sample, and few products take less time than a Function in Python."""
-    batch = input.shape[0] if input.dim() == 2 else 0
-    if batch < _LEAST_CELL_BATCH or batch * _size_of(weights) < _LEAST_CELL_PRODUCTS:
+    batch, size = input.shape[0] if input.dim() == 2 else 0, _size_of(weights)
+    if batch < _LEAST_CELL_BATCH or size < _LEAST_CELL_WEIGHTS or batch * size < _LEAST_CELL_PRODUCTS:
         return True
     return _is_bfloat16_on_onednn(input)
 

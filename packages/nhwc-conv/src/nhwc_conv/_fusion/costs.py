@@ -12,6 +12,7 @@ import torch
 from gradops_utils import Tensors, routes
 from gradops_utils._torch_internals import runs_on_onednn
 from gradops_utils.conv import aten
+from gradops_utils.conv.problem import Problem
 from gradops_utils.conv.tensors import dense_strides
 from gradops_utils.ops import is_recorded
 
@@ -75,10 +76,12 @@ def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
     geometry = stride, padding[:2], dilation, False, (0, 0), groups
     if not (layer.casts or runs_on_onednn(as_nchw(x), weight, None, *geometry)):
         # With no oneDNN to set up, a brief layer is one small product.
-        is_brief = math.prod(problem.output) * problem.group_inputs * problem.taps <= _BRIEF
+        is_brief = _multiplications(problem) <= _BRIEF
         is_one_pixel = x.shape[1] == x.shape[2] == problem.taps == 1
         return is_brief and groups == 1 and not has_norm and (is_clear or is_one_pixel)
 
+    if engines == {"native"} and _keeps_up_with_onednn(problem, has_norm, trains):
+        return False
     results: Any = ("output", "grad_input", "grad_weight") if trains else ("output",)
     onednn_wins = all(router.choose(result, problem, "auto") == "aten" for result in results)
     if not (is_clear and (onednn_wins or engines == {"staged"})):
@@ -87,6 +90,20 @@ def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
     saves_little = math.prod(problem.output) <= _SMALL or not (has_norm or residual is not None)
     # In inference, the pass that our own kernel saves does not make up for its slower products.
     return saves_little or not (trains or "staged" in engines)
+
+
+def _keeps_up_with_onednn(problem: Problem, has_norm: bool, trains: bool) -> bool:
+    """Whether the passes that our kernels save outweigh oneDNN's faster products."""
+    if problem.group_inputs == 1 and problem.is_strided:
+        return False
+    if problem.dtype == torch.float32:
+        return has_norm or not trains or _multiplications(problem) > 32 * _BRIEF
+    is_narrow = min(problem.input[1], problem.output[1]) <= 32
+    return has_norm and (is_narrow or not trains)
+
+
+def _multiplications(problem: Problem) -> int:
+    return math.prod(problem.output) * problem.group_inputs * problem.taps
 
 
 def keeps_norm_apart(layer: _direct.Layer, tensors: Tensors) -> bool:

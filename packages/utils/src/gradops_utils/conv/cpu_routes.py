@@ -38,6 +38,7 @@ _WEIGHT_GRADIENT = Route("native", "ours is faster at weight gradients")
 _STRIDED = Route("native", "ours is faster at strided input gradients")
 _ANY_WEIGHTS = Route("native", "ours is as fast, and need not copy weights to channels_last")
 _ONE_CALL = Route("native", "so brief a layer is faster in one call than in stages")
+_STRIDED_STAGES = Route("native", "with a stride, oneDNN gains less than the stages cost")
 _DENSE = Route("aten", "oneDNN is at least as fast on this dense layer")
 
 
@@ -95,8 +96,10 @@ def fused_route(
         return each[0]
     if on_aten is _LEVEL or _is_brief_in_stages(problem):
         return _ONE_CALL
-    if on_aten is _DENSE and not _is_wide_product(problem):
+    if on_aten is _DENSE:
         return _ANY_WEIGHTS
+    if on_aten is not _MOSTLY_PADDING and problem.is_strided and _work(problem) <= 2**28:
+        return _STRIDED_STAGES
     return Route("staged", on_aten.reason)
 
 
@@ -220,10 +223,6 @@ def _is_brief_in_stages(problem: Problem) -> bool:
     if problem.dtype == torch.bfloat16 and problem.group_inputs == 1:  # Ours packs both ways.
         return _work(problem) <= 2**20
     return math.prod(problem.output) * max(terms, 64) <= 2**25
-
-
-def _is_wide_product(problem: Problem) -> bool:
-    return problem.taps == 1 and math.prod(problem.weight) > 2**18
 
 
 def _pixels(problem: Problem) -> int:

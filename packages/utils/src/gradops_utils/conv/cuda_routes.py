@@ -132,11 +132,12 @@ def suits_native(problem: Problem) -> bool:
 
 
 def tensor_core_multiple(problem: Problem) -> int:
-    """What cuDNN's tensor-core kernels need a group's channels to be a multiple of."""
+    """What to pad a group's channels to a multiple of, for cuDNN's tensor-core kernels."""
     # cuDNN has other kernels for depthwise layers, whose work padding would multiply by 64.
     if _is_depthwise(problem):
         return 1
-    if problem.dtype.itemsize == 2:
+    # Padded float16 layers have lost infinities on an H100, and loss scaling relies on those.
+    if problem.dtype == torch.bfloat16:
         return 8
     return 4 if problem.dtype == torch.float32 and cudnn_allows_tf32("conv") else 1
 
