@@ -155,11 +155,11 @@ def test_torch_trains_bfloat16_where_onednn_multiplies_it(takes_bfloat16, monkey
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_only_large_steps_train_on_our_kernels(kind, dtype, monkeypatch):
     monkeypatch.setattr(_cpu_routes, "_takes_bfloat16", lambda: False)
-    ours, theirs = twins(kind, "converted", 131, 203, bias=kind != "tanh")
+    ours, theirs = twins(kind, "converted", 211, 283, bias=kind != "tanh")
     theirs.load_state_dict(ours.to(dtype).state_dict())
-    x, h = torch.randn(37, 131).to(dtype), torch.randn(37, 203).to(dtype)
+    x, h = torch.randn(37, 211).to(dtype), torch.randn(37, 283).to(dtype)
     assert recurrent.runs_ours(ours, x)
-    assert not recurrent.runs_ours(ours, x[:2])
+    assert not recurrent.runs_ours(ours, x[:1])
     expected = step(theirs, theirs, x.double(), state_of(theirs, h.double()))
     assert_normwise(step(ours, ours, x, state_of(ours, h)), expected)
 

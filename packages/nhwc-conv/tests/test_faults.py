@@ -105,12 +105,13 @@ def test_padding_mixes_no_groups(trained, dtype, groups, options, device):
 @pytest.mark.parametrize(
     ("dtype", "tf32", "groups", "switch", "weight"),
     [
-        (torch.float16, False, 1, True, (8, 16, 1, 1)),
+        (torch.bfloat16, False, 1, True, (8, 16, 1, 1)),
+        (torch.float16, False, 1, True, (6, 12, 1, 1)),
         (torch.bfloat16, False, 3, True, (24, 8, 1, 1)),
         (torch.float32, True, 2, True, (8, 8, 1, 1)),
         (torch.float32, False, 1, True, (6, 12, 1, 1)),
         (torch.float64, True, 1, True, (6, 12, 1, 1)),
-        (torch.float16, False, 1, False, (6, 12, 1, 1)),
+        (torch.bfloat16, False, 1, False, (6, 12, 1, 1)),
     ],
 )
 def test_what_cudnn_is_given(dtype, tf32, groups, switch, weight, monkeypatch, device):

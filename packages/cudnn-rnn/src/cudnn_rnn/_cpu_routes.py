@@ -66,9 +66,8 @@ def has_large_bfloat16_products(input: Tensor, weights: Tensors) -> bool:
 def prefers_torch_to_train_cell(input: Tensor, weights: Tensors) -> bool:
     """Torch is as fast on one sample, and few products take less time than a Function in Python."""
     batch, size = input.shape[0] if input.dim() == 2 else 0, _size_of(weights)
-    if batch < _LEAST_CELL_BATCH or size < _LEAST_CELL_WEIGHTS or batch * size < _LEAST_CELL_PRODUCTS:
-        return True
-    return _is_bfloat16_on_onednn(input)
+    is_small = size < _LEAST_CELL_WEIGHTS or batch * size < _LEAST_CELL_PRODUCTS
+    return batch < _LEAST_CELL_BATCH or is_small or _is_bfloat16_on_onednn(input)
 
 
 def _size_of(weights: Tensors) -> int:
