@@ -48,7 +48,9 @@ OTHER_NORMS = [
 
 GROUPS = [
     Group(
-        "fused layers", [kind(each) for each in FUSED for kind in (with_relu, with_residual)], target=1.15
+        "fused layers",
+        [kind(each) for each in FUSED for kind in (with_relu, with_residual)],
+        target=1.15,
     ),
     Group("heads", [*map(head, HEADS)], target=1.5),
     Group("other layers", OTHER),

@@ -1,1 +1,1 @@
-"""Keeps the benchmarks' results in docs/results, and makes the manuals' tables and plots of them."""
+"""The tables and plots of the manuals, made from the published results of the benchmarks."""
