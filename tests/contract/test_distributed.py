@@ -60,7 +60,8 @@ def train(model, package, wrap=lambda network: network, share=slice(None)):
     with torch.profiler.profile() as profile:
         step()
     names = [op.name() for op, *_ in recorder.calls] + [event.name for event in profile.events()]
-    return gradients, [name for name in names if name.startswith(f"{package}::")]
+    # A wrapper may split a graph, and so move the ops that its guards call.
+    return gradients, sorted(name for name in names if name.startswith(f"{package}::"))
 
 
 def models_in(file):

@@ -74,9 +74,9 @@ def test_cpu_routes_of_taps_that_read_padding(dilation, engine):
 
 @pytest.mark.parametrize(("mode", "engine"), [("zeros", "gram"), ("replicate", "native")])
 def test_gram_matrices_multiply_no_zero_padding(mode, engine):
-    weight = 256, 256, 3, 3
+    weight = 512, 512, 3, 3
     geometry = make_geometry(weight, 1, 6, 6, 1, mode)
-    problem = Problem.of((32, 256, 7, 7), weight, geometry, torch.empty(0), False)
+    problem = Problem.of((32, 512, 7, 7), weight, geometry, torch.empty(0), False)
     assert router.choose("norm", problem, "auto") == engine
 
 

@@ -1,12 +1,16 @@
 """Which layers of a fused model are left to torch's ops, and that each way computes the same."""
 
 import copy
+import json
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from gradops_utils import load_routes, tune
+from gradops_utils.conv import cpu_routes
+from gradops_utils.routes import Route
 from nhwc_conv import fuse
 from support.blocks import Block, ops_of, prepared, residual, step
 
@@ -77,13 +81,38 @@ def test_a_frozen_norm_that_trains_stays_apart_from_a_large_weight(function, lay
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
 @pytest.mark.parametrize("layout", [FIRST, LAST])
-def test_a_layer_that_onednn_convolves(layout):
-    """Most of its taps fall on padding."""
+def test_a_layer_that_onednn_convolves(layout, monkeypatch):
+    # Which layers those are differs between processors.
+    monkeypatch.setattr(cpu_routes, "fused_route", lambda *_: Route("staged", "of the test"))
     model = Block(
         lambda m, x: m.norm(m.conv(x)) + x, **dict(block(nn.BatchNorm2d(128), 128)._modules)
     )
     ops = compared(prepared(model), (40, 128, 3, 3), layout, torch.float32, tolerance=1e-5)
     assert ops["aten::native_batch_norm"] == (layout is LAST)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+def test_a_layer_that_is_left_to_torch_is_tuned_and_moves_only_for_a_faster_engine(tmp_path):
+    path, x = tmp_path / "routes.json", torch.randn(1, 64, 8, 8).to(memory_format=LAST)
+    fused = fuse(nn.Sequential(nn.Conv2d(64, 64, 1), nn.ReLU()).to(memory_format=LAST))
+    expected = step(fused, x)
+    fused.zero_grad()
+    with tune(path):
+        torch.testing.assert_close(step(fused, x), expected, rtol=0, atol=0)
+    file = json.loads(path.read_text())
+
+    def is_ours(**engines):
+        for route in file["routes"]:
+            route["engine"] = engines[route["result"]]
+        path.write_text(json.dumps(file))
+        load_routes(path)
+        try:
+            return ops_of(step, fused, x)["FusedConv2d"]
+        finally:
+            load_routes(None)
+
+    assert not is_ours(output="native", gradients="native")
+    assert is_ours(output="staged", gradients="native")
 
 
 @pytest.mark.parametrize("training", [False, True])

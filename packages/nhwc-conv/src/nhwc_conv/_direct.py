@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradops_utils import Gradients, Needs, Tensors, routes
+from gradops_utils import Gradients, Needs, Tensors
 from gradops_utils import _torch_internals as internals
 from gradops_utils._allocation import explain_failed_allocation
 from gradops_utils.arguments import accumulator_dtype
@@ -51,7 +51,7 @@ def plan(
     mean and variance. Without those statistics `eps` is None, and that weight is a plain scale.
     """
     x, weight, residual, bias, gain, _, mean, variance = tensors
-    if not internals.is_plain_eager(tensors) or routes.is_tuning():  # Tuning must see the op.
+    if not internals.is_plain_eager(tensors):
         return None
     wide, channels = accumulator_dtype(x), weight.shape[0]
     vectors = [each for each in tensors[3:] if each is not None]

@@ -134,7 +134,7 @@ def _sweep(runs: Sequence[Run]) -> str:
         worst = each["worst"][0]
         return [
             _DROP_INS[each["name"]],
-            {"avx2": "AVX2", "avx512": "AVX-512"}.get(run.setup["isa"], run.setup["isa"]),
+            run.setup["isa"].upper(),
             f"**{ratio(each['speedup'])}**",
             f"{each['cliffs']} of {each['long']}",
             f"{ratio(worst['stock_ms'] / worst['ms'])}: {worst['name'].replace('->', ' → ')}",

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from gradops_utils import Tensors, routes
+from gradops_utils import Tensors
 from gradops_utils._torch_internals import runs_on_onednn
 from gradops_utils.conv import aten
-from gradops_utils.conv.problem import Problem
+from gradops_utils.conv.problem import Problem, Result
 from gradops_utils.conv.tensors import dense_strides
 from gradops_utils.ops import is_recorded
 
@@ -22,6 +22,8 @@ from .._native import extension, router
 from .._norm import direct
 from .._plan import Steps
 from .._shapes import as_nchw, as_nhwc
+
+Pass = tuple[list[Result], Problem]
 
 _SMALL = 2**19
 """In elements. Up to here, the passes that we save take less time than our Python does."""
@@ -65,12 +67,14 @@ def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
     problem, has_norm, trains = layer.problem, mean is not None, is_recorded(*tensors)
     is_clear = _has_clear_strides(x) and min(problem.output[1:]) > 1
     steps = epilogue_steps(has_norm, has_norm or bias is not None, residual is not None, layer.relu)
-    engines = {router.choose_fused(["output"], problem._replace(epilogue=steps), "auto")}
-    engines |= {_backward_engine(layer, has_norm)} if trains else set()
+    passes: list[Pass] = [(["output"], problem._replace(epilogue=steps))]
+    passes += [_backward(layer, has_norm)] if trains else []
+    chosen = [router.choose_fused(*each, "auto") for each in passes]
+    engines = set(chosen)
     if extension.backend(x.device) != "cpu":
         return is_clear and engines == {"aten"} and not has_norm
-    if routes.policy is not None and engines != {"staged"}:  # It may have been timed.
-        return False
+    if "native" in engines and chosen != [router.fused_default(*each).engine for each in passes]:
+        return False  # Tuning has timed it.
 
     stride, padding, dilation, groups, _ = problem.geometry
     geometry = stride, padding[:2], dilation, False, (0, 0), groups
@@ -115,7 +119,7 @@ def keeps_norm_apart(layer: _direct.Layer, tensors: Tensors) -> bool:
     if mean is None or not is_recorded(gain) or extension.backend(x.device) != "cpu":
         return False
     weights, outputs = math.prod(layer.problem.weight), math.prod(layer.problem.output)
-    if _backward_engine(layer, True) == "staged":
+    if router.choose_fused(*_backward(layer, True), "auto") == "staged":
         return outputs <= 4 * weights
     return weights >= 2**19 and 4 * outputs <= weights
 
@@ -139,7 +143,6 @@ def _has_clear_strides(x: torch.Tensor) -> bool:
     return min(x.shape[1:]) > 1 and image.stride() == dense_strides(image.shape, True)
 
 
-def _backward_engine(layer: _direct.Layer, has_scale: bool) -> str:
+def _backward(layer: _direct.Layer, has_scale: bool) -> Pass:
     problem = layer.problem._replace(epilogue=epilogue_steps(has_scale, False, False, layer.relu))
-    results: Any = "grad_input", "grad_weight"
-    return router.choose_fused(results, problem, "auto")
+    return ["grad_input", "grad_weight"], problem

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradops_utils import Plan, Tensors
+from gradops_utils import Plan, Tensors, routes
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.ops import is_recorded
 from gradops_utils.plans import cached
@@ -61,14 +61,16 @@ class Conv(NamedTuple):
         if layer is None:
             return self.on_ops
         if steps and (eps is not None or not args[3]):
-            return partial(_conv_on_torch, steps, _RELU if self.relu else _NO_ACTIVATION)
-        if is_apart:
+            run = partial(_conv_on_torch, steps, _RELU if self.relu else _NO_ACTIVATION)
+        elif is_apart:
             # Our ReLU would keep the residual, which the model may go on to change.
             epilogue = _RELU if self.relu and args[4] is None else _NO_ACTIVATION
             conv = self._replace(relu=False, stays_nhwc=True)
             norm = Norm("batch_norm", epilogue, self.engine, True, self.has_own_format)
             return partial(self._apart, Site.unbound(conv), Site.unbound(norm))
-        return partial(self._direct, layer)
+        else:
+            run = partial(self._direct, layer)
+        return partial(self._shown_to_tuning, run) if routes.is_tuning() else run
 
     def on_ops(
         self, input: Image, weight: Tensor, bias: Any, norm: NormSteps, residual: Image | None
@@ -81,6 +83,11 @@ class Conv(NamedTuple):
 
     def _direct(self, layer: _direct.Layer, *args: Any) -> Image:
         return as_image(_direct.run(layer, _conv_operands(*args)[0]), self.stays_nhwc)
+
+    def _shown_to_tuning(self, run: Run, *args: Any) -> Image:
+        """Tuning hears only of ops, and must leave the step's results as they would have been."""
+        self.on_ops(*args)
+        return run(*args)
 
     def _apart(self, conv: Site, norm: Site, *args: Any) -> Image:
         *operands, ((_, *state, eps),), residual = args

@@ -49,14 +49,14 @@ class Router:
         if engine == "native":
             return "padded" if backend == "cuda" else "native"
         describe = partial(self._fused_decision, results, problem)
-        return routes.choose(self._fused_default(results, problem), describe)
+        return routes.choose(self.fused_default(results, problem), describe)
 
     def _default(self, result: Result, problem: Problem) -> Route:
         if self._is_cuda(problem):
             return cuda_routes.route(result, problem)
         return cpu_routes.route(result, problem, self.algorithm)
 
-    def _fused_default(self, results: Sequence[Result], problem: Problem) -> Route:
+    def fused_default(self, results: Sequence[Result], problem: Problem) -> Route:
         if self._is_cuda(problem):
             return cuda_routes.fused_route(results, problem)
         return cpu_routes.fused_route(results, problem, self.algorithm)
