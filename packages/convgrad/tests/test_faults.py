@@ -44,7 +44,8 @@ def test_a_frozen_weight_keeps_no_input_and_a_frozen_input_no_weight(function, e
 @pytest.mark.parametrize("kind", [convgrad.Conv2d, convgrad.ConvTranspose2d])
 def test_one_gradient_computes_no_other(kind, engine, device):
     layer = kind(4, 4, 3, engine=engine, device=device)
-    x = torch.randn(2, 4, 5, 5, device=device, requires_grad=True)
+    # With gaps in the input, the layer is never handed to torch's node.
+    x = torch.randn(2, 4, 5, 6, device=device)[..., :5].requires_grad_()
     for_input = "convolution" if layer.transposed else "grad_input"
     for tensor, op in [(layer.bias, "grad_bias"), (x, for_input), (layer.weight, "grad_weight")]:
         loss = layer(x).sum()
