@@ -44,5 +44,5 @@ def test_commands_name_sessions_and_every_session_is_described():
 
 def test_the_readme_installs_as_a_manual_does():
     """tests/install runs the manuals' commands."""
-    manual = shell_blocks(ROOT / "packages/aggregation/README.md")[0]
+    manual = shell_blocks(ROOT / "packages/nhwc-conv/README.md")[0]
     assert manual in shell_blocks(ROOT / "README.md")

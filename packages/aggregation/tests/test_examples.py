@@ -57,8 +57,5 @@ def test_the_benchmark_writes_a_table_json_and_a_plot(tmp_path):
     assert (tmp_path / "aggregation.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    ("page", "leaf"), [(PACKAGE / "README.md", "value"), (PACKAGE.parents[1] / "README.md", "x")]
-)
-def test_the_code_in_the_docs_runs(page, leaf):
-    assert run_code_blocks(page)[leaf].grad is not None
+def test_the_code_in_the_manual_runs():
+    assert run_code_blocks(PACKAGE / "README.md")["value"].grad is not None

@@ -51,3 +51,9 @@ def test_the_code_in_the_manual_runs():
     names = run_code_blocks(PACKAGE / "README.md")
     assert names["y"].shape == (2, 28, 28, 81)
     assert names["fused"].fusion_report.fused == {"0": "conv -> norm -> relu"}
+
+
+def test_the_first_screen_fuses_its_model():
+    model = run_code_blocks(PACKAGE.parents[1] / "README.md")["model"]
+    model(torch.randn(2, 3, 16, 16))
+    assert model.fusion_report.fused == {"0": "conv -> norm -> relu6"}
