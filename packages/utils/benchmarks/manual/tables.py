@@ -116,13 +116,14 @@ def _groups(groups: Sequence[Entry]) -> str:
     def cells(group: Entry) -> list[str]:
         rows = group["rows"]
         slowest = min(rows, key=lambda row: row["speedup"])
+        peak = sum(row["peak_bytes"] for row in rows) / sum(row["peer_peak_bytes"] for row in rows)
         return [
             f"{group['name']} ({len(rows)})",
             f"**{ratio(group['speedup'])}**",
             _span(ratio(each) for each in sorted(row["speedup"] for row in rows)) * (len(rows) > 1),
             f"{slowest['name']}, against {slowest['best_peer']}",
             _span(f"{each:.1f}" for each in sorted(row["ms"] / row["floor_ms"] for row in rows)),
-            f"{sum(r['peak_bytes'] for r in rows) / sum(r['peer_peak_bytes'] for r in rows):.0%}",
+            "" if "JAX" in group["name"] else f"{peak:.0%}",  # Only torch's memory is counted.
         ]
 
     header = "group (cases)", "speed-up", "range", "the case that gains least", "time over floor"
