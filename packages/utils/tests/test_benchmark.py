@@ -178,13 +178,14 @@ def train(ours):
 
 @pytest.mark.example
 def test_one_plot_shows_the_models_of_every_package(tmp_path, monkeypatch):
-    figures = []
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda f, *_, **__: figures.append(f))
+    from manual import plots, results, tables  # Only examples may need matplotlib.
+
     options = "--device=cpu", "--as-users-run", "--modes=eager", "--rounds=1", f"--out={tmp_path}"
     monkeypatch.setattr(sys, "argv", ["models.py", *options])
-    for package in "a", "b":
-        time_models(package, {"cpu_isa": "baseline"}, [tiny(unchanged, f"net {package}")])
-    (axes,) = figures[-1].axes
+    for package, name in ("convgrad", "net a"), ("cudnn-rnn", "net b"):
+        time_models(package, {"cpu_isa": "baseline"}, [tiny(unchanged, name)])
+    results.publish(list(tmp_path.glob("*.json")), tmp_path / "results")
+    (axes,) = plots._models(tables.models_of(results.load(tmp_path / "results"))).axes
     assert [label.get_text() for label in axes.get_yticklabels()] == ["net a", "net b"]
     assert [bar.get_center()[1] for bar in axes.patches] == pytest.approx([0, 1])
 
