@@ -21,6 +21,11 @@ def names(recorder):
     return [op.name().split("::")[1] for op, *_ in recorder.calls]
 
 
+def with_gaps(*shape, device):
+    """An input with which a layer is never handed to torch's node, whatever its routes."""
+    return torch.randn(*shape[:-1], shape[-1] + 1, device=device)[..., :-1].requires_grad_()
+
+
 def saved_by(function):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
@@ -44,8 +49,7 @@ def test_a_frozen_weight_keeps_no_input_and_a_frozen_input_no_weight(function, e
 @pytest.mark.parametrize("kind", [convgrad.Conv2d, convgrad.ConvTranspose2d])
 def test_one_gradient_computes_no_other(kind, engine, device):
     layer = kind(4, 4, 3, engine=engine, device=device)
-    # With gaps in the input, the layer is never handed to torch's node.
-    x = torch.randn(2, 4, 5, 6, device=device)[..., :5].requires_grad_()
+    x = with_gaps(2, 4, 5, 5, device=device)
     for_input = "convolution" if layer.transposed else "grad_input"
     for tensor, op in [(layer.bias, "grad_bias"), (x, for_input), (layer.weight, "grad_weight")]:
         loss = layer(x).sum()
@@ -111,7 +115,7 @@ def test_grad_input_follows_the_gradients_format(groups, size, transposed, engin
 
 
 def test_double_backward_is_the_same_three_kernels(engine, device):
-    x = torch.randn(2, 12, 6, 6, device=device, requires_grad=True)
+    x = with_gaps(2, 12, 6, 6, device=device)
     w = torch.randn(12, 1, 3, 3, device=device, requires_grad=True)
     y = convgrad.conv2d(x, w, groups=12, engine=engine)
     dy = torch.randn_like(y, requires_grad=True)

@@ -16,6 +16,7 @@ from gradops_utils.conv.onednn import has_onednn_fault_at_any_order
 from gradops_utils.routes import Route
 from support.accuracy import results
 from support.layouts import channels_last, contiguous, cropped
+from support.recorder import Recorder
 
 pytestmark = pytest.mark.once
 
@@ -52,6 +53,17 @@ def test_it_is_torchs_layer(name, layout, device, on_aten):
         for module in (convgrad, F)
     )
     torch.testing.assert_close(actual, expected, check_stride=True, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_one_gradient_computes_no_other(wanted, on_aten):
+    tensors = operands()
+    output = convgrad.conv2d(*tensors)
+    assert is_torchs(output)
+    with Recorder("aten") as recorder:
+        torch.autograd.grad(output, tensors[wanted], output)
+    (mask,) = [args[-1] for op, args, _ in recorder.calls if "convolution_backward" in op.name()]
+    assert mask == [k == wanted for k in range(3)]
 
 
 def test_it_follows_autocast(on_aten):
@@ -118,7 +130,7 @@ def test_tuning_sees_the_layer_and_its_routes_decide(tmp_path, on_aten):
     path, tensors = tmp_path / "routes.json", operands()
     try:
         with tune(path):
-            convgrad.conv2d(*tensors).sum().backward()
+            assert is_torchs(convgrad.conv2d(*tensors))
         file = json.loads(path.read_text())
         assert len(file["routes"]) == 3
         for engines in ["aten"] * 3, ["aten", "native", "aten"]:

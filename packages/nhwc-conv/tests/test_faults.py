@@ -225,3 +225,13 @@ def test_a_strided_1x1_layer_of_few_channels(options, device):
         {"x": x, "weight": weight},
         ["x", "weight"],
     )
+
+
+@pytest.mark.revalued
+def test_a_differentiable_gradient_of_many_small_planes_is_summed_in_a_cascade():
+    x = torch.randn(30000, 2, 2, 4)
+    bias = torch.zeros(4, requires_grad=True)
+    grad = torch.full((30000, 4, 2, 2), 0.37).permute(0, 2, 3, 1)
+    y = nhwc_conv.group_norm(x, 1, None, bias)
+    (actual,) = torch.autograd.grad(y, bias, grad, create_graph=True)
+    torch.testing.assert_close(actual.double(), grad.double().sum((0, 1, 2)), rtol=1e-5, atol=0)

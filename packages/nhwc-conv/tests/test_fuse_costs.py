@@ -92,6 +92,17 @@ def test_a_layer_that_onednn_convolves(layout, monkeypatch):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+def test_a_norm_and_its_convolution_are_tuned_and_their_step_stays_as_it_is(tmp_path):
+    path, x = tmp_path / "routes.json", torch.randn(2, 32, 4, 4).to(memory_format=LAST)
+    model = nn.Sequential(nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1))
+    plain, tuned = (fuse(copy.deepcopy(model)) for _ in range(2))
+    expected = step(plain, x), plain.state_dict()
+    with tune(path):
+        torch.testing.assert_close((step(tuned, x), tuned.state_dict()), expected, rtol=0, atol=0)
+    assert len(json.loads(path.read_text())["routes"]) == 2
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
 def test_a_layer_that_is_left_to_torch_is_tuned_and_moves_only_for_a_faster_engine(tmp_path):
     path, x = tmp_path / "routes.json", torch.randn(1, 64, 8, 8).to(memory_format=LAST)
     fused = fuse(nn.Sequential(nn.Conv2d(64, 64, 1), nn.ReLU()).to(memory_format=LAST))

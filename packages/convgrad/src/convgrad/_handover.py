@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradops_utils import Plan, Tensors, routes
+from gradops_utils import Plan, Tensors
 from gradops_utils._torch_internals import any_requires_grad, is_plain_eager
 from gradops_utils.arguments import KERNEL_DTYPES, autocast_dtype, memory_format
 from gradops_utils.conv import aten
@@ -50,8 +50,7 @@ def plan(
 ) -> Handover | None:
     """For a call under "auto". `shape` is that of the ordinary convolution's input."""
     features, weight, bias = tensors
-    # Tuning must see the op, to record it and to time each engine.
-    if not is_plain_eager(tensors) or routes.is_tuning() or features.dtype not in KERNEL_DTYPES:
+    if not is_plain_eager(tensors) or features.dtype not in KERNEL_DTYPES:
         return None
     # Torch may give the gradient of any other tensor a format that is not the tensor's.
     if features.dim() != weight.dim() or any(

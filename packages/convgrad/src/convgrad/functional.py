@@ -134,6 +134,7 @@ def conv(
 ) -> Tensor:
     plan = _plan.convolution((input, weight, bias), dims, steps, engine)
     if plan.handover and (output := plan.handover.run(input, weight, bias, keeps_node)) is not None:
+        _ops.convolution.show_to_tuning(plan, (input, weight, bias))
         return output
     if plan is FOR_TOOLS:
         return _standard.conv(dims, input, weight, bias, steps)
@@ -159,6 +160,7 @@ def conv_transpose(
 ) -> Tensor:
     plan = _plan.transposed((input, weight, bias), dims, steps, output_padding, engine)
     if plan.handover and (output := plan.handover.run(input, weight, bias, keeps_node)) is not None:
+        _ops.grad_input.show_to_tuning(plan, (input, weight, bias))
         return output
     if plan is FOR_TOOLS:
         return _standard.conv_transpose(dims, input, weight, bias, steps, output_padding)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradops_utils.arguments import accumulator_dtype
+from gradops_utils.conv.tensors import channel_sums
 
 
 def epilogue(
@@ -64,7 +65,7 @@ def epilogue_backward(
         sums = resize_groups(masked, padded, groups)
         grads[0] = _converted(sums, sums.dtype) if is_shared else sums.contiguous()
     if needs_bias:
-        grads[1] = masked.sum((0, 1, 2), dtype=wide)
+        grads[1] = channel_sums(masked, (1, 2), wide)
     if needs_residual:
         grads[2] = _converted(masked, masked.dtype) if y is None else masked.contiguous()
     return grads[0], grads[1], grads[2]

@@ -86,16 +86,20 @@ class Op:
             kernels = plan.kernels if plan.op is self else self._bind(plan, tensors)
             return kernels.forward(*tensors)
 
+    def show_to_tuning(self, plan: Plan, tensors: Tensors) -> None:
+        """`run` does this itself. It is for a call that takes a shortcut around the op."""
+        if routes.policy and self.rules.is_tuned and routes.is_tuning():
+            options, gradients = plan.options, self.rules.gradient_results
+            call = (self, repr(options)), lambda *tensors: self(*tensors, *options)
+            routes.policy.observe(*call, *plan.cast(tensors), gradients=gradients)
+
     def _make_plan(self, tensors: Tensors, backend: str | None, *rest: object) -> Plan:
         return Plan(*self.signature.pack(rest))
 
     def _bind(self, plan: Plan, tensors: Tensors) -> Kernels:
         if plan.op not in (None, self):
             raise RuntimeError(f"one plan was made for two ops, and the second is {self.overload}")
-        if routes.policy and self.rules.is_tuned:
-            options, gradients = plan.options, self.rules.gradient_results
-            call = (self, repr(options)), lambda *tensors: self(*tensors, *options)
-            routes.policy.observe(*call, *tensors, gradients=gradients)
+        self.show_to_tuning(plan, tensors)
         if self.rules.bind:
             kernels = self.rules.bind(*self.signature.nest(tensors), *plan.options)
         else:

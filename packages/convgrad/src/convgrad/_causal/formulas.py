@@ -14,6 +14,7 @@ from torch import Tensor
 from gradops_utils import Gradients, Needs, Tensors
 from gradops_utils.arguments import accumulator_dtype
 from gradops_utils.conv.aten import Optional
+from gradops_utils.conv.tensors import channel_sums
 
 from .._standard import known_shape
 
@@ -53,7 +54,7 @@ class Taps:
         return reduce(torch.add, terms)
 
     def grad_weight(self, grad: Tensor, x: Tensor, states: Optional) -> Tensor:
-        return torch.stack([(grad * input).sum((0, 2)) for input in self._inputs(x, states)], 1)
+        return torch.stack([channel_sums(grad * each, (2,)) for each in self._inputs(x, states)], 1)
 
     def without_padding(self, values: Tensor) -> Tensor:
         return values if self._seq_idx is None else values.where(self._seq_idx[:, None] >= 0, 0)
@@ -112,7 +113,7 @@ def gradients(
     return (
         in_layout(history[:, :, taps.span :].clone(), setup) if needs[0] else None,
         taps.grad_weight(dz, x, states).to(dtype) if needs[1] else None,
-        dz.sum((0, 2)).to(dtype) if needs[2] else None,
+        channel_sums(dz, (2,)).to(dtype) if needs[2] else None,
         _own_copy(history[:, :, : taps.span]) if needs[3] else None,
     )
 

@@ -161,7 +161,8 @@ class Pair(NamedTuple):
         layer, _ = self.norm.plan(None, first[0], first[1:], second, *options)
         if layer is None:
             return partial(_in_turn, Site.unbound(self.norm), Site.unbound(self.conv))
-        return partial(self._direct, layer)
+        run = partial(self._direct, layer)
+        return partial(self._shown_to_tuning, run) if routes.is_tuning() else run
 
     def on_ops(self, first: Any, weight: Tensor, bias: Tensor | None) -> Image:
         return self.conv.on_ops(self.norm.on_ops(None, *first), weight, bias, (), None)
@@ -169,6 +170,11 @@ class Pair(NamedTuple):
     def _direct(self, layer: direct.Layer, first: Any, *second: Any) -> Image:
         tensors, momentum, _ = _norm_operands(None, first[0], first[1:], "batch_norm", second)
         return as_image(direct.run(layer, tensors, momentum)[0], self.conv.stays_nhwc)
+
+    def _shown_to_tuning(self, run: Run, first: Any, weight: Tensor, bias: Tensor | None) -> Image:
+        """The norm must update its statistics only once, so its input stands for its result."""
+        self.conv.on_ops(first[0], weight, bias, (), None)
+        return run(first, weight, bias)
 
 
 Layer = Conv | Norm | Pair

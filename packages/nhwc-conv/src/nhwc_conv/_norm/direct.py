@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradops_utils import Gradients, Needs, Tensors, routes
+from gradops_utils import Gradients, Needs, Tensors
 from gradops_utils import _torch_internals as internals
 from gradops_utils._allocation import explain_failed_allocation
 from gradops_utils.arguments import accumulator_dtype
@@ -81,7 +81,7 @@ def plan(
 
     (steps, engine), weight = conv, as_nhwc(weight)
     second = _plan.conv2d((x, weight, bias, None, None), steps, (None, 0.0), engine, True)
-    if x.itemsize < 4 or second.casts or routes.is_tuning():  # Tuning must see the op.
+    if x.itemsize < 4 or second.casts:
         return None
     problem = _kernels.problem_of(x, x.shape, weight.shape, second.options[1])
     if (

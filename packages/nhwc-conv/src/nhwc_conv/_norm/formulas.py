@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradops_utils import Gradients, Needs, Tensors
 from gradops_utils.arguments import accumulator_dtype
+from gradops_utils.conv.tensors import channel_sums
 
 from .._activations import activate, times_derivative
 
@@ -77,8 +78,8 @@ class Forward:
         dz = self.through_activation(grad_output)
         return (
             self._through_norm(self._weighted(dz)).to(self._dtype) if needs[0] else None,
-            (dz * self._normalised).sum((0, 1, 2)) if needs[1] else None,
-            dz.sum((0, 1, 2)) if needs[2] else None,
+            channel_sums(dz * self._normalised, (1, 2)) if needs[1] else None,
+            channel_sums(dz, (1, 2)) if needs[2] else None,
             dz.to(self._dtype) if needs[3] else None,
         )
 

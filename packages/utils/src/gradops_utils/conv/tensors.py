@@ -1,4 +1,4 @@
-"""Checks, casts and layouts of a convolution's tensors."""
+"""Checks, casts, layouts and sums of a convolution's tensors."""
 
 import torch
 from torch import Tensor
@@ -54,3 +54,13 @@ def dense_strides(shape: Shape, channels_last: bool) -> tuple[int, ...]:
         strides[dim] = step
         step *= shape[dim]
     return tuple(strides)
+
+
+def channel_sums(terms: Tensor, pixels: Shape, dtype: torch.dtype | None = None) -> Tensor:
+    """Sums over the batch and the dimensions of the `pixels`.
+
+    On the CPU, torch sums adjacent dimensions in a cascade, but any further one in one long run.
+    """
+    if terms.is_cpu:
+        return terms.sum(pixels, dtype=dtype).sum(0)
+    return terms.sum((0, *pixels), dtype=dtype)
