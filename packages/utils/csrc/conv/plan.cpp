@@ -171,27 +171,33 @@ int64_t choose_chunk_blocks(const Plan& plan, bool source_is_channels_last) {
   return even_part(source.size[kBlock], greater(max_chunk_bytes(plan) / block_bytes, 1));
 }
 
-// Cuts a weight gradient into pieces whose sums fit the cache and the scratch: first along the
-// outputs, down to one panel, and then along the inputs.
+// Cuts a weight gradient into pieces whose sums fit the cache and the scratch. Each piece packs its
+// own inputs and outputs, so a square one packs the least.
 void choose_piece(Plan& plan, int64_t sets) {
   constexpr int64_t kFewPixels = 128;
   const int64_t inputs = plan.source_channels, vectors = plan.vectors(plan.target_channels);
   const int64_t panel = cpu::panel_vectors(vectors), width = cpu::lanes_of(plan.dtype);
-  // Winograd's sums are larger than the taps counted here.
-  int64_t room = plan.scratch_bytes / (2 * kSumCopies) * (plan.winograd ? 9.0 / 16 : 1);
+  const bool has_few_pixels = volume(extent_of(plan.target)) / sets <= kFewPixels;
   // With few pixels, writing a piece costs as much as summing it, unless its place is prefetched.
-  // Both must then fit the cache.
-  if (volume(extent_of(plan.target)) / sets <= kFewPixels) room = lesser(room, kSumBytes / 2);
-  const double input_bytes =
-      count_taps(plan) / inputs * plan.chunk_blocks * panel * cpu::kVectorBytes;
+  // Both must then fit the cache. Winograd's transforms cost more than some cache misses.
+  const int64_t cached = has_few_pixels  ? kSumBytes / 2
+                         : plan.winograd ? kSumBytes
+                                         : lesser(kSumBytes, cpu::kL2Bytes * 2 / 5);
+  // Winograd's sums are larger than the taps counted here.
+  const int64_t room = plan.scratch_bytes / (2 * kSumCopies) * (plan.winograd ? 9.0 / 16 : 1);
+  // The sums of this many inputs fit, if the piece is one panel wide.
+  const double most_inputs = lesser(cached, room) / (count_taps(plan) / inputs * plan.chunk_blocks *
+                                                     panel * cpu::kVectorBytes);
 
-  const int64_t most_panels = lesser(kSumBytes, room) / (inputs * input_bytes);
-  const int64_t panels = even_part(ceil_div(vectors, panel), greater(most_panels, 1));
+  // A piece of few pixels takes all the inputs that it can, since it writes them as one run.
+  const bool is_square = plan.lanes == Lanes::kChannels && !has_few_pixels;
+  const int64_t side = is_square ? std::sqrt(most_inputs / (panel * width)) : 0;
+  const int64_t most_panels = greater(greater(side, most_inputs / inputs), 1);
+  const int64_t panels = even_part(ceil_div(vectors, panel), most_panels);
   plan.target_channels = lesser(panels * panel, vectors) * plan.vector_channels();
 
-  // Each part of the inputs packs the target again, which costs more than some cache misses.
-  const int64_t most_vectors = lesser(2 * kSumBytes, room) / (width * input_bytes);
-  const int64_t part = even_part(ceil_div(inputs, width), greater(most_vectors, 1)) * width;
+  const int64_t most_vectors = greater(most_inputs / (panels * width), 1);
+  const int64_t part = even_part(ceil_div(inputs, width), most_vectors) * width;
   if (plan.lanes == Lanes::kChannels) plan.source_channels = lesser(part, inputs);
 }
 

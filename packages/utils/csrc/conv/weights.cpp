@@ -36,6 +36,7 @@ struct Operands {
   Box box;
   Blocked patch, gradient, sums;
   bool accumulate;
+  bool has_same_patch;  // As the worker's last box.
 };
 
 class WeightGradient {
@@ -45,8 +46,8 @@ class WeightGradient {
         grad_bias_(fusion.grad_bias),
         plan_(p, Result::kWeight, {.relu_output = fusion.relu_output, .prologue = fusion.prologue},
               algorithm),
-        grid_{p.sets, plan_.chunks(), ceil_div(p.group_outputs(), plan_.target_channels),
-              ceil_div(p.group_inputs(), plan_.source_channels)},
+        grid_{p.sets, plan_.chunks(), ceil_div(p.group_inputs(), plan_.source_channels),
+              ceil_div(p.group_outputs(), plan_.target_channels)},
         boxes_(plan_.boxes(pieces())),
         run_(lesser(cpu::longest_run(terms()), kRunBytes / panel_bytes())),
         patch_(plan_, boxes_.extent()),
@@ -89,7 +90,7 @@ class WeightGradient {
     if (plan_.winograd) {
       const Winograd winograd(plan_, patch_, sums_.layout());
       sum_boxes(consume_piece, [&](const Operands& o, cpu::Prefetcher& prefetcher) {
-        winograd.transform_source(o.worker, o.patch, o.box.extent);
+        if (!o.has_same_patch) winograd.transform_source(o.worker, o.patch, o.box.extent);
         winograd.write_weights(o.worker, o.gradient, o.sums, o.accumulate, run_, prefetcher);
       });
     } else if (plan_.slides) {
@@ -117,8 +118,8 @@ class WeightGradient {
     shape.size[kSourceChannel] = plan_.source_channels;
     if (plan_.winograd) shape.size[kHeight] = shape.size[kWidth] = Winograd::kSide;
     // The sums are in the weight's order except for the output channels, so writing them takes a
-    // single transpose.
-    if (is_channels_last(p_.weight)) {
+    // single transpose. But if many boxes add to Winograd's points, each should be contiguous.
+    if (is_channels_last(p_.weight) || (plan_.winograd && boxes_.count() > 4)) {
       return {shape, {kGroup, kChannel, kSourceChannel, kWidth, kHeight, kDepth, kBlock}, copies};
     }
     return {shape, {kGroup, kChannel, kWidth, kHeight, kDepth, kSourceChannel, kBlock}, copies};
@@ -126,7 +127,7 @@ class WeightGradient {
 
   Piece piece(int64_t index) const {
     const Index at = index_at(index, grid_);
-    const int64_t output = at[2] * plan_.target_channels, input = at[3] * plan_.source_channels;
+    const int64_t input = at[2] * plan_.source_channels, output = at[3] * plan_.target_channels;
     const int64_t overlap = greater(input + plan_.source_channels - p_.group_inputs(), 0);
     return {.set = at[0],
             .chunk = at[1],
@@ -243,26 +244,32 @@ class WeightGradient {
           footprint(piece(count / boxes), boxes_[count % boxes], piece((count - 1) / boxes)));
     };
 
+    // Successive pieces differ only in their outputs. If each is one box, they share its patch.
+    std::vector<Blocked> patches(plan_.workers);
     const auto add_box = [&](int64_t worker, int64_t count, const Blocked& sums, bool accumulate) {
       cpu::Prefetcher prefetcher = prefetcher_for(count + 1);
-      const Operands all =
-          load(worker, piece(count / boxes), boxes_[count % boxes], sums, accumulate);
+      const Piece piece = this->piece(count / boxes);
+      const Box box = boxes_[count % boxes];
+      Blocked& patch = patches[worker];
+      const bool is_same = boxes == 1 && piece.first_channel > 0 && patch.data;
+      if (!is_same) patch = patch_.load(worker, input_of(piece), {}, groups_in(piece), box);
+      const Operands all{worker, box,        patch,  load_gradient(worker, piece, box),
+                         sums,   accumulate, is_same};
       if (plan_.joins_blocks) {
         multiply(all, prefetcher);
         return;
       }
       for (int64_t block = 0; block < all.gradient.size[kBlock]; ++block) {
         multiply({worker, all.box, all.patch.slice(kBlock, block, 1),
-                  all.gradient.slice(kBlock, block, 1), sums.slice(kBlock, block, 1), accumulate},
+                  all.gradient.slice(kBlock, block, 1), sums.slice(kBlock, block, 1), accumulate,
+                  is_same},
                  prefetcher);
       }
     };
     sums_.run(add_box, consume);
   }
 
-  Operands load(int64_t worker, const Piece& piece, const Box& box, const Blocked& sums,
-                bool accumulate) const {
-    const Blocked patch = patch_.load(worker, input_of(piece), {}, groups_in(piece), box);
+  Blocked load_gradient(int64_t worker, const Piece& piece, const Box& box) const {
     Blocked gradient = outputs_of(plan_.target, piece, box);
     if (!plan_.target_in_place) {
       Blocked tile = tiles_[worker];
@@ -276,7 +283,7 @@ class WeightGradient {
       std::ranges::copy(tile.stride, gradient.stride);
     }
     if (grad_bias_.data && piece.first_input == 0) add_to_bias(worker, piece, gradient);
-    return {worker, box, patch, gradient, sums, accumulate};
+    return gradient;
   }
 
   const Convolution& p_;
