@@ -5,6 +5,7 @@
 #include "general.h"
 #include "planes.h"
 #include "pointwise.h"
+#include "pointwise_planes.h"
 #include "streamed.h"
 
 namespace gradops::conv {
@@ -17,6 +18,8 @@ void write_output(const Convolution& whole, const Fusion& all) {
     planes::write_features(p, false);
   } else if (const auto algorithm = streamed::algorithm_of(p, fusion.scale.data, false)) {
     streamed::write_features(p, fusion, false, *algorithm);
+  } else if (fusion.is_plain() && pointwise::suits_planes(p, false)) {
+    pointwise::write_planes(p, false);
   } else if (pointwise::suits_output(p, fusion)) {
     pointwise::write_output(p, fusion);
   } else {
@@ -31,6 +34,8 @@ void write_input(const Convolution& whole, const Fusion& all) {
     planes::write_features(p, true);
   } else if (const auto algorithm = streamed::algorithm_of(p, fusion.scale.data, true)) {
     streamed::write_features(p, fusion, true, *algorithm);
+  } else if (fusion.is_plain() && pointwise::suits_planes(p, true)) {
+    pointwise::write_planes(p, true);
   } else if (pointwise::suits_input(p, fusion)) {
     pointwise::write_gradients(p, fusion, {.input = p.input});
   } else {

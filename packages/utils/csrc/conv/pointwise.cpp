@@ -8,7 +8,6 @@
 
 #include <gradops/cpu/column_sums.h>
 
-#include <algorithm>
 #include <optional>
 
 #include "pointwise_weights.h"
@@ -204,11 +203,7 @@ class Backward {
 }  // namespace
 
 bool applies(const Convolution& p, const Fusion& fusion) {
-  const auto is_identity = [](const Axis& axis) {
-    return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 && axis.input == axis.output;
-  };
-  if (p.groups > 1 || p.sets > 1 || !std::ranges::all_of(p.axis, is_identity)) return false;
-  if (weight_bytes(p) > kMaxWeightBytes || has_few_channels(p)) return false;
+  if (!is_pointwise(p) || weight_bytes(p) > kMaxWeightBytes || has_few_channels(p)) return false;
   const Tiling tiling = output_tiling(p, fusion);
   return !tiling.is_fragmented() && !tiling.leaves_workers_idle();
 }

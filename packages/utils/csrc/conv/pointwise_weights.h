@@ -3,9 +3,18 @@
 
 #include <gradops/conv/problem.h>
 
+#include <algorithm>
+
 #include "pointwise_tiles.h"
 
 namespace gradops::conv::pointwise {
+
+inline bool is_pointwise(const Convolution& p) {
+  const auto is_identity = [](const Axis& axis) {
+    return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0 && axis.input == axis.output;
+  };
+  return p.groups == 1 && p.sets == 1 && std::ranges::all_of(p.axis, is_identity);
+}
 
 // A 1x1 weight as a matrix, with a row for each output channel.
 inline Blocked as_matrix(const View<5>& weight) {
