@@ -15,6 +15,7 @@ LAYERS = {
     "small-maps": ((8, 512, 7, 7), 512, 3, {"padding": 1}),
     "pointwise": ((4, 2048, 7, 7), 512, 1, {}),
     "cached-pointwise": ((4, 512, 14, 14), 256, 1, {}),
+    "narrow-pointwise": ((1, 96, 112, 112), 384, 1, {}),
     "strided": ((1, 128, 112, 112), 128, 3, {"padding": 1, "stride": 2}),
     "one-image": ((1, 64, 112, 112), 64, 3, {"padding": 1}),
     "depthwise": ((1, 256, 56, 56), 256, 13, {"padding": 6, "groups": 256}),

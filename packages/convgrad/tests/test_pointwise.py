@@ -1,4 +1,4 @@
-"""Channels-last 1x1 layers, which the CPU engine takes a tile of pixels at a time."""
+"""1x1 layers, which the CPU engine takes a tile of pixels at a time."""
 
 import pytest
 import torch
@@ -62,6 +62,20 @@ def test_accuracy_with_one_tensor_in_another_layout(name, layout, device):
     x, w, b, dy = operands(name, torch.float32, device)
     assert_layer_accurate(layout(x), w, b, channels_last(dy))
     assert_layer_accurate(channels_last(x), layout(w), layout(b), layout(dy))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_accuracy_of_planes(name, dtype, device):
+    """They are a part of the channels, as a split gives, and what lies beside them is NaN."""
+    x, w, b, dy = operands(name, dtype, device)
+    x, dy = (torch.cat([t, t * torch.nan], 1)[:, : t.shape[1]] for t in (x, dy))
+    assert_layer_accurate(x, w, b, dy)
+    b = torch.randn_like(x[0].flatten(1)[:, 0])
+    transposed = getattr(convgrad, f"conv_transpose{x.dim() - 2}d")
+    assert_sum_accurate(
+        transposed(dy, w, b, engine="native"), reference.conv_transpose, (dy, w, b), "transposed"
+    )
 
 
 @pytest.mark.parametrize("name", ["head", "stem", "partial-vectors"])

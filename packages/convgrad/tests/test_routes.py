@@ -16,6 +16,7 @@ from convgrad import _fallback, _kernels, _ops
 from convgrad._native import router
 from gradops_utils import load_routes, tune
 from gradops_utils.arguments import memory_format
+from gradops_utils.conv import cpu_routes
 from gradops_utils.conv.geometry import make_geometry
 from gradops_utils.conv.problem import Problem
 from support.routes import listening, on_fake_gpu
@@ -53,11 +54,33 @@ F32, F64, BF16, F16 = torch.float32, torch.float64, torch.bfloat16, torch.float1
         ("grad_input", (24, 96, 5, 5), 1, F32, True, "aten"),
     ],
 )
-def test_cpu_routes(result, weight, groups, dtype, channels_last, engine):
+def test_cpu_routes(result, weight, groups, dtype, channels_last, engine, monkeypatch):
+    monkeypatch.setattr(cpu_routes, "cpu_isa", lambda: "avx512")
     input, geometry = (8, weight[1] * groups, 56, 56), make_geometry(weight, 1, 0, 1, groups)
     problem = Problem.of(input, weight, geometry, torch.empty(0, dtype=dtype), channels_last)
     assert router.choose(result, problem, "auto") == engine
     assert router.choose(result, problem._replace(device=torch.device("mps")), "auto") == "aten"
+
+
+@pytest.mark.parametrize(
+    ("input", "weight", "stride", "dtype", "engine"),
+    [
+        ((1, 1280, 8, 8), (1280, 1280, 1, 1), 1, F32, "staged"),
+        ((1, 1280, 7, 7), (1280, 1280, 1, 1), 1, F32, "native"),
+        ((8, 64, 56, 56), (256, 64, 1, 1), 1, F32, "native"),
+        ((16, 128, 56, 56), (32, 128, 3, 3), 2, F32, "staged"),
+        ((1, 384, 14, 14), (1536, 384, 1, 1), 1, F64, "staged"),
+        ((4, 3, 224, 224), (768, 3, 16, 16), 16, F32, "staged"),
+        ((2, 3, 224, 224), (1024, 3, 16, 16), 16, F64, "staged"),
+        ((64, 3, 224, 224), (768, 3, 16, 16), 16, F64, "native"),  # Torch would unfold too much.
+    ],
+)
+def test_only_avx2_leaves_long_sums_to_torch(input, weight, stride, dtype, engine, monkeypatch):
+    geometry, like = make_geometry(weight, stride, 0, 1, 1), torch.empty(0, dtype=dtype)
+    problem = Problem.of(input, weight, geometry, like, True)._replace(epilogue=("relu",))
+    for isa, expected in ("avx2", engine), ("avx512", "native"):
+        monkeypatch.setattr(cpu_routes, "cpu_isa", lambda isa=isa: isa)
+        assert router.choose_fused(["output"], problem, "auto") == expected
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,12 @@ def test_the_native_engine_leaves_nothing_to_torch(norm, dtype, tolerance):
     assert (ops["FusedConv2d"], ops["FusedNorm"], ops["aten::convolution"]) == (2, 2, 0)
 
 
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_torch_takes_a_layer_of_one_pixel_and_keeps_its_weights_format(layout):
+    model = nn.Sequential(nn.Conv2d(12, 4, 1), nn.SiLU(), nn.Conv2d(4, 12, 1), nn.ReLU())
+    assert compared(model, (1, 12, 1, 1), layout)["FusedConv2d"] == 0
+
+
 @pytest.mark.parametrize("dilation", [1, 2])
 def test_torch_takes_a_brief_convolution_unless_a_derivative_could_be_strided(dilation):
     model = Block(lambda m, x: F.relu(m.conv(x) + x), norm=None)

@@ -9,6 +9,9 @@ namespace {
 
 // The unit of work is this many target channels of one span: two blocks of the microkernel.
 constexpr int64_t kRows = 12;
+constexpr int64_t kRowsToPack = 16;  // A whole transpose, with any vectors.
+// With fewer, the transposes are small beside the weights.
+constexpr int64_t kFewestPixels = 128;
 constexpr int64_t kPanelVectors = cpu::panel_vectors(12);
 
 bool has_dense_planes(const View<5>& features) {
@@ -37,7 +40,12 @@ Buffer pack_weights(const Convolution& p, bool transposed) {
   const int64_t targets = weights.size[kWidth], sources = weights.size[kChannel];
   const Buffer buffer =
       matrix_buffer(matrix_shape(weights.dtype, targets, sources + !!p.bias.data), 1, {kWidth});
-  pack(weights, buffer[0], 1);
+  const int64_t blocks = ceil_div(targets, kRowsToPack);
+  cpu::parallel_for(
+      lesser(cpu::workers_for(weights.numel()), blocks), blocks, [&](int64_t, int64_t block) {
+        const int64_t first = block * kRowsToPack, count = lesser(kRowsToPack, targets - first);
+        pack(weights.slice(kWidth, first, count), buffer[0].slice(kWidth, first, count), 1);
+      });
   if (p.bias.data) {
     pack(broadcast(p.bias, matrix_shape(p.bias.dtype, targets, 1), kWidth),
          buffer[0].slice(kChannel, sources, 1), 1);
@@ -114,7 +122,7 @@ bool suits_planes(const Convolution& p, bool transposed) {
   return is_pointwise(p) && p.input.dtype == accumulator_of(p.input.dtype) &&
          has_dense_planes(p.input) && has_dense_planes(p.output) &&
          filled(p.pixels(), kPanelVectors * cpu::lanes_of(p.input.dtype)) >= 0.75 &&
-         most_panels(p, sources + 1) > 0;
+         p.input.size[0] * p.pixels() >= kFewestPixels && most_panels(p, sources + 1) > 0;
 }
 
 void write_planes(const Convolution& p, bool transposed) {

@@ -77,13 +77,6 @@ void microkernel(const Pass<T>& pass, const Row* rows, int64_t blocks) {
       a[m] = opaque(pass.a + rows[m].a);
       unroll<Vectors>([&](auto v) GRADOPS_INLINE_LAMBDA { sums[m][v] = V{}; });
     });
-    if (!kLanewise && pass.addend) {
-      unroll<Rows>([&](auto m) GRADOPS_INLINE_LAMBDA {
-        unroll<ceil_div(Vectors * kVectorBytes, kCacheLine)>([&](auto line) GRADOPS_INLINE_LAMBDA {
-          prefetch(pass.addend, rows[m].c + line * kCacheLine / sizeof(T));
-        });
-      });
-    }
 
     for (const Term *term = pass.terms.data(), *end = term + pass.terms.size(); term < end;) {
       const int64_t count = lesser(end - term, kTermsPerPrefetch<kLanewise>);

@@ -43,6 +43,11 @@ def steps_on_torch(layer: _direct.Layer, tensors: Tensors, has_own_format: bool)
     return None
 
 
+def is_one_pixel(problem: Problem) -> bool:
+    """Then the input can take the weight's format without a copy."""
+    return problem.taps == math.prod(problem.input[2:]) == 1
+
+
 def _suits_torch(layer: _direct.Layer, tensors: Tensors, has_own_format: bool) -> bool:
     x, weight, _, _, gain, offset, mean, _ = tensors
     problem = layer.problem
@@ -55,7 +60,7 @@ def _suits_torch(layer: _direct.Layer, tensors: Tensors, has_own_format: bool) -
     if not has_own_format:
         # The weight's gradient would change its format, and the norm's would be less accurate.
         has_long_sums = math.prod(problem.output) > _ONE_RUN * problem.output[1]
-        if is_recorded(weight) and layer.has_planar_weight:
+        if is_recorded(weight) and layer.has_planar_weight and not is_one_pixel(problem):
             return False
         if is_recorded(gain, offset) and has_long_sums:
             return False
@@ -81,8 +86,7 @@ def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
     if not (layer.casts or runs_on_onednn(as_nchw(x), weight, None, *geometry)):
         # With no oneDNN to set up, a brief layer is one small product.
         is_brief = _multiplications(problem) <= _BRIEF
-        is_one_pixel = x.shape[1] == x.shape[2] == problem.taps == 1
-        return is_brief and groups == 1 and not has_norm and (is_clear or is_one_pixel)
+        return is_brief and groups == 1 and not has_norm and (is_clear or is_one_pixel(problem))
 
     if engines == {"native"} and _keeps_up_with_onednn(problem, has_norm, trains):
         return False

@@ -61,7 +61,8 @@ class Conv(NamedTuple):
         if layer is None:
             return self.on_ops
         if steps and (eps is not None or not args[3]):
-            run = partial(_conv_on_torch, steps, _RELU if self.relu else _NO_ACTIVATION)
+            is_flat = costs.is_one_pixel(layer.problem) and not self.has_own_format
+            run = partial(_conv_on_torch, steps, _RELU if self.relu else _NO_ACTIVATION, is_flat)
         elif is_apart:
             # Our ReLU would keep the residual, which the model may go on to change.
             epilogue = _RELU if self.relu and args[4] is None else _NO_ACTIVATION
@@ -240,13 +241,16 @@ def _norm_operands(
 def _conv_on_torch(
     steps: Any,
     epilogue: Epilogue,
+    is_flat: bool,
     input: Image,
     weight: Tensor,
     bias: Tensor | None,
     norm: NormSteps,
     residual: Image | None,
 ) -> Image:
-    y = torch.conv2d(nchw_of(input), weight, bias, *steps)
+    x = nchw_of(input)
+    x = x.reshape(-1).view(x.shape) if is_flat else x  # These are the contiguous format's strides.
+    y = torch.conv2d(x, weight, bias, *steps)
     for _, mean, variance, gain, offset, eps in norm:
         y = torch.batch_norm(y, gain, offset, mean, variance, False, 0.0, eps, False)
     return _finished(y, residual, epilogue)

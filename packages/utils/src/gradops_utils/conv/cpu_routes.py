@@ -9,6 +9,7 @@ import torch
 from .._torch_internals import onednn_takes_bfloat16
 from ..loader import cpu_isa
 from ..routes import Route
+from .chunks import samples_per_chunk
 from .onednn import has_onednn, has_onednn_fault
 from .problem import Problem, Result
 
@@ -39,6 +40,7 @@ _STRIDED = Route("native", "ours is faster at strided input gradients")
 _ANY_WEIGHTS = Route("native", "ours is as fast, and need not copy weights to channels_last")
 _ONE_CALL = Route("native", "so brief a layer is faster in one call than in stages")
 _STRIDED_STAGES = Route("native", "with a stride, oneDNN gains less than the stages cost")
+_AVX2 = Route("aten", "with AVX2, torch multiplies so wide a layer a tenth faster")
 _DENSE = Route("aten", "oneDNN is at least as fast on this dense layer")
 
 
@@ -49,7 +51,11 @@ def route(
         return _GRAM
     if result in ("per_sample", "norm"):
         return _PER_SAMPLE
-    if not _can_use_onednn(problem):
+    if not _can_use_aten(problem):
+        return _NO_ONEDNN
+    if cpu_isa() == "avx2" and _loses_with_avx2(result, problem):
+        return _AVX2
+    if problem.dtype == torch.float64:
         return _NO_ONEDNN
     inputs, outputs = problem.group_inputs, problem.group_outputs
     groups, is_bfloat16 = problem.geometry.groups, problem.dtype == torch.bfloat16
@@ -59,6 +65,9 @@ def route(
     method = algorithm(result, problem)
     if useful < 0.75 and min(inputs, outputs) >= 128 and _work(problem) > 2**23:
         skips = method == "streamed" or (method == "pairs" and useful < 0.5)
+        # With scant products, packing the weights is the work, and AVX2 is slow at that.
+        is_scant = result == "output" and useful < 0.25 and useful * _pixels(problem) < 48
+        skips = skips and not (is_scant and cpu_isa() == "avx2")
         if result != "grad_weight":
             return _SKIPS_PADDING if skips else _MOSTLY_PADDING
 
@@ -106,14 +115,23 @@ def fused_route(
 def engines(result: Result, problem: Problem) -> list[str]:
     """The engines that keep the contract for the problem, in results and in memory."""
     others = {
-        "aten": _can_use_onednn(problem),
+        "aten": _can_use_aten(problem),
         "gram": result == "norm" and _gram_cost(problem) < 4,
     }
     return ["native", *filter(others.__getitem__, others)]
 
 
 def fused_engines(problem: Problem) -> list[str]:
-    return ["native", "staged"] if _can_use_onednn(problem) else ["native"]
+    return ["native", "staged"] if _can_use_aten(problem) else ["native"]
+
+
+def _can_use_aten(problem: Problem) -> bool:
+    """In float64, torch multiplies the patch matrix. Without overlaps, that is the input's size."""
+    if problem.dtype != torch.float64:
+        return _can_use_onednn(problem)
+    is_own_matrix = problem.taps == 1 and not problem.is_strided
+    is_small = is_own_matrix or samples_per_chunk(8 * math.prod(problem.input), problem.device) > 1
+    return has_onednn() and len(problem.input) == 4 and _has_disjoint_patches(problem) and is_small
 
 
 def _can_use_onednn(problem: Problem) -> bool:
@@ -124,12 +142,35 @@ def _can_use_onednn(problem: Problem) -> bool:
     return has_onednn() and takes_dtype and not is_faulty
 
 
+def _has_disjoint_patches(problem: Problem) -> bool:
+    stride, padding, dilation, groups, _ = problem.geometry
+    is_dense = groups == 1 and max(dilation) == 1 and not any(padding)
+    return is_dense and tuple(stride) == tuple(problem.kernel_size)
+
+
+def _loses_with_avx2(result: Result, problem: Problem) -> bool:
+    """Whether the sums are so long that no pass which ours saves makes up for its products."""
+    inputs, outputs, pixels = problem.group_inputs, problem.group_outputs, _pixels(problem)
+    is_double, is_output = problem.dtype == torch.float64, result == "output"
+    if problem.dtype.itemsize < 4 or problem.geometry.padding_mode != "zeros":
+        return False
+    if inputs <= 4:  # A patch embedding.
+        return outputs >= 256 and problem.taps > 1 and _has_disjoint_patches(problem)
+    if not (is_double or (is_output and problem.channels_last)):
+        return False
+    if problem.is_strided:
+        return not is_double and inputs * problem.taps >= 1024 and pixels >= 256
+    is_wide = problem.taps == 1 and inputs >= 192 and outputs >= 128
+    return is_wide and pixels >= 64 and _work(problem) >= (2**23 if is_double else 2**25)
+
+
 def _depthwise(result: Result, problem: Problem) -> Route:
     """Ours packs channels_last input that does not fill float32 vectors, and oneDNN need not."""
     is_bfloat16, channels = problem.dtype == torch.bfloat16, problem.geometry.groups
     is_dilated, is_3x3 = max(problem.geometry.dilation) > 1, tuple(problem.kernel_size) == (3, 3)
     # oneDNN has a fast weight gradient only for 3x3, and no fast gradient at all with a dilation.
-    if is_3x3 and not (is_bfloat16 or is_dilated) and _work(problem) > 2**17:
+    is_level = cpu_isa() != "avx2" or problem.is_strided
+    if is_3x3 and is_level and not (is_bfloat16 or is_dilated) and _work(problem) > 2**17:
         # Ours gain by their traffic with memory, and in planes by sliding along rows.
         is_cached = math.prod(problem.input) <= (2**21 if channels <= 128 else 2**20)
         if is_cached if problem.channels_last else math.prod(problem.input[2:]) < 16:
@@ -166,6 +207,7 @@ def _float32(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
     if problem.channels_last and pixels > 32 and work <= 2**25 and not problem.is_strided:
         return _LEVEL
     is_wide = min(inputs, outputs) >= 128
+    is_wide |= cpu_isa() == "avx2" and outputs >= 128 and inputs * problem.taps >= 1024
     if result == "grad_weight":
         return _weight_gradient(problem, algorithm)
     # Winograd's transformed weights must stay in the cache, or serve many pixels.
