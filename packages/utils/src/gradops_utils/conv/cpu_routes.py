@@ -107,7 +107,8 @@ def fused_route(
         return _ONE_CALL
     if on_aten is _DENSE:
         return _ANY_WEIGHTS
-    if on_aten is not _MOSTLY_PADDING and problem.is_strided and _work(problem) <= 2**28:
+    gains_much = on_aten is _MOSTLY_PADDING or problem.dtype == torch.float64
+    if problem.is_strided and not gains_much and _work(problem) <= 2**28:
         return _STRIDED_STAGES
     return Route("staged", on_aten.reason)
 
@@ -131,7 +132,7 @@ def _can_use_aten(problem: Problem) -> bool:
         return _can_use_onednn(problem)
     is_own_matrix = problem.taps == 1 and not problem.is_strided
     is_small = is_own_matrix or samples_per_chunk(8 * math.prod(problem.input), problem.device) > 1
-    return has_onednn() and len(problem.input) == 4 and _has_disjoint_patches(problem) and is_small
+    return has_onednn() and len(problem.input) <= 4 and _has_disjoint_patches(problem) and is_small
 
 
 def _can_use_onednn(problem: Problem) -> bool:
@@ -151,17 +152,19 @@ def _has_disjoint_patches(problem: Problem) -> bool:
 def _loses_with_avx2(result: Result, problem: Problem) -> bool:
     """Whether the sums are so long that no pass which ours saves makes up for its products."""
     inputs, outputs, pixels = problem.group_inputs, problem.group_outputs, _pixels(problem)
-    is_double, is_output = problem.dtype == torch.float64, result == "output"
     if problem.dtype.itemsize < 4 or problem.geometry.padding_mode != "zeros":
         return False
     if inputs <= 4:  # A patch embedding.
         return outputs >= 256 and problem.taps > 1 and _has_disjoint_patches(problem)
-    if not (is_double or (is_output and problem.channels_last)):
+    terms = inputs * problem.taps
+    if problem.dtype == torch.float64:
+        return terms >= 96 and outputs >= 128 and pixels >= 64 and _work(problem) >= 2**23
+    if result != "output" or not problem.channels_last:
         return False
     if problem.is_strided:
-        return not is_double and inputs * problem.taps >= 1024 and pixels >= 256
+        return terms >= 1024 and pixels >= 256
     is_wide = problem.taps == 1 and inputs >= 192 and outputs >= 128
-    return is_wide and pixels >= 64 and _work(problem) >= (2**23 if is_double else 2**25)
+    return is_wide and pixels >= 64 and _work(problem) >= 2**25
 
 
 def _depthwise(result: Result, problem: Problem) -> Route:
