@@ -171,3 +171,15 @@ def test_a_frozen_norm_whose_weight_has_more_dimensions():
     model, x = prepared(Block(function)), torch.randn(2, 4, 6, 6, dtype=torch.float64)
     with torch.no_grad():
         torch.testing.assert_close(fuse(model)(x), model(x))
+
+
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_wide_float64_layer_that_avx2_leaves_to_torch(training, stride, layout, monkeypatch):
+    monkeypatch.setattr(cpu_routes, "cpu_isa", lambda: "avx2")
+    layer = nn.Conv2d(200, 520, stride, stride, bias=False)
+    model = prepared(nn.Sequential(layer, nn.BatchNorm2d(520), nn.ReLU())).train(training)
+    side = 19 * stride
+    ops = compared(model, (1, 200, side, side), layout, tolerance=1e-11)
+    assert ops["aten::convolution_backward"] == torch.backends.mkldnn.is_available()
