@@ -56,7 +56,9 @@ def dense_strides(shape: Shape, channels_last: bool) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def channel_sums(terms: Tensor, pixels: Shape, dtype: torch.dtype | None = None) -> Tensor:
+def channel_sums(
+    terms: Tensor, pixels: tuple[int, ...], dtype: torch.dtype | None = None
+) -> Tensor:
     """Sums over the batch and the dimensions of the `pixels`.
 
     On the CPU, torch sums adjacent dimensions in a cascade, but any further one in one long run.
