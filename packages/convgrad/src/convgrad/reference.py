@@ -42,7 +42,7 @@ def per_sample_grad_weight(
     input: Tensor, weight_size: Shape, grad_output: Tensor, **geometry: Any
 ) -> Tensor:
     if len(input) == 0:
-        return (input.sum() * grad_output.sum()).expand(0, *weight_size)
+        return grad_weight(input, weight_size, grad_output, **geometry).expand(0, *weight_size)
     samples = zip(input[:, None], grad_output[:, None], strict=True)
     return torch.stack([grad_weight(x, weight_size, dy, **geometry) for x, dy in samples])
 
