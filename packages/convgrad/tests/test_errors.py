@@ -129,3 +129,12 @@ def test_the_internal_ops_refuse_to_reflect_twice(padding, device):
     x = torch.ones(1, 1, 3, device=device)
     with pytest.raises(RuntimeError, match="too large to reflect"):
         torch.ops.convgrad._native_output(x, x, None, [1], padding, [1], 1, "reflect", False)
+
+
+@pytest.mark.parametrize("batch", [0, 1])
+def test_a_kernel_without_taps_is_refused_at_any_batch(batch):
+    arguments = torch.zeros(batch, 4, 4, 4), (6, 2, 3, 0), torch.zeros(batch, 6, 4, 4)
+    with pytest.raises(ValueError, match="at least one tap"):
+        convgrad.per_sample_grad_weight(*arguments, padding=1, groups=2)
+    with pytest.raises((IndexError, RuntimeError)):  # These are torch's own.
+        convgrad.reference.per_sample_grad_weight(*arguments, padding=1, groups=2)

@@ -149,3 +149,11 @@ def test_norms_never_hold_every_gradient(engine, device):
     made = [t for *_, outputs in recorder.calls for t in outputs if torch.is_tensor(t)]
     assert all(tensor.numel() <= grads.numel() / 4 for tensor in made)
     torch.testing.assert_close(norms, grads.flatten(1).double().norm(dim=1).float())
+
+
+@pytest.mark.revalued
+@pytest.mark.parametrize("sets", [1, 2])
+def test_the_bias_gradient_of_many_small_planes_is_summed_in_a_cascade(sets, engine):
+    grad = torch.full((sets, 30000, 4, 2, 2), 0.37)
+    actual = vmap(lambda grad: convgrad.grad_bias(grad, engine=engine))(grad)
+    torch.testing.assert_close(actual.double(), grad.double().sum((1, 3, 4)), rtol=1e-5, atol=0)

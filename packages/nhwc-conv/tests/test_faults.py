@@ -235,3 +235,12 @@ def test_a_differentiable_gradient_of_many_small_planes_is_summed_in_a_cascade()
     y = nhwc_conv.group_norm(x, 1, None, bias)
     (actual,) = torch.autograd.grad(y, bias, grad, create_graph=True)
     torch.testing.assert_close(actual.double(), grad.double().sum((0, 1, 2)), rtol=1e-5, atol=0)
+
+
+@pytest.mark.revalued
+def test_the_torch_engines_bias_gradient_is_summed_in_a_cascade():
+    x, weight = torch.randn(30000, 2, 2, 1), torch.randn(4, 1, 1, 1)
+    bias = torch.zeros(4, requires_grad=True)
+    grad = torch.full((30000, 4, 2, 2), 0.37).permute(0, 2, 3, 1)
+    nhwc_conv.conv2d(x, weight, bias, engine="torch").backward(grad)
+    torch.testing.assert_close(bias.grad.double(), grad.double().sum((0, 1, 2)), rtol=1e-5, atol=0)

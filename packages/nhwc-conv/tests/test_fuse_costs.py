@@ -62,9 +62,11 @@ def test_the_native_engine_leaves_nothing_to_torch(norm, dtype, tolerance):
     assert (ops["FusedConv2d"], ops["FusedNorm"], ops["aten::convolution"]) == (2, 2, 0)
 
 
-def test_torch_takes_a_layer_of_one_pixel_and_keeps_its_weights_contiguous():
-    model = nn.Sequential(nn.Conv2d(12, 4, 1), nn.SiLU(), nn.Conv2d(4, 12, 1), nn.ReLU())
-    assert compared(model, (1, 12, 1, 1), FIRST)["FusedConv2d"] == 0
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_torch_takes_a_layer_of_one_pixel_and_keeps_its_weights_format(layout):
+    # One pixel is dense in both formats, and an activation that copies it would pick the first.
+    model = nn.Sequential(nn.Conv2d(12, 4, 1), nn.ReLU(True), nn.Conv2d(4, 12, 1), nn.ReLU(True))
+    assert compared(model, (1, 12, 1, 1), layout)["FusedConv2d"] == 0
 
 
 @pytest.mark.parametrize("dilation", [1, 2])

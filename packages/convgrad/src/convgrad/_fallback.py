@@ -10,7 +10,7 @@ from gradops_utils.arguments import accumulator_dtype, is_channels_last
 from gradops_utils.conv import aten
 from gradops_utils.conv.chunks import samples_per_chunk
 from gradops_utils.conv.problem import Problem
-from gradops_utils.conv.tensors import empty
+from gradops_utils.conv.tensors import channel_sums, empty
 
 from ._groups import sets_to_groups
 
@@ -36,11 +36,11 @@ def grad_weight_norm(problem: Problem, grad_output: Tensor, input: Tensor) -> Te
 
 
 def grad_bias(grad_output: Tensor, sets: int) -> Tensor:
-    dims = range(2, grad_output.dim())
-    if sets == 1 and grad_output.itemsize > 2:
-        return grad_output.sum((0, *dims))
-    by_set = grad_output.unflatten(0, (sets, len(grad_output) // max(sets, 1)))
-    sums = by_set.sum((1, *(dim + 1 for dim in dims)), dtype=accumulator_dtype(grad_output))
+    pixels, wide = tuple(range(2, grad_output.dim())), accumulator_dtype(grad_output)
+    if sets == 1:
+        return channel_sums(grad_output, pixels, wide).to(grad_output.dtype)
+    by_sample = grad_output.sum(pixels, dtype=wide)
+    sums = by_sample.unflatten(0, (sets, len(grad_output) // max(sets, 1))).sum(1)
     return sums.flatten().to(grad_output.dtype)
 
 
