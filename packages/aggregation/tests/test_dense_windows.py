@@ -92,6 +92,12 @@ def test_windows_that_are_nearly_dense(size, options, device):
     assert_accurate(call, call.inputs(device), call.grad_output(device))
 
 
+@pytest.mark.parametrize("size", [(0, 5), (5, 0)])
+def test_a_map_that_is_all_padding(size, device):
+    call = make_call((2, 16, *size), 2, samples.geometry(3, padding=2, pad_mode="zeros"))
+    assert_accurate(call, call.inputs(device), call.grad_output(device))
+
+
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
 @pytest.mark.parametrize("batch", [130, 260])
 def test_blocks_that_take_several_chunks_of_channels(batch, layout, device):

@@ -156,6 +156,8 @@ inline bool has_dense_window(const AggregationParams& p) {
   for (const Axis& axis : {p.window.rows, p.window.columns}) {
     if (axis.kernel != k || axis.stride != 1 || axis.dilation != 1 || axis.shifts) return false;
   }
+  // A patch is addressed from its map's data, which a map that is all padding lacks.
+  if (!p.input.numel() || !p.output.numel()) return false;
   const bool is_2d = p.depth.input == 1 && p.depth.padding == 0;
   // Channels are counted in 32 bits, and registers have no room for a window of doubles.
   const bool fits = p.input.size[3] <= kMaxSide && p.input.dtype != DType::kFloat64;
