@@ -97,7 +97,7 @@ def defined(input, h_0, c_0=None, *, mode, sizes, engine, lengths=None, resets=N
         list(weights.values()),
         bidirectional="weight_ih_l0_reverse" in weights,
         lengths=lengths,
-        resets=None if resets is None else resets.T.to(input.device),
+        resets=None if resets is None else resets.transpose(0, 1).to(input.device),
     )
     return _joined(output.transpose(0, 1), *([h] if c is None else [h, c]))
 

@@ -264,8 +264,17 @@ def test_a_gradient_has_the_same_bits_whichever_others_are_wanted(rng, device):
             assert got is None or torch.equal(got, want), f"{name} of {layer}"
 
 
+@pytest.mark.parametrize("shape", [(2, 33, 96), (8, 70, 40)])
+def test_taps_that_read_only_the_states_change_no_bits(shape, device):
+    layer = Layer.of(shape, 46, float32, device, dilation=32)
+    layer.x, layer.grad = channels_last(layer.x), torch.randn_like(layer.grad)
+    alone, together = (layer.results((True, needed, True, False)) for needed in (False, True))
+    assert torch.equal(alone[1], together[1])
+    assert torch.equal(alone[3], together[3])
+
+
 def test_dropping_idle_taps_keeps_the_bits_of_a_long_sum(gpu):
-    """Alone, the bias's gradient is given no states. Each thread has several samples to add."""
+    """Alone, the bias's gradient reads no states. Each thread has several samples to add."""
     layer = Layer.of((200, 4096, 1), 5, bfloat16, gpu)
     layer.grad *= torch.randn_like(layer.grad).mul(8).exp2()
     layer.weight, layer.bias = layer.weight.float(), layer.bias.float()

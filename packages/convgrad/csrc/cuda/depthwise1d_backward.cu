@@ -239,7 +239,7 @@ void gradops::convgrad::depthwise1d_backward(const Depthwise1dGradients& p, Stre
   using namespace depthwise1d;
   dispatch_types(p.layer, [&]<class T, class Index>(T, Index) {
     if constexpr (sizeof(Index) == 4) {
-      if (has_few_taps(p.layer)) return in_one_pass<T, kFewTaps>(p, stream);
+      if (p.layer.width() <= kFewTaps) return in_one_pass<T, kFewTaps>(p, stream);
       if (p.layer.width() <= kManyTaps) return in_one_pass<T, kManyTaps>(p, stream);
     }
     in_stages<T, Index>(p, stream);

@@ -131,7 +131,7 @@ void run_forward(const Depthwise1d& p, const View<3>& target, const View<3>& gra
   const int64_t lead = p.span() - p.padding;
   dispatch_types(p, [&]<class T, class Index>(T, Index) {
     if constexpr (sizeof(Index) == 4) {
-      if (has_few_taps(p) && !grad_output.data) {
+      if (p.width() <= kFewTaps && !grad_output.data) {
         return launch<T, Index, kFewTaps, false>(p, target, lead, {}, stream);
       }
     }

@@ -20,12 +20,6 @@ inline constexpr int kWarpBits = 5, kBlockBits = 7, kThreads = 1 << kBlockBits;
 // A kernel holds this many taps in registers.
 inline constexpr int kFewTaps = 4, kManyTaps = 8;
 
-// A short row's idle taps are dropped only for some gradients. The test of its length keeps that
-// from changing the kernel, and so the bits.
-inline bool has_few_taps(const Depthwise1d& p) {
-  return p.width() <= kFewTaps && p.input.size[2] > kFewTaps * p.dilation;
-}
-
 // Calls f(T{}, Index{}), where an Index counts steps, runs and blocks. Offsets always have 64 bits.
 // The kernels for int64_t are plain and small. They also serve float64.
 template <class F>

@@ -56,11 +56,14 @@ class CausalConv1d(Operator):
         (x, weight, bias, states, seq_idx), (setup, _) = tensors, ctx.options
         reads_x = setup.silu or needs[1]
         ctx.shape, ctx.filter = x.shape, (int(weight.shape[1]), weight.dtype)
+        if states is not None and not reads_x:
+            # Without any, the kernel would drop idle taps, and so add its terms in another order.
+            states = states.new_zeros(()).expand_as(states)
         ctx.save_for_backward(
             x if reads_x else None,
             weight if setup.silu or needs[0] or needs[3] else None,
             bias if setup.silu else None,
-            states if reads_x else None,
+            states,
             seq_idx,
         )
 
