@@ -62,10 +62,11 @@ def test_the_native_engine_leaves_nothing_to_torch(norm, dtype, tolerance):
     assert (ops["FusedConv2d"], ops["FusedNorm"], ops["aten::convolution"]) == (2, 2, 0)
 
 
-@pytest.mark.parametrize("layout", [FIRST, LAST])
-def test_torch_takes_a_layer_of_one_pixel_and_keeps_its_weights_format(layout):
-    # One pixel is dense in both formats, and an activation that copies it would pick the first.
-    model = nn.Sequential(nn.Conv2d(12, 4, 1), nn.ReLU(True), nn.Conv2d(4, 12, 1), nn.ReLU(True))
+@pytest.mark.parametrize(("layout", "inplace"), [(FIRST, False), (FIRST, True), (LAST, True)])
+def test_torch_takes_a_layer_of_one_pixel_and_keeps_its_weights_format(layout, inplace):
+    # One pixel is dense in both formats, so torch's out-of-place ops give it contiguous strides.
+    squeeze = nn.Conv2d(12, 4, 1), nn.SiLU(inplace)
+    model = nn.Sequential(*squeeze, nn.Conv2d(4, 12, 1), nn.ReLU(inplace))
     assert compared(model, (1, 12, 1, 1), layout)["FusedConv2d"] == 0
 
 
