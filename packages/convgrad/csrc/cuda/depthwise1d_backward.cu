@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, K == kFewTaps ? 4 : 3)
 
 // A block takes one chunk of a wide filter's taps. The job's `grad_output` is z's gradient.
 template <class T, class Index>
-__global__ void __launch_bounds__(kThreads, sizeof(Index) == 8 ? 1 : 5)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, 5>)
     filter_gradients(const __grid_constant__ Job<Index> job, Index chunks) {
   using Acc = Accumulator<T>;
   constexpr int K = kManyTaps, kSteps = kRunSteps<T, K>;

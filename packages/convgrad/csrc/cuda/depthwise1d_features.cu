@@ -10,19 +10,10 @@ namespace {
 template <class T, class Index>
 constexpr int kRunSteps = sizeof(T) == 2 && sizeof(Index) == 4 ? 16 : 8;
 
-// Launch bounds ask for as many resident blocks as fit without spills. Long runs of a wide filter
-// need a few more registers on compute capability 10.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 == 10
-constexpr int kLongRunBlocks = 2;
-#else
-constexpr int kLongRunBlocks = 3;
-#endif
-
-template <class T, class Index, int K>
-constexpr int kResidentBlocks = sizeof(Index) == 8 ? 1
-                                : K == kFewTaps    ? 6
-                                : sizeof(T) == 2   ? kLongRunBlocks
-                                                   : 4;
+template <class T, int K>
+constexpr int kUsualBlocks = K == kFewTaps    ? 6
+                             : sizeof(T) == 2 ? 3
+                                              : 4;
 
 template <class Index>
 struct Job : Layer<Index> {
@@ -81,7 +72,7 @@ __device__ __forceinline__ Mask sum_taps(const Job<Index>& job, const Run<Index>
 }
 
 template <class T, class Index, int K, bool Transposed>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, K>)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T, Index, kUsualBlocks<T, K>>)
     convolve(const __grid_constant__ Job<Index> job) {
   using Acc = Accumulator<T>;
   constexpr int kSteps = kRunSteps<T, Index>;

@@ -20,6 +20,18 @@ inline constexpr int kWarpBits = 5, kBlockBits = 7, kThreads = 1 << kBlockBits;
 // A kernel holds this many taps in registers.
 inline constexpr int kFewTaps = 4, kManyTaps = 8;
 
+// Launch bounds ask for as many resident blocks as fit without spills. Short types need a few more
+// registers on compute capability 10.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 == 10
+inline constexpr int kFewerForShortTypes = 1;
+#else
+inline constexpr int kFewerForShortTypes = 0;
+#endif
+
+template <class T, class Index, int Usual>
+inline constexpr int kResidentBlocks =
+    sizeof(Index) == 8 ? 1 : Usual - (sizeof(T) == 2 ? kFewerForShortTypes : 0);
+
 // Calls f(T{}, Index{}), where an Index counts steps, runs and blocks. Offsets always have 64 bits.
 // The kernels for int64_t are plain and small. They also serve float64.
 template <class F>
