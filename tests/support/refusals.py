@@ -11,7 +11,7 @@ _LIMITS = re.compile(
             r"\w+ must (be from \d+ to|be at least|not be negative|not decrease)",
             r'.*device-side assert triggered: .*"(offsets must not decrease|lengths must be from)',
             r"activation must be None or",
-            r"(groups|weight's (Cw|G)|\w+'s heads) must divide",
+            r"(groups|group_size|weight's (Cw|G)|\w+'s heads) must divide",
             r"\w+ must have \d dimensions like grad_output",
             r"x must have shape \(N, H, W, \d+\) for a \w+ of shape",
             r"Expected more than 1 value per channel",
