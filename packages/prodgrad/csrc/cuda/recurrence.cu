@@ -16,18 +16,8 @@ class Walk {
   using F = typename Layout::F;
 
   __device__ __forceinline__ Walk(const Plan& plan, F gate, Group<F>& group, int64_t block)
-      : plan_(plan), gate_(gate), group_(group) {
-    const int thread = threadIdx.x, apart = 1 << plan.log_apart;
-    way_ = thread >> plan.log_apart & ((1 << plan.log_ways) - 1);
-    int64_t item = block * (blockDim.x >> plan.log_ways) + (thread >> plan.log_ways & -apart) +
-                   (thread & (apart - 1));
-    is_idle_ = item >= plan.items();
-    if (is_idle_) item = 0;
-    index_ = plan.segments * plan.chunks > 1 ? cuda::peel(item, plan.lines.size) : item;
-    if (plan.segments * plan.chunks > 1) {
-      chunk_ = plan.chunks > 1 ? cuda::peel(item, plan.chunks) : 0;
-      segment_ = item;
-    }
+      : plan_(plan), gate_(gate), group_(group), block_(block) {
+    find_item();
   }
 
   template <bool kHasUpstream>
@@ -79,13 +69,12 @@ class Walk {
     F sum = 0;
     auto runs = reader<true>(tiles_ - 1);
     const auto state_before = [&](int64_t tile) {
-      return needs_states && has_checkpoint(tile) ? checkpoint_of(tile) : first_state;
+      const int64_t step = runs.step() - way_ * kRun;
+      return needs_states && tile > 0 && step < line_.end ? checkpoint_at(step) : first_state;
     };
-    F coming = state_before(tiles_ - 1);
+    F checkpoint = state_before(tiles_ - 1);
     for (int64_t tile = tiles_ - 1; tile >= 0; --tile) {
-      const F checkpoint = coming;
       const Steps<F> run = runs.template next<kBackwards>(tile > 0);
-      coming = state_before(tile - 1);
       const Values<F> adjoints = adjoints_of(run.gates, run.upstream, carry);
       if (plan_.has(kGradInputs)) {
         Values<F> grads;
@@ -95,6 +84,7 @@ class Walk {
       }
       if (!needs_states) continue;
       const Values<F> terms = gate_terms(run.gates, run.inputs, adjoints, checkpoint);
+      checkpoint = state_before(tile - 1);
       if (plan_.sums_steps) {
         sum += total(terms, run.window);
       } else {
@@ -102,15 +92,17 @@ class Walk {
       }
     }
 
+    // The loop above needs every register, so the item and its line are found again, and not kept.
+    find_item();
     if (plan_.sums_steps) {
       sum = group_.reduce(sum, [](F x, F y) { return x + y; });
       if (is_leader()) write(plan_, line_, kGradGates, segment_ * plan_.chunks + chunk_, sum);
     }
-    if (plan_.has(kGradInitial) && is_leader() && exists_ && chunk_ == 0) {
+    if (plan_.has(kGradInitial) && is_leader() && chunk_ == 0) {
+      Line line;
+      if (!plan_.locate(index_, round, line)) return;
       check(peaks_.adjoint, carry.value, 1);
       raise(peaks_.adjoint, carry.value);
-      Line line;  // Finding it again spares the loop above two registers.
-      plan_.locate(index_, round, line);
       write(plan_, line, kGradInitial, segment_, carry.value * kUnscale<F>);
     }
   }
@@ -123,6 +115,19 @@ class Walk {
   }
 
  private:
+  __device__ __forceinline__ void find_item() {
+    const int thread = threadIdx.x, apart = 1 << plan_.log_apart;
+    way_ = thread >> plan_.log_apart & ((1 << plan_.log_ways) - 1);
+    int64_t item = block_ * (blockDim.x >> plan_.log_ways) + (thread >> plan_.log_ways & -apart) +
+                   (thread & (apart - 1));
+    is_idle_ = item >= plan_.items();
+    if (is_idle_) item = 0;
+    const bool is_divided = plan_.segments * plan_.chunks > 1;
+    index_ = is_divided ? cuda::peel(item, plan_.lines.size) : item;
+    chunk_ = plan_.chunks > 1 ? cuda::peel(item, plan_.chunks) : 0;
+    segment_ = is_divided ? item : 0;
+  }
+
   __device__ __forceinline__ bool is_leader() const { return way_ == 0 && !is_idle_; }
 
   __device__ __forceinline__ int64_t first_chunk() const {
@@ -216,13 +221,10 @@ class Walk {
     return carry;
   }
 
-  // Those of different segments are at least a tile apart, so each has a slot to itself.
-  __device__ __forceinline__ bool has_checkpoint(int64_t tile) const {
-    return tile > 0 && first_ + (tile << plan_.log_tile()) < line_.end;
-  }
-
-  __device__ __forceinline__ F& checkpoint_of(int64_t tile) const {
-    const int64_t slot = (first_ >> plan_.log_tile()) + tile;
+  // The state that enters the tile which starts at this step of the line. A first tile has none, so
+  // those of different segments are at least a tile apart, and each has a slot to itself.
+  __device__ __forceinline__ F& checkpoint_at(int64_t step) const {
+    const int64_t slot = step >> plan_.log_tile();
     return static_cast<F*>(plan_.checkpoints)[slot * plan_.lines.size + index_];
   }
 
@@ -235,7 +237,8 @@ class Walk {
     for (int64_t tile = 1; tile < tiles_; ++tile) {
       const Steps<F> run = runs.template next<kForwards>(tile + 1 < tiles_);
       group_.template scan<kForwards>(of_states(run.gates, run.inputs).map, state);
-      if (way_ == 0 && has_checkpoint(tile)) checkpoint_of(tile) = state;
+      const int64_t step = first_ + (tile << plan_.log_tile());
+      if (way_ == 0 && step < line_.end) checkpoint_at(step) = state;
     }
     group_.sync();
     return first_state;
@@ -294,8 +297,8 @@ class Walk {
   const Plan& plan_;
   F gate_;
   Group<F>& group_;
-  int way_, chunk_ = 0;
-  int64_t index_, segment_ = 0;
+  int way_, chunk_;
+  int64_t block_, index_, segment_;
   bool is_idle_, exists_;
   Line line_;
   int64_t first_, tiles_;

@@ -212,6 +212,9 @@ class Reader {
     start();
   }
 
+  // Where the run that comes next begins.
+  __device__ __forceinline__ int64_t step() const { return window_.first; }
+
   template <Direction direction>
   __device__ __forceinline__ Steps<F> next(bool has_more) {
     Steps<F> run{window_, gates_.get(window_, gate_), inputs_.get(window_), {}};
