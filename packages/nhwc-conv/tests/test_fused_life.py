@@ -253,6 +253,7 @@ def test_the_model_is_not_told_that_it_is_compiled_unless_it_is(asks):
     model = Block(lambda m, x: residual(m, x) + (5 if getattr(torch.compiler, asks)() else 1))
     (fused, stock), x = pair(model), images()
     assert fused.fusion_report.fused == {"conv": WHOLE}
+    torch.compiler.reset()  # An older torch counts earlier tests' graphs against its limit.
     compiled = [torch.compile(each, backend="eager")(x) for each in (fused, stock)]
     torch.testing.assert_close(*compiled)
 
@@ -662,6 +663,7 @@ def test_it_stays_fused_under_torch_compile(is_whole, is_nested):
 @pytest.mark.example
 def test_the_pass_is_a_backend_that_hands_the_rest_to_inductor():
     model, x = prepared(unit(nn.ReLU(), nn.Tanh())), images()
+    torch.compiler.reset()
     compiled = torch.compile(model, backend="nhwc_conv")
     with torch.no_grad():
         torch.testing.assert_close(compiled(x), model(x))
