@@ -24,9 +24,9 @@ def let_dynamo_ask(metaclass: type, attribute: str) -> None:
             modules = variables.NNModuleVariable, variables.UnspecializedNNModuleVariable
             if not (isinstance(arg, modules) and names_one(kinds.as_python_constant())):
                 return stock(self, tx, arg, kinds)
-            arg.call_obj_hasattr(tx, attribute)
-            answer = isinstance(arg.value, kinds.as_python_constant())
-            return builtin.VariableTracker.build(tx, answer)
+            build = builtin.VariableTracker.build
+            build(tx, hasattr).call_function(tx, [arg, build(tx, attribute)], {})  # For its guard.
+            return build(tx, isinstance(arg.value, kinds.as_python_constant()))
 
         builtin.BuiltinVariable.call_isinstance = call_isinstance
         builtin.BuiltinVariable.call_function_handler_cache.clear()
