@@ -16,6 +16,7 @@ from aggregation import natten
 from aggregation.natten import functional, reference
 from support.accuracy import results
 from support.recorder import Recorder
+from support.torchscript import where_available
 
 pytestmark = pytest.mark.once
 
@@ -312,7 +313,7 @@ TOOLS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", where_available(TOOLS))
 def test_tools_keep_the_sizes_free(tool):
     model, example = Everything().eval(), torch.randn(2, 7, 5, 8)
     converted = TOOLS[tool](model, example)

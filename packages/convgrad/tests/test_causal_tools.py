@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from convgrad import causal_conv1d_fn, causal_conv1d_update
 from support.causal import KINDS, SIZES
 from support.recorder import Recorder
+from support.torchscript import needs_jit, where_available
 
 pytestmark = pytest.mark.once
 
@@ -67,7 +68,7 @@ TOOLS = {
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", where_available(TOOLS))
 @torch.no_grad()
 def test_the_state_really_changes(tool):
     model, x = Stream(), torch.randn(2, 5, 6)
@@ -88,6 +89,7 @@ def test_fx_keeps_our_kernels(kind):
     assert len(recorder.calls) == 1
 
 
+@needs_jit
 @each_kind
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 def test_jit_trace_gives_torchs_ops_for_every_size(kind):

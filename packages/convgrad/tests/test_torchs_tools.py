@@ -16,6 +16,7 @@ import convgrad
 from support.convolutions import GRADIENTS, WAYS, images, networks
 from support.layouts import channels_last, contiguous
 from support.recorder import Recorder
+from support.torchscript import where_available
 
 pytestmark = [
     pytest.mark.once,
@@ -126,7 +127,7 @@ TRACERS = {
 
 
 @each_way
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("tracer", where_available(TRACERS))
 def test_a_traced_model_takes_other_sizes(way, tracer):
     (stock, ours), x = networks(way), images(3, 16, 10)
     torch.testing.assert_close(TRACERS[tracer](ours, (images(),))(x), stock(x))
@@ -138,7 +139,7 @@ class Cropped(nn.ConvTranspose1d):
         return super().forward(input)[..., 1:]
 
 
-@pytest.mark.parametrize("tracer", [*TRACERS, "export", "strict export"])
+@pytest.mark.parametrize("tracer", where_available([*TRACERS, "export", "strict export"]))
 @pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d, convgrad.ConvTranspose1d, Cropped])
 def test_a_lone_layer_is_traced(kind, tracer):
     if (kind, tracer) == (Cropped, "script"):
@@ -154,7 +155,7 @@ def test_a_lone_layer_is_traced(kind, tracer):
     torch.testing.assert_close(traced(x), layer(x))
 
 
-@pytest.mark.parametrize("tracer", ["fx", "trace"])
+@pytest.mark.parametrize("tracer", where_available(["fx", "trace"]))
 @pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
 def test_same_padding_in_a_traced_function(tracer, mode):
     def function(x, weight):
@@ -164,7 +165,7 @@ def test_same_padding_in_a_traced_function(tracer, mode):
     torch.testing.assert_close(TRACERS[tracer](function, inputs)(*inputs), function(*inputs))
 
 
-@pytest.mark.parametrize("tracer", ["fx", "trace"])
+@pytest.mark.parametrize("tracer", where_available(["fx", "trace"]))
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_traced_gradients_take_other_sizes(name, tracer):
     module = GRADIENTS[name]().double()

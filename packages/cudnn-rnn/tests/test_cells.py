@@ -20,6 +20,7 @@ from cudnn_rnn import _cpu_routes
 from support import recurrent
 from support.accuracy import assert_normwise
 from support.recurrent import each_way
+from support.torchscript import where_available
 from support.twins import map_state, step, tensors
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
@@ -434,7 +435,7 @@ TOOLS = {
 
 
 @each_mode
-@pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.parametrize("tool", where_available(TOOLS))
 @pytest.mark.parametrize(("kind", "way"), [("lstm", "converted"), ("gru", "constructed")])
 def test_tools_treat_a_cell_as_stock(mode, tool, kind, way):
     if (tool, kind) == ("vmap", "lstm"):

@@ -16,10 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cudnn_rnn
 from support.recurrent import Holder, each_way, runs_ours, schedule, twins_by
+from support.torchscript import needs_jit
 from support.twins import each_kind, random_state, step, tensors
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
-needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 
 X, LONGER = torch.randn(3, 2, 4).double(), torch.randn(7, 5, 4).double()
 H = torch.zeros(1, 2, 5).double()

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import cudnn_rnn
 from support.recurrent import schedule
+from support.torchscript import where_available
 from support.twins import random_state, step, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -142,7 +143,7 @@ WAYS = {
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", where_available(WAYS))
 def test_a_fraction_is_never_taken_for_one(way):
     model = Model(twins("gru")[0])
     run = WAYS[way](model)

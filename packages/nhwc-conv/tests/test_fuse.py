@@ -24,6 +24,7 @@ from support.blocks import (
     step,
     unit,
 )
+from support.torchscript import needs_jit
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::nhwc_conv.FusionWarning")]
 
@@ -366,6 +367,10 @@ def test_bad_arguments():
         fuse(residual)
     with pytest.raises(ValueError, match="lazy parameters"):
         fuse(nn.LazyConv2d(4, 1))
+
+
+@needs_jit
+def test_a_scripted_model_is_refused():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         scripted = torch.jit.script(conv())

@@ -38,6 +38,7 @@ from support.blocks import (
     step,
     unit,
 )
+from support.torchscript import needs_jit
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore::nhwc_conv.FusionWarning")]
 
@@ -613,14 +614,17 @@ def test_transforms_and_tracers_get_torchs_own_ops():
     torch.testing.assert_close(torch.vmap(fused)(x[None]), stock(x)[None])
     torch.testing.assert_close(torch.func.jvp(fused, (x,), (x,)), torch.func.jvp(stock, (x,), (x,)))
     frozen = freeze_norms(prepared(unit(nn.ReLU())))
-    for traced in torch.jit.script(fuse(frozen)), torch.fx.symbolic_trace(frozen):
-        torch.testing.assert_close(traced(x), frozen(x))
-    for traced in (
-        torch.jit.trace(fused, x),
-        torch.fx.symbolic_trace(fused),
-        torch.export.export(fused, (x,)).module(),
-    ):
+    torch.testing.assert_close(torch.fx.symbolic_trace(frozen)(x), frozen(x))
+    for traced in torch.fx.symbolic_trace(fused), torch.export.export(fused, (x,)).module():
         torch.testing.assert_close(traced(x), stock(x))
+
+
+@needs_jit
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_gets_torchs_own_ops():
+    (fused, stock), frozen, x = pair(), freeze_norms(prepared(unit(nn.ReLU()))), images()
+    torch.testing.assert_close(torch.jit.script(fuse(frozen))(x), frozen(x))
+    torch.testing.assert_close(torch.jit.trace(fused, x)(x), stock(x))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import prodgrad
 from prodgrad import cumprod, prod
+from support.torchscript import where_available
 
 pytestmark = pytest.mark.once
 
@@ -75,7 +76,7 @@ def reloaded(module):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*", "error::torch.jit.TracerWarning")
-@pytest.mark.parametrize("tracer", ["fx", "trace", "script"])
+@pytest.mark.parametrize("tracer", where_available(["fx", "trace", "script"]))
 @pytest.mark.parametrize("kind", [Products, ScansAndRays])
 def test_a_traced_model_serves_other_sizes_and_dtypes(kind, tracer):
     model = kind()
@@ -94,12 +95,14 @@ def test_a_traced_model_serves_other_sizes_and_dtypes(kind, tracer):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 @DROP_INS
-def test_tracers_take_every_spelling(name):
+@pytest.mark.parametrize("tracer", where_available(["fx", "trace"]))
+def test_tracers_take_every_spelling(name, tracer):
     def call(x):
         return getattr(prodgrad, name)(x, axis=x.size(0) - 2, dtype=float)
 
     x = torch.rand(3, 4)
-    assert_same((fx.symbolic_trace(call)(x), torch.jit.trace(call, x)(x)), (call(x), call(x)))
+    traced = fx.symbolic_trace(call) if tracer == "fx" else torch.jit.trace(call, x)
+    assert_same((traced(x),), (call(x),))
 
 
 class Doubling(TorchFunctionMode):
