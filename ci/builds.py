@@ -1,6 +1,7 @@
 """The builds for working on a checkout. Each keeps its folder under build/, to rebuild quickly."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -75,6 +76,18 @@ def sanitized_cpu(env: Environment, package: str, isa: str) -> Path:
     """The package's CPU kernels under ASan and UBSan. Returns the folder for --libraries."""
     libraries = BUILD / "cpu-sanitized"
     _cmake(env, package, ROOT / "packages" / package, libraries, "GRADOPS_SANITIZE=ON", target=isa)
+    return libraries
+
+
+def emulated_avx512(env: Environment, package: str, *, sanitize: bool = False) -> Path:
+    """The package's AVX-512 kernels, for an AVX2 processor. Returns the folder for --libraries."""
+    libraries = BUILD / ("avx512-emulated-sanitized" if sanitize else "avx512-emulated")
+    header = shlex.quote(str(ROOT / "tests/support/avx512.h"))
+    # Vectors wider than a register are passed in memory, of which GCC warns.
+    flags = f"-std=c++20 -mavx2 -mfma -mf16c -Wno-psabi -include {header}"
+    defines = f"CMAKE_CXX_FLAGS={flags}", "CMAKE_CXX_FLAGS_RELEASE=-O1 -DNDEBUG"
+    source = ROOT / "packages" / package
+    _cmake(env, package, source, libraries, *defines, f"GRADOPS_SANITIZE={sanitize}", target="avx2")
     return libraries
 
 

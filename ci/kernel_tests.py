@@ -12,6 +12,7 @@ from .layout import import_name, tests_of
 
 ISAS = ["avx512", "avx2", "baseline"]
 HOST_ORDERS = ["cuda-host", "cuda-host-descending"]
+EMULATED = "avx512-emulated"  # A build of its own, so only on request.
 
 _KERNELS = "--kernels="
 # Only the kernels are of interest, and they keep nothing between calls.
@@ -28,8 +29,11 @@ def run(env: Environment, package: str) -> None:
     if "native" in chosen:
         env.session.log(f"The native kernels are {best}")
         env.pytest(*tests)
+    if EMULATED in chosen:
+        libraries = builds.emulated_avx512(env, package)
+        env.pytest(f"{_KERNELS}{EMULATED}", f"--libraries={libraries}", *tests)
 
-    options = {kernels: [f"{_KERNELS}{kernels}"] for kernels in chosen if kernels != "native"}
+    options = {each: [f"{_KERNELS}{each}"] for each in chosen if each not in ("native", EMULATED)}
     for kernels in filter(options.__contains__, HOST_ORDERS):
         options[kernels].append(f"--libraries={builds.cuda_on_host(env, package)}")
         if kernels.endswith("descending"):
@@ -58,6 +62,8 @@ def run_sanitized(env: Environment, package: str, *selection: str) -> None:
     for kernels in _chosen_kernels(env.session, [*_runnable_isas(env, package), HOST_ORDERS[1]]):
         if kernels in ISAS:
             libraries = builds.sanitized_cpu(env, package, kernels)
+        elif kernels == EMULATED:
+            libraries = builds.emulated_avx512(env, package, sanitize=True)
         else:
             libraries = builds.cuda_on_host(env, package, sanitize=True)
         env.pytest(
@@ -92,11 +98,12 @@ def _runnable_isas(env: Environment, package: str) -> list[str]:
     return ISAS[best:]
 
 
-def _chosen_kernels(session: nox.Session, available: list[str]) -> list[str]:
+def _chosen_kernels(session: nox.Session, usual: list[str]) -> list[str]:
     named = [arg.removeprefix(_KERNELS) for arg in session.posargs if arg.startswith(_KERNELS)]
+    available = [*usual, EMULATED]
     if unknown := set(named) - set(available):
         session.error(f"The kernels here are {available}, and not {sorted(unknown)}")
-    return named or available
+    return named or usual
 
 
 def _pytest_arguments(session: nox.Session) -> list[str]:

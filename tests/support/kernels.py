@@ -2,6 +2,7 @@
 
 ISAS = {"avx512": "avx512", "avx2": "avx2", "baseline": "default"}
 HOST_ORDERS = {"cuda-host": "ascending", "cuda-host-descending": "descending"}
+EMULATED = "avx512-emulated"
 
 
 def use(kernels, libraries=None):
@@ -14,7 +15,11 @@ def use(kernels, libraries=None):
         if kernels == "reference":
             return None
         folder = libraries.resolve() / folder.parent.name if libraries else folder
-        load_installed(folder, "cuda_host" if kernels in HOST_ORDERS else isa)
-        return "cuda" if kernels in HOST_ORDERS else "cpu"
+        if kernels in HOST_ORDERS:
+            load_installed(folder, "cuda_host")
+            return "cuda"
+        return load_installed(folder, "avx2" if kernels == EMULATED else isa)
 
     loader.load_cpu = load_cpu
+    if kernels == EMULATED:
+        loader.cpu_isa = lambda: "avx512"  # The routes follow it.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from .kernels import HOST_ORDERS, ISAS, use
+from .kernels import EMULATED, HOST_ORDERS, ISAS, use
 
 
 def pytest_addoption(parser):
@@ -21,7 +21,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--kernels",
         default="native",
-        choices=["native", *ISAS, *HOST_ORDERS, "reference"],
+        choices=["native", *ISAS, EMULATED, *HOST_ORDERS, "reference"],
         help="what serves CPU tensors; tests marked `once` and GPU tests run only with `native`",
     )
     group.addoption(
@@ -65,9 +65,9 @@ def pytest_configure(config):
     if kernels in ISAS:
         assert "torch" not in sys.modules, "too late to choose an instruction set"
         os.environ["ATEN_CPU_CAPABILITY"] = ISAS[kernels]
+    if kernels in (EMULATED, *HOST_ORDERS) and not libraries:
+        raise pytest.UsageError(f"--kernels={kernels} needs --libraries; nox builds them")
     if kernels in HOST_ORDERS:
-        if not libraries:
-            raise pytest.UsageError(f"--kernels={kernels} needs --libraries; nox builds them")
         os.environ["CUDA_HOST_ORDER"] = HOST_ORDERS[kernels]
 
     if config.option.one_in > 1 and config.option.sample_seed is None:
@@ -81,7 +81,8 @@ def pytest_configure(config):
 
     from gradops_utils import loader
 
-    if kernels in ISAS and loader.cpu_isa() != kernels:
+    lacks_avx2 = kernels == EMULATED and loader.cpu_isa() == "baseline"
+    if lacks_avx2 or (kernels in ISAS and loader.cpu_isa() != kernels):
         raise pytest.UsageError(f"this machine cannot run the {kernels} kernels")
     use(kernels, libraries)
 

@@ -59,9 +59,13 @@ GRADOPS_INLINE V multiply_add(V a, V b, V sum) {
   if constexpr (Kind != Elements::kPairs) {
     return sum + a * b;
   } else {
+#ifdef GRADOPS_EMULATED_AVX512
+    return avx512::multiply_pairs(a, b, sum);
+#else
     // An intrinsic would need a compiler flag that lets the instruction into all other code too.
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
+#endif
   }
 }
 
@@ -205,7 +209,9 @@ void multiply_as(const Product& p, Prefetcher& prefetcher) {
 }  // namespace
 
 bool multiplies_pairs() {
-#ifdef __AVX512F__
+#if defined(GRADOPS_EMULATED_AVX512)
+  return true;
+#elif defined(__AVX512F__)
   // Intel's cores have the instruction too, but keep their speed for their tile unit.
   return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #else

@@ -92,7 +92,7 @@ inline void stream_fence() {
 // Keeps the compiler from repeating the load of `v` as the memory operand of each use.
 template <class V>
 GRADOPS_INLINE V in_register(V v) {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(GRADOPS_EMULATED_AVX512)
   asm("" : "+v"(v));
 #endif
   return v;
