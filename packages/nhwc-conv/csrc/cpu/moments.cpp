@@ -26,11 +26,11 @@ class Welford {
 
   const Running running;
 
-  template <class Acc>
-  void add(const Rows<Acc>& x, int64_t pixels) {
+  template <class T>
+  void add(const Rows<T>& x, int64_t pixels) {
     if (count_ == 0) {
       // The first pixel could be an outlier, so it only serves to find the tile's mean.
-      std::copy_n(x.data, channels_, pivots_);
+      std::transform(x.data, x.data + channels_, pivots_, widen<T>);
       sum(x, pixels);
       for (int64_t k = 0; k < channels_; ++k) running.mean[k] = pivots_[k] += sums_[k] / pixels;
     }
@@ -47,8 +47,8 @@ class Welford {
  private:
   using V = cpu::Vec<Sum>;
 
-  template <class Acc>
-  void sum(const Rows<Acc> x, int64_t pixels) const {
+  template <class T>
+  void sum(const Rows<T> x, int64_t pixels) const {
     Sum *const pivots = pivots_, *const sums = sums_, *const squares = squares_;
     std::fill_n(sums, round_up(channels_, cpu::kLanes<V>), Sum{});
     std::fill_n(squares, round_up(channels_, cpu::kLanes<V>), Sum{});
@@ -112,10 +112,11 @@ void merge(const MomentsParams& p, const Tiling& tiling, int64_t set, int64_t gr
   p.variance[set * p.grouping.groups + group] = relu(squares) / count;
 }
 
-template <class Acc>
+template <class T>
 void moments_as(const MomentsParams& p) {
+  using Acc = Accumulator<T>;
   const Tiling tiling(p.x, p.grouping, pixels_to_fold(p.grouping, {p.x}));
-  const Features<Acc> x(p.x, tiling);
+  const Features<T> x(p.x, tiling);
   const int64_t channels = tiling.channels;
   const int64_t padded = round_up(channels, cpu::kLanes<cpu::Vec<Acc>>);
   const cpu::Scratch<double> scratch(tiling.workers, 5 * padded);
@@ -146,7 +147,7 @@ void moments_as(const MomentsParams& p) {
 }  // namespace
 
 void moments(const MomentsParams& p, Stream) {
-  p.x.dtype == DType::kFloat64 ? moments_as<double>(p) : moments_as<float>(p);
+  dispatch_features({p.x}, [&]<class T>(T) { moments_as<T>(p); });
 }
 
 }  // namespace gradops::nhwc_conv

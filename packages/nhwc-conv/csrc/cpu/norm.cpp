@@ -54,12 +54,13 @@ class CoefficientTable {
 };
 
 // One tile of the forward pass, up to the activation.
-template <class Acc>
+template <class T>
 struct Forward {
+  using Acc = Accumulator<T>;
   using V = cpu::Vec<Acc>;
 
   Coefficients<Acc*> table;
-  Rows<Acc> x, residual;
+  Rows<T> x, residual;
 
   struct Values {
     V centred, z;
@@ -73,10 +74,8 @@ struct Forward {
 };
 
 // What the three passes share.
-template <class Acc>
+template <class T>
 struct Pass {
-  using V = cpu::Vec<Acc>;
-
   // Every result is contiguous, so only the inputs can keep pixels from being folded.
   explicit Pass(const Norm& norm, const View<4>& grad_output = {})
       : tiling(norm.x, norm.grouping,
@@ -86,19 +85,20 @@ struct Pass {
         residual(norm.residual, tiling) {}
 
   Tiling tiling;
-  CoefficientTable<Acc> table;
-  Features<Acc> x, residual;
+  CoefficientTable<Accumulator<T>> table;
+  Features<T> x, residual;
 };
 
-template <class Acc, class Activate>
+template <class T, class Activate>
 void normalize_as(const NormalizeParams& p, const Activate activate) {
-  const Pass<Acc> pass(p.norm);
-  const Features<Acc> outputs(p.y, pass.tiling);
+  using Acc = Accumulator<T>;
+  const Pass<T> pass(p.norm);
+  const Features<T> outputs(p.y, pass.tiling);
   pass.tiling.for_each_task([&](const Task& task) {
     const Coefficients<Acc*> table = pass.table.fill(task);
     pass.tiling.for_each_tile(task, [&](const PixelTile& tile) {
-      const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
-      const Rows<Acc> y = outputs.open(tile);
+      const Forward<T> forward{table, pass.x.read(tile), pass.residual.read(tile)};
+      const Rows<T> y = outputs.open(tile);
       const auto write = [=](auto, int64_t pixel, int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
         y.store(lanes, pixel, k, activate(forward.at(lanes, pixel, k).z));
       };
@@ -131,12 +131,13 @@ void merge_sums(const GradientSumsParams& p, const Tiling& tiling, const double*
   });
 }
 
-template <class Acc, class Activate>
+template <class T, class Activate>
 void gradient_sums_as(const GradientSumsParams& p, const Activate activate) {
+  using Acc = Accumulator<T>;
   using V = cpu::Vec<Acc>;
-  const Pass<Acc> pass(p.norm, p.grad_output);
+  const Pass<T> pass(p.norm, p.grad_output);
   const Tiling& tiling = pass.tiling;
-  const Features<Acc> gradients(p.grad_output, tiling), outputs(p.grad_residual, tiling);
+  const Features<T> gradients(p.grad_output, tiling), outputs(p.grad_residual, tiling);
   const int64_t channels = pass.tiling.channels, padded = round_up(channels, cpu::kLanes<V>);
   const cpu::Scratch<Acc> runs(tiling.workers, 2 * padded);
   const cpu::Scratch<double> totals(tiling.workers, 2 * padded);
@@ -148,8 +149,8 @@ void gradient_sums_as(const GradientSumsParams& p, const Activate activate) {
     double* const total = totals[task.worker];
     std::fill_n(total, 2 * padded, 0.);
     tiling.for_each_tile(task, [&](const PixelTile& tile) {
-      const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
-      const Rows<Acc> dy = gradients.read(tile), grad_residual = outputs.open(tile);
+      const Forward<T> forward{table, pass.x.read(tile), pass.residual.read(tile)};
+      const Rows<T> dy = gradients.read(tile), grad_residual = outputs.open(tile);
       const auto add = [=](auto count, int64_t first, auto k, auto lanes) GRADOPS_INLINE_LAMBDA {
         V gradient{}, product{};
         cpu::unroll<count>([&](auto j) GRADOPS_INLINE_LAMBDA {
@@ -173,17 +174,18 @@ void gradient_sums_as(const GradientSumsParams& p, const Activate activate) {
   merge_sums<Acc>(p, tiling, partial[0]);
 }
 
-template <class Acc, class Activate>
+template <class T, class Activate>
 void input_gradient_as(const InputGradientParams& p, const Activate activate) {
+  using Acc = Accumulator<T>;
   using V = cpu::Vec<Acc>;
-  const Pass<Acc> pass(p.norm, p.grad_output);
-  const Features<Acc> gradients(p.grad_output, pass.tiling), outputs(p.grad_x, pass.tiling);
+  const Pass<T> pass(p.norm, p.grad_output);
+  const Features<T> gradients(p.grad_output, pass.tiling), outputs(p.grad_x, pass.tiling);
   const bool has_own_statistics = p.sums;
   pass.tiling.for_each_task([&](const Task& task) {
     const CoefficientRows<Acc> table = pass.table.fill(task, p.sums);
     pass.tiling.for_each_tile(task, [&](const PixelTile& tile) {
-      const Forward<Acc> forward{table, pass.x.read(tile), pass.residual.read(tile)};
-      const Rows<Acc> dy = gradients.read(tile), dx = outputs.open(tile);
+      const Forward<T> forward{table, pass.x.read(tile), pass.residual.read(tile)};
+      const Rows<T> dy = gradients.read(tile), dx = outputs.open(tile);
       const auto write = [=](auto, int64_t pixel, int64_t k, auto lanes) GRADOPS_INLINE_LAMBDA {
         const auto [centred, z] = forward.at(lanes, pixel, k);
         V sum = lanes.load(table.scale + k) * activate.backward(dy.load(lanes, pixel, k), z);
@@ -200,31 +202,31 @@ void input_gradient_as(const InputGradientParams& p, const Activate activate) {
   });
 }
 
-// Calls f(Acc{}, the activation).
+// Calls f(T{}, the activation). `first` and `second` are the pass's other features.
 template <class F>
-void dispatch_norm(const Norm& norm, F&& f) {
+void dispatch_norm(const Norm& norm, const View<4>& first, const View<4>& second, F&& f) {
   dispatch_activation(norm.activation, [&](auto kind) {
-    if (norm.x.dtype == DType::kFloat64) {
-      f(double{}, Activate<kind, cpu::VectorMath<double>>{norm.negative_slope});
-    } else {
-      f(float{}, Activate<kind, cpu::VectorMath<float>>{float(norm.negative_slope)});
-    }
+    dispatch_features({norm.x, norm.residual, first, second}, [&]<class T>(T) {
+      using Acc = Accumulator<T>;
+      f(T{}, Activate<kind, cpu::VectorMath<Acc>>{Acc(norm.negative_slope)});
+    });
   });
 }
 
 }  // namespace
 
 void normalize(const NormalizeParams& p, Stream) {
-  dispatch_norm(p.norm, [&]<class Acc>(Acc, auto activate) { normalize_as<Acc>(p, activate); });
+  dispatch_norm(p.norm, p.y, {}, [&]<class T>(T, auto activate) { normalize_as<T>(p, activate); });
 }
 
 void gradient_sums(const GradientSumsParams& p, Stream) {
-  dispatch_norm(p.norm, [&]<class Acc>(Acc, auto activate) { gradient_sums_as<Acc>(p, activate); });
+  dispatch_norm(p.norm, p.grad_output, p.grad_residual,
+                [&]<class T>(T, auto activate) { gradient_sums_as<T>(p, activate); });
 }
 
 void input_gradient(const InputGradientParams& p, Stream) {
-  dispatch_norm(p.norm,
-                [&]<class Acc>(Acc, auto activate) { input_gradient_as<Acc>(p, activate); });
+  dispatch_norm(p.norm, p.grad_output, p.grad_x,
+                [&]<class T>(T, auto activate) { input_gradient_as<T>(p, activate); });
 }
 
 }  // namespace gradops::nhwc_conv

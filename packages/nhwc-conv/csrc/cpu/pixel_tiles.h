@@ -108,9 +108,9 @@ class Tiling {
 };
 
 // A tile as a matrix of pixels by channels. It has no data if its tensor has none.
-template <class Acc>
+template <class T>
 struct Rows {
-  Acc* data;
+  T* data;
   int64_t stride;
   bool bypasses_cache = false;
 
@@ -123,44 +123,62 @@ struct Rows {
 
   template <class V>
   GRADOPS_INLINE void store(cpu::Prefix<V> lanes, int64_t pixel, int64_t channel, V value) const {
-    Acc* const to = data + pixel * stride + channel;
+    T* const to = data + pixel * stride + channel;
     bypasses_cache ? cpu::stream(to, value) : lanes.store(to, value);
   }
 };
 
-// Presents a tensor's tiles in the accumulator's type, with adjacent channels.
-template <class Acc>
+// Calls f(T{}) for the type in which a pass reads and writes its features, the first of which has
+// data. That is the accumulator, unless all can be used in place as bfloat16.
+template <class F>
+void dispatch_features(std::initializer_list<View<4>> features, F&& f) {
+  const auto is_tiled = [](const View<4>& view) {
+    return !view.data || cpu::is_tiled<BFloat16>(view);
+  };
+  if (std::ranges::all_of(features, is_tiled)) return f(BFloat16{});
+  dispatch_accumulator(features.begin()->dtype, f);
+}
+
+// Presents a tensor's tiles in the type of `dispatch_features`, with adjacent channels.
+template <class T>
 class Features {
  public:
   Features(const View<4>& view, const Tiling& tiling)
       : view_(tiling.folded(view)),
         stage_(view_, tiling.workers, view.data ? 1 : 0, tiling.tile_pixels),
-        bypasses_cache_(stage_.in_place() && view.numel() * sizeof(Acc) >= kUncachedBytes &&
-                        tiling.channels * sizeof(Acc) % cpu::kVectorBytes == 0 &&
+        bypasses_cache_(kIsWide && stage_.in_place() &&
+                        view.numel() * sizeof(T) >= kUncachedBytes &&
+                        tiling.channels * sizeof(T) % cpu::kVectorBytes == 0 &&
                         reinterpret_cast<uintptr_t>(view.data) % cpu::kVectorBytes == 0) {}
 
-  Rows<Acc> read(const PixelTile& tile) const {
-    return view_.data ? rows(stage_.read(tile.worker, part(tile))) : Rows<Acc>{};
+  Rows<T> read(const PixelTile& tile) const {
+    if (!view_.data) return {};
+    if constexpr (kIsWide) return rows(stage_.read(tile.worker, part(tile)));
+    return rows(stage_.open(tile.worker, part(tile)));
   }
 
   // For a result, which is contiguous. Call `commit` once the rows are written.
-  Rows<Acc> open(const PixelTile& tile) const {
+  Rows<T> open(const PixelTile& tile) const {
     if (!view_.data) return {};
-    Rows<Acc> result = rows(stage_.open(tile.worker, part(tile)));
+    Rows<T> result = rows(stage_.open(tile.worker, part(tile)));
     result.bypasses_cache = bypasses_cache_;
     return result;
   }
 
   void commit(const PixelTile& tile) const {
-    if (view_.data && !stage_.in_place()) stage_.commit(tile.worker, part(tile));
+    if constexpr (kIsWide) {
+      if (view_.data && !stage_.in_place()) stage_.commit(tile.worker, part(tile));
+    }
     if (tile.is_last && bypasses_cache_) cpu::stream_fence();
   }
 
  private:
+  static constexpr bool kIsWide = std::is_same_v<T, Accumulator<T>>;
+
   // A result this large would not stay in the cache, so its lines need not be read to be written.
   static constexpr size_t kUncachedBytes = 8 << 20;
 
-  static Rows<Acc> rows(cpu::Tile<Acc> tile) { return {tile.data, tile.row_stride}; }
+  static Rows<T> rows(cpu::Tile<T> tile) { return {tile.data, tile.row_stride}; }
 
   View<3> part(const PixelTile& tile) const {
     const int64_t height = view_.size[1], row = tile.first / view_.size[2];
@@ -169,7 +187,7 @@ class Features {
   }
 
   View<4> view_;
-  cpu::Stage<Acc> stage_;
+  cpu::Stage<T> stage_;
   bool bypasses_cache_;
 };
 
