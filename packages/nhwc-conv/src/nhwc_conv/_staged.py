@@ -1,7 +1,9 @@
 """A layer in stages: ATen's convolution on channels_last views, and an epilogue of one pass."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,9 +41,9 @@ class Staged:
             weight=(outputs, inputs // groups, *problem.kernel_size),
             output=(batch, outputs, *problem.output[2:]),
         )
-        self._output = on_first_use(partial(aten.output, padded))
-        self._grad_input = on_first_use(partial(aten.grad_input, padded))
-        self._gradients = on_first_use(partial(aten.gradients, padded))
+        self._output = _following_weight(aten.output, padded, 1)
+        self._grad_input = _following_weight(aten.grad_input, padded, 1)
+        self._gradients = _following_weight(aten.gradients, padded, 2)
 
     def conv2d(
         self,
@@ -108,7 +110,9 @@ class Staged:
             own = as_nhwc(dw)[..., : self._inputs // self._groups]
             unscaled = resize_groups(own, self._outputs, self._groups, dim=0)
             if needs_weight:
-                grad_weight = scaled_weight(unscaled, late, grad).contiguous()
+                grad_weight = scaled_weight(unscaled, late, grad)
+                if not as_nchw(grad_weight).is_contiguous():
+                    grad_weight = grad_weight.contiguous()
             if needs_scale and weight is not None:
                 grad_scale = (unscaled.to(accumulator_dtype(grad)) * weight).sum((1, 2, 3))
                 grad_scale = grad_scale if early is None else grad_scale / early
@@ -130,10 +134,30 @@ class Staged:
         residual: Optional = None,
         relu: bool = False,
     ) -> Tensor:
-        sums = as_nhwc(sums)
+        sums = as_nhwc(sums).contiguous()
         if sums.shape[3] == channels and not relu and bias is scale is residual is None:
             return sums
         return self._epilogue(sums, bias, scale, residual, channels, self._groups, relu)
+
+
+def _following_weight(
+    bind: Callable[[Problem], Callable[..., Any]], problem: Problem, position: int
+) -> Callable[..., Any]:
+    """ATen's kernel, in the format of the weight at `position` if that saves copying.
+
+    oneDNN takes either format, so it is the features that are copied if they are the smaller.
+    """
+    usual = on_first_use(partial(bind, problem))
+    is_heavy = math.prod(problem.weight) >= math.prod(problem.input) + math.prod(problem.output)
+    if not (is_heavy and problem.device.type == "cpu" and min(problem.taps, problem.weight[1]) > 1):
+        return usual
+    planar = on_first_use(partial(bind, problem._replace(channels_last=False)))
+
+    def run(*args: Any) -> Any:
+        weight = args[position]
+        return (planar if weight is not None and weight.is_contiguous() else usual)(*args)
+
+    return run
 
 
 class Empty:
@@ -182,9 +206,11 @@ def empty_gradients(
 
 
 def as_gradients(grads: Gradients, like: Tensor) -> tuple[Tensor, ...]:
-    """Casts gradients to the dtypes of `empty_gradients`, with an empty tensor for None."""
+    """Gives gradients the dtypes and strides of `empty_gradients`, and no elements for None."""
     pairs = zip(grads, _gradient_dtypes(like), strict=True)
-    return tuple(like.new_empty(0, dtype=d) if g is None else g.to(d) for g, d in pairs)
+    return tuple(
+        like.new_empty(0, dtype=d) if g is None else g.to(d).contiguous() for g, d in pairs
+    )
 
 
 def _gradient_dtypes(grad: Tensor) -> Sequence[torch.dtype]:
