@@ -38,10 +38,13 @@ def settle_formats(
 
     @cache
     def can_stay(node: Node) -> bool:
-        """A user that works in place shares the tensor, so its own users count too."""
+        """A user that works in place shares the tensor, so its own users count too.
+
+        Ours never do, even where the op that they replace did.
+        """
         return all(
-            (user in ours or _takes_any_format(user))
-            and (returned_input(user) is not node or can_stay(user))
+            user in ours
+            or (_takes_any_format(user) and (returned_input(user) is not node or can_stay(user)))
             for user in node.users
         )
 
