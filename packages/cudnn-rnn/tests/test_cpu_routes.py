@@ -83,6 +83,14 @@ def test_torch_trains_a_small_stack_through_one_step(kind):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize(("hidden", "layers", "batch"), [(64, 3, 128), (384, 1, 1)])
+@pytest.mark.parametrize("kind", ["gru", "tanh"])
+def test_torch_trains_more_single_steps_if_they_have_no_gates(kind, hidden, layers, batch):
+    ours, _ = twins(kind, inputs=8, hidden=hidden, num_layers=layers)
+    assert runs_ours(ours, torch.randn(1, batch, 8).double()) == (kind == "gru")
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("kind", ["lstm", "gru", "relu"])
 @pytest.mark.parametrize("form", ["batched", "unbatched", "packed"])
 @pytest.mark.parametrize("is_plain", [True, False])

@@ -37,8 +37,7 @@ def prefers_torch(stack: Stack, trains: bool) -> bool:
         return False
 
     is_brief = steps * stack.directions <= _BRIEF_STEPS[stack.cell] and not is_fused
-    is_small = batch * size < (2**19 if input.itemsize > 2 else 2**14)  # Torch is slow in 16 bits.
-    if trains and is_brief and is_small and stack.layers > 1:
+    if trains and is_brief and _is_mostly_python(stack, batch, size):
         return True
     if not _is_bfloat16_on_onednn(input):
         return False
@@ -68,6 +67,16 @@ def prefers_torch_to_train_cell(input: Tensor, weights: Tensors) -> bool:
     batch, size = input.shape[0] if input.dim() == 2 else 0, _size_of(weights)
     is_small = size < _LEAST_CELL_WEIGHTS or batch * size < _LEAST_CELL_PRODUCTS
     return batch < _LEAST_CELL_BATCH or is_small or _is_bfloat16_on_onednn(input)
+
+
+def _is_mostly_python(stack: Stack, batch: int, size: int) -> bool:
+    """Whether our Functions outweigh their kernels. Without gates, those have little to fuse."""
+    has_gates = stack.cell in ("GRU", "LSTM")
+    if stack.layers == 1 and (has_gates or size < 2**17):
+        return False
+    if stack.input.itemsize == 2:  # Torch is slow in 16 bits.
+        return batch * size < (2**14 if has_gates else 2**16)
+    return batch * size < 2**19 or (size < 2**16 and not has_gates)
 
 
 def _size_of(weights: Tensors) -> int:
