@@ -52,6 +52,9 @@ F32, F64, BF16, F16 = torch.float32, torch.float64, torch.bfloat16, torch.float1
         ("grad_weight", (58, 1, 5, 5), 58, F32, True, "native"),
         ("output", (24, 96, 5, 5), 1, F32, True, "aten"),
         ("grad_input", (24, 96, 5, 5), 1, F32, True, "aten"),
+        ("grad_weight", (12, 1, 11, 1), 12, F32, True, "aten"),
+        ("grad_weight", (12, 1, 1, 11), 12, F32, True, "native"),
+        ("output", (64, 3, 7, 7), 1, F32, False, "aten"),
     ],
 )
 def test_cpu_routes(result, weight, groups, dtype, channels_last, engine, monkeypatch):
@@ -60,6 +63,32 @@ def test_cpu_routes(result, weight, groups, dtype, channels_last, engine, monkey
     problem = Problem.of(input, weight, geometry, torch.empty(0, dtype=dtype), channels_last)
     assert router.choose(result, problem, "auto") == engine
     assert router.choose(result, problem._replace(device=torch.device("mps")), "auto") == "aten"
+
+
+@pytest.mark.parametrize(
+    ("result", "input", "weight", "stride", "dtype", "channels_last", "engine"),
+    [
+        ("output", (1, 2048, 7, 7), (512, 2048, 1, 1), 1, F32, False, "aten"),
+        ("output", (1, 2048, 7, 7), (512, 2048, 1, 1), 1, F32, True, "native"),
+        ("output", (1, 2048, 7, 7), (512, 2048, 1, 1), 1, F64, False, "native"),
+        ("output", (1, 384, 6, 6), (64, 384, 1, 1), 1, F64, False, "aten"),
+        ("output", (64, 384, 1, 1), (64, 384, 1, 1), 1, F64, False, "native"),
+        ("output", (1, 3, 224, 224), (768, 3, 16, 16), 16, F64, False, "native"),
+        ("grad_input", (1, 3, 224, 224), (768, 3, 16, 16), 16, F64, False, "aten"),
+        ("output", (16, 512, 14, 14), (512, 1, 3, 3), 2, F32, False, "aten"),
+        ("grad_input", (16, 512, 14, 14), (512, 1, 3, 3), 2, F32, False, "native"),
+        ("grad_input", (2, 512, 28, 28), (512, 16, 3, 3), 2, F32, True, "aten"),
+        ("grad_input", (1, 512, 28, 28), (1024, 512, 1, 1), 2, F32, True, "aten"),
+        ("grad_input", (8, 512, 28, 28), (1024, 512, 1, 1), 2, F32, True, "native"),
+    ],
+)
+def test_cpu_routes_by_size(
+    result, input, weight, stride, dtype, channels_last, engine, monkeypatch
+):
+    monkeypatch.setattr(cpu_routes, "cpu_isa", lambda: "avx512")
+    geometry = make_geometry(weight, stride, 0, 1, input[1] // weight[1])
+    problem = Problem.of(input, weight, geometry, torch.empty(0, dtype=dtype), channels_last)
+    assert router.choose(result, problem, "auto") == engine
 
 
 @pytest.mark.parametrize(

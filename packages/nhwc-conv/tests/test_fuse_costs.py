@@ -70,11 +70,59 @@ def test_torch_takes_a_layer_of_one_pixel_and_keeps_its_weights_format(layout, i
     assert compared(model, (1, 12, 1, 1), layout)["FusedConv2d"] == 0
 
 
-@pytest.mark.parametrize("dilation", [1, 2])
-def test_torch_takes_a_brief_convolution_unless_a_derivative_could_be_strided(dilation):
-    model = Block(lambda m, x: F.relu(m.conv(x) + x), norm=None)
-    model.conv.dilation = model.conv.padding = (dilation, dilation)
-    assert compared(model, (1, 4, 6, 6))["FusedConv2d"] == (dilation > 1)
+@pytest.mark.parametrize(
+    ("side", "stride", "dilation", "is_ours"),
+    [(6, 1, 1, False), (8, 2, 1, False), (4, 2, 1, True), (2, 1, 3, True)],
+)
+def test_torch_takes_a_brief_convolution_unless_a_derivative_could_meet_a_fault_of_onednn(
+    side, stride, dilation, is_ours
+):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3, stride, dilation, dilation), nn.ReLU())
+    assert compared(model, (1, 4, side, side))["FusedConv2d"] == is_ours
+
+
+@pytest.mark.parametrize(
+    ("norm", "shape", "dtype", "is_ours"),
+    [
+        (nn.BatchNorm2d(58), (1, 58, 28, 28), torch.float32, True),
+        (nn.BatchNorm2d(58), (1, 58, 14, 14), torch.float32, False),
+        (nn.BatchNorm2d(64), (1, 64, 28, 28), torch.float32, False),
+        (nn.GroupNorm(2, 64), (1, 64, 28, 28), torch.float32, False),
+        (nn.GroupNorm(2, 64), (1, 64, 28, 28), torch.bfloat16, True),
+    ],
+)
+def test_a_small_norm_stays_ours_where_torchs_is_slow(norm, shape, dtype, is_ours):
+    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
+    model = prepared(nn.Sequential(norm, nn.SiLU())).train()
+    ops = compared(model, shape, dtype=dtype, tolerance=tolerance)
+    assert ops["nhwc_conv::_native_prepare_norm"] == is_ours
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize(("padding", "is_ours"), [(2, False), (0, True)])
+def test_torch_takes_long_sums_that_often_fall_on_padding(padding, is_ours):
+    layers = nn.Conv2d(64, 64, 5, padding=padding, bias=False), nn.BatchNorm2d(64)
+    model = prepared(nn.Sequential(*layers))
+    ops = compared(model, (2, 64, 20, 20), dtype=torch.float32, tolerance=1e-5)
+    assert ops["FusedConv2d"] == is_ours
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("trains", ["weight", "bias"])
+def test_onednn_takes_a_large_contiguous_weight_as_it_is(stride, trains, monkeypatch):
+    monkeypatch.setattr(cpu_routes, "fused_route", lambda *_: Route("staged", "of the test"))
+    model = prepared(nn.Sequential(nn.Conv2d(96, 96, 3, stride, 1), nn.BatchNorm2d(96)))
+    model[1].requires_grad_(False)
+    model[0].weight.requires_grad_(trains == "weight")
+    ops = compared(model, (2, 96, 7, 7), FIRST, torch.float32, tolerance=1e-5)
+    assert (ops["FusedConv2d"], ops["nhwc_conv::_native_contiguous"]) == (1, 0)
+
+
+def test_a_result_stays_channels_last_for_an_activation_that_was_in_place():
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.LeakyReLU(inplace=True))
+    ops = compared(prepared(model), (1, 3, 50, 50), FIRST, engine="native")
+    assert ops["ToContiguous"] == 1
 
 
 @pytest.mark.parametrize("function", [residual, lambda m, x: m.norm(m.conv(x)).relu()])

@@ -11,7 +11,8 @@ import torch
 
 from gradops_utils import Tensors
 from gradops_utils._torch_internals import runs_on_onednn
-from gradops_utils.conv import aten
+from gradops_utils.conv import aten, cpu_routes
+from gradops_utils.conv.onednn import has_onednn_fault_at_any_order
 from gradops_utils.conv.problem import Problem, Result
 from gradops_utils.conv.tensors import dense_strides
 from gradops_utils.ops import is_recorded
@@ -30,6 +31,9 @@ _SMALL = 2**19
 
 _BRIEF = 2**21
 """In multiplications, likewise."""
+
+_LANES = 16
+"""The most channels that a vector holds."""
 
 _ONE_RUN = 64
 """Our kernels add this many terms in one running sum, as torch's channels_last ones add all."""
@@ -53,9 +57,8 @@ def _suits_torch(layer: _direct.Layer, tensors: Tensors, has_own_format: bool) -
     problem = layer.problem
     if problem.is_empty or (gain is not None and mean is None):
         return False
-    # oneDNN's faults need a stride, and torch's double backward makes one of a dilation.
-    spacing = max(*problem.geometry.stride, *problem.geometry.dilation)
-    if not aten.takes_as_given(problem) or (x.is_cpu and is_recorded(*tensors) and spacing > 1):
+    is_faulty = has_onednn_fault_at_any_order(problem.input, problem.weight, problem.geometry)
+    if not aten.takes_as_given(problem) or (x.is_cpu and is_recorded(*tensors) and is_faulty):
         return False
     if not has_own_format:
         # The weight's gradient would change its format, and the norm's would be less accurate.
@@ -88,6 +91,10 @@ def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
         is_brief = _multiplications(problem) <= _BRIEF
         return is_brief and groups == 1 and not has_norm and (is_clear or is_one_pixel(problem))
 
+    if has_norm and trains and _leaves_lanes_empty(problem.output[1], math.prod(problem.output)):
+        return False
+    if is_clear and _loses_to_onednn(problem, has_norm, trains):
+        return True
     if engines == {"native"} and _keeps_up_with_onednn(problem, has_norm, trains):
         return False
     results: Any = ("output", "grad_input", "grad_weight") if trains else ("output",)
@@ -100,14 +107,37 @@ def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
     return saves_little or not (trains or "staged" in engines)
 
 
+def _loses_to_onednn(problem: Problem, has_norm: bool, trains: bool) -> bool:
+    """Whether the products outweigh all that follows them, and oneDNN's are faster."""
+    inputs, outputs = problem.group_inputs, problem.group_outputs
+    elements = math.prod(problem.output)
+    if inputs == 1:  # Ours packs channels that fill no vector.
+        return not trains and problem.input[1] < _LANES
+    if problem.dtype == torch.bfloat16 and trains:
+        return has_norm and _multiplications(problem) >= 16 * _BRIEF
+    if problem.dtype == torch.bfloat16:
+        return elements >= 2**15 and outputs < 512 and inputs * problem.taps >= outputs
+    if router.choose("output", problem, "auto") != "aten" and problem.geometry.groups == 1:
+        return False
+    terms = inputs * problem.taps
+    if terms >= 128 and cpu_routes.tap_shares(problem)[1] < 0.95:  # oneDNN skips the padding.
+        return not trains or math.prod(problem.weight) >= 2**16
+    return not trains and terms >= 384 and elements < _SMALL
+
+
 def _keeps_up_with_onednn(problem: Problem, has_norm: bool, trains: bool) -> bool:
     """Whether the passes that our kernels save outweigh oneDNN's faster products."""
-    if problem.group_inputs == 1 and problem.is_strided:
+    if problem.group_inputs == 1 and problem.is_strided and not trains:
         return False
     if problem.dtype == torch.float32:
         return has_norm or not trains or _multiplications(problem) > 32 * _BRIEF
     is_narrow = min(problem.input[1], problem.output[1]) <= 32
-    return has_norm and (is_narrow or not trains)
+    return has_norm and (is_narrow or not trains or _multiplications(problem) < 16 * _BRIEF)
+
+
+def _leaves_lanes_empty(channels: int, elements: int) -> bool:
+    """Torch's channels_last norms are much slower on channels that fill no whole vectors."""
+    return channels % _LANES > 0 and elements >= max(2**15, 512 * channels)
 
 
 def _multiplications(problem: Problem) -> int:
@@ -136,6 +166,10 @@ def is_norm_on_torch(layer: direct.Layer, tensors: Tensors, has_own_format: bool
     if norm.statistics == "none":
         # Our float64 GELU is not vectorised.
         return x.numel() <= _SMALL or (norm.activation == "gelu" and x.dtype == torch.float64)
+    # Torch's channels_last group norm takes ten times as long in 16 bits.
+    is_slow = norm.statistics == "sample" and x.itemsize == 2 and x.numel() >= 2**14
+    if is_slow or (is_recorded(*tensors) and _leaves_lanes_empty(x.shape[3], x.numel())):
+        return False
     # Torch's channels_last group norm loses a small variance at any size.
     is_one_run = norm.statistics != "sample" and x.numel() <= _ONE_RUN * x.shape[3]
     return x.numel() <= _SMALL and (has_own_format or is_one_run) and _has_clear_strides(x)

@@ -41,6 +41,7 @@ _ANY_WEIGHTS = Route("native", "ours is as fast, and need not copy weights to ch
 _ONE_CALL = Route("native", "so brief a layer is faster in one call than in stages")
 _STRIDED_STAGES = Route("native", "with a stride, oneDNN gains less than the stages cost")
 _AVX2 = Route("aten", "with AVX2, torch multiplies so wide a layer a tenth faster")
+_LARGE_PATCHES = Route("aten", "torch's gradients of such large patches are one product each")
 _DENSE = Route("aten", "oneDNN is at least as fast on this dense layer")
 
 
@@ -56,10 +57,10 @@ def route(
     if cpu_isa() == "avx2" and _loses_with_avx2(result, problem):
         return _AVX2
     if problem.dtype == torch.float64:
-        return _NO_ONEDNN
+        return _float64(result, problem)
     inputs, outputs = problem.group_inputs, problem.group_outputs
     groups, is_bfloat16 = problem.geometry.groups, problem.dtype == torch.bfloat16
-    live, useful = _tap_shares(problem)
+    live, useful = tap_shares(problem)
     if live < 0.5:
         return _DEAD_TAPS
     method = algorithm(result, problem)
@@ -73,9 +74,10 @@ def route(
 
     # Only bfloat16's faster products repay the epilogue's passes, and only in a layer that is not
     # limited by memory.
-    narrow = 16 if problem.taps == 1 else 8
+    is_narrow = min(inputs, outputs) <= (16 if problem.taps == 1 else 8)
+    is_head = result == "output" and inputs >= 8 * outputs  # Its epilogue has little to pass over.
     has_epilogue = problem.epilogue not in ((), ("bias",))
-    if has_epilogue and (not is_bfloat16 or min(inputs, outputs) <= narrow):
+    if has_epilogue and (not is_bfloat16 or (is_narrow and not is_head)):
         return _FUSED
     if (
         has_epilogue
@@ -108,7 +110,8 @@ def fused_route(
     if on_aten is _DENSE:
         return _ANY_WEIGHTS
     gains_much = on_aten is _MOSTLY_PADDING or problem.dtype == torch.float64
-    if problem.is_strided and not gains_much and _work(problem) <= 2**28:
+    most = 2**26 if problem.dtype == torch.bfloat16 else 2**28
+    if problem.is_strided and not gains_much and _work(problem) <= most:
         return _STRIDED_STAGES
     return Route("staged", on_aten.reason)
 
@@ -178,6 +181,9 @@ def _depthwise(result: Result, problem: Problem) -> Route:
         is_cached = math.prod(problem.input) <= (2**21 if channels <= 128 else 2**20)
         if is_cached if problem.channels_last else math.prod(problem.input[2:]) < 16:
             return _LEVEL
+        has_many_planes = channels >= 256 and math.prod(problem.input) <= 2**21
+        if result == "output" and problem.is_strided and has_many_planes:
+            return _LEVEL
     if not (problem.channels_last and len(problem.weight) == 4 and problem.taps <= 49):
         return _DEPTHWISE
     is_packed = is_bfloat16 or channels % (16 if cpu_isa() == "avx512" else 8) > 0
@@ -186,8 +192,17 @@ def _depthwise(result: Result, problem: Problem) -> Route:
     elif result == "grad_input":
         loses = is_packed and not (is_dilated or (is_bfloat16 and problem.is_strided))
     else:
-        loses = is_packed and is_3x3 and not is_dilated
+        is_column = problem.kernel_size[1] == 1 and not is_bfloat16
+        loses = is_packed and (is_3x3 or is_column) and not is_dilated
     return _PACKED_DEPTHWISE if loses else _DEPTHWISE
+
+
+def _float64(result: Result, problem: Problem) -> Route:
+    """Torch multiplies a patch matrix, which here is no larger than the input."""
+    is_small = _pixels(problem) <= 64 and math.prod(problem.weight) <= 2**16
+    if problem.taps == 1 and is_small and problem.input[0] <= 8:  # It takes a sample at a time.
+        return _ONE_PRODUCT
+    return _LARGE_PATCHES if problem.taps >= 256 and result != "output" else _NO_ONEDNN
 
 
 def _float32(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
@@ -207,7 +222,8 @@ def _float32(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
         return _ONE_PRODUCT
     if work <= 2**20:
         return _BRIEF
-    if problem.channels_last and pixels > 32 and work <= 2**25 and not problem.is_strided:
+    gains_by_stride = problem.is_strided and problem.geometry.groups == 1
+    if problem.channels_last and pixels > 32 and work <= 2**25 and not gains_by_stride:
         return _LEVEL
     is_wide = min(inputs, outputs) >= 128
     is_wide |= cpu_isa() == "avx2" and outputs >= 128 and inputs * problem.taps >= 1024
@@ -216,9 +232,14 @@ def _float32(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
     # Winograd's transformed weights must stay in the cache, or serve many pixels.
     if algorithm == "winograd" and inputs * outputs <= 128 * pixels:
         return _WINOGRAD
+    # In planes, oneDNN is quick forward on an image, and on a wide 1x1 layer of few samples.
+    is_quick = inputs <= 4 or (is_wide and problem.taps == 1 and batch <= 2)
+    if result == "output" and is_quick and not problem.channels_last:
+        return _DENSE
     if algorithm == "streamed" and (pixels <= 128 or (problem.is_strided and problem.taps > 1)):
         return _STREAMED
-    if result == "grad_input" and problem.is_strided and weights <= 2**20:
+    is_matrix = problem.channels_last and problem.taps == 1 and pixels <= 256
+    if result == "grad_input" and problem.is_strided and weights <= 2 ** (18 if is_matrix else 20):
         return _STRIDED
     # Reordering counts if weights serve few pixels, or contiguous features few channels.
     if pixels <= 128 and (problem.channels_last or batch > 2):
@@ -251,10 +272,12 @@ def _bfloat16(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
         return _STREAMED
     if weights >= 2**16 and result == "grad_weight" and pixels <= 64:
         return _REORDERED
-    is_image = problem.group_inputs <= 4 and 1 < problem.taps <= 121 and not problem.channels_last
-    if (result == "grad_input" and is_image) or (result == "output" and problem.group_outputs <= 4):
-        return _NARROW
-    return _BFLOAT16
+    if result == "output":
+        is_narrow = problem.group_outputs <= 4 and not (problem.channels_last and problem.taps == 1)
+    else:
+        is_image = problem.group_inputs <= 4 and 1 < problem.taps <= 121
+        is_narrow = result == "grad_input" and is_image and not problem.channels_last
+    return _NARROW if is_narrow else _BFLOAT16
 
 
 def _work(problem: Problem) -> int:
@@ -274,7 +297,7 @@ def _pixels(problem: Problem) -> int:
     return problem.output[0] * math.prod(problem.output[2:])
 
 
-def _tap_shares(problem: Problem) -> tuple[float, float]:
+def tap_shares(problem: Problem) -> tuple[float, float]:
     """The share of taps that ever miss the zero padding, and of their products that do."""
     live = useful = 1.0
     stride, padding, dilation, _, mode = problem.geometry
