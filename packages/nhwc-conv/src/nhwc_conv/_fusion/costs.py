@@ -88,10 +88,14 @@ def _is_faster_on_torch(layer: _direct.Layer, tensors: Tensors) -> bool:
     geometry = stride, padding[:2], dilation, False, (0, 0), groups
     if not (layer.casts or runs_on_onednn(as_nchw(x), weight, None, *geometry)):
         # With no oneDNN to set up, a brief layer is one small product.
-        is_brief = _multiplications(problem) <= _BRIEF
-        return is_brief and groups == 1 and not has_norm and (is_clear or is_one_pixel(problem))
+        is_brief = _multiplications(problem) <= _BRIEF and not has_norm
+        if trains and (problem.taps > 1 or problem.dtype == torch.float64):
+            is_small = _multiplications(problem) <= 4 * _BRIEF
+            is_brief |= is_small and router.choose("output", problem, "auto") == "aten"
+        return is_brief and groups == 1 and (is_clear or is_one_pixel(problem))
 
-    if has_norm and trains and _leaves_lanes_empty(problem.output[1], math.prod(problem.output)):
+    is_norm_slow = has_norm and _leaves_lanes_empty(problem.output[1], math.prod(problem.output))
+    if is_norm_slow and (trains or engines == {"staged"}):
         return False
     if is_clear and _loses_to_onednn(problem, has_norm, trains):
         return True
@@ -114,7 +118,8 @@ def _loses_to_onednn(problem: Problem, has_norm: bool, trains: bool) -> bool:
     if inputs == 1:  # Ours packs channels that fill no vector.
         return not trains and problem.input[1] < _LANES
     if problem.dtype == torch.bfloat16 and trains:
-        return has_norm and _multiplications(problem) >= 16 * _BRIEF
+        is_narrow = min(problem.input[1], problem.output[1]) <= _LANES
+        return has_norm and not is_narrow and _multiplications(problem) >= 8 * _BRIEF
     if problem.dtype == torch.bfloat16:
         return elements >= 2**15 and outputs < 512 and inputs * problem.taps >= outputs
     if router.choose("output", problem, "auto") != "aten" and problem.geometry.groups == 1:
@@ -132,7 +137,7 @@ def _keeps_up_with_onednn(problem: Problem, has_norm: bool, trains: bool) -> boo
     if problem.dtype == torch.float32:
         return has_norm or not trains or _multiplications(problem) > 32 * _BRIEF
     is_narrow = min(problem.input[1], problem.output[1]) <= 32
-    return has_norm and (is_narrow or not trains or _multiplications(problem) < 16 * _BRIEF)
+    return has_norm and (is_narrow or not trains or _multiplications(problem) < 8 * _BRIEF)
 
 
 def _leaves_lanes_empty(channels: int, elements: int) -> bool:
