@@ -4,8 +4,10 @@
 #include <gradops/cpu/column_sums.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "../params.h"
+#include "pixel_tiles.h"
 
 namespace gradops::nhwc_conv {
 namespace {
@@ -115,6 +117,30 @@ void epilogue_as(const EpilogueParams& p) {
   });
 }
 
+// Runs the epilogue on wider pixels, each of which is several adjacent ones.
+template <class T, bool Dense>
+void folded_epilogue_as(EpilogueParams p) {
+  const int64_t channels = p.y.size[3];
+  const int64_t fold =
+      p.channels.real == p.channels.padded
+          ? pixels_to_fold({1, p.y.size[2], 1, channels}, {p.sums, p.residual, p.y})
+          : 1;
+  if (fold == 1) return epilogue_as<T, Dense>(p);
+
+  using Acc = Accumulator<T>;
+  std::vector<Acc> repeats(2 * fold * channels);
+  Acc* row = repeats.data();
+  for (View<1>* vector : {&p.scale, &p.bias}) {
+    if (!vector->data) continue;
+    for (int64_t k = 0; k < fold * channels; ++k) row[k] = *vector->at<Acc>(k % channels);
+    *vector = {row, vector->dtype, {fold * channels}, {1}};
+    row += fold * channels;
+  }
+  for (View<4>* features : {&p.sums, &p.residual, &p.y}) *features = folded(*features, fold);
+  p.channels = {1, fold * channels, fold * channels};
+  epilogue_as<T, Dense>(p);
+}
+
 template <class T, bool Dense>
 void epilogue_backward_as(const EpilogueBackwardParams& p) {
   using Acc = Accumulator<T>;
@@ -150,7 +176,7 @@ void epilogue_backward_as(const EpilogueBackwardParams& p) {
 }  // namespace
 
 void epilogue(const EpilogueParams& p, Stream) {
-  const auto run = [&]<class T>(T, auto dense) { epilogue_as<T, dense>(p); };
+  const auto run = [&]<class T>(T, auto dense) { folded_epilogue_as<T, dense>(p); };
   dispatch_dense(p.y.dtype, run, p.sums, p.residual, p.scale, p.bias);
 }
 

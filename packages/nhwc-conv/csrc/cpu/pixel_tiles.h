@@ -36,6 +36,13 @@ inline int64_t pixels_to_fold(const Grouping& grouping, std::initializer_list<Vi
   return grouping.pixels >= 8 * fold ? fold : 1;  // Each set repeats its coefficients that often.
 }
 
+inline View<4> folded(View<4> view, int64_t fold) {
+  view.size[2] /= fold;
+  view.stride[2] *= fold;
+  view.size[3] *= fold;
+  return view;
+}
+
 // Its pixels are folded ones: each has the channels of `fold` real pixels.
 class Tiling {
  public:
@@ -54,13 +61,6 @@ class Tiling {
   const int64_t tile_pixels;
 
   int64_t tasks() const { return grouping_.sets * splits; }
-
-  View<4> folded(View<4> view) const {
-    view.size[2] /= fold;
-    view.stride[2] *= fold;
-    view.size[3] = channels;
-    return view;
-  }
 
   // Returns the first pixel of a split, within its set.
   int64_t start(int64_t split) const {
@@ -144,7 +144,7 @@ template <class T>
 class Features {
  public:
   Features(const View<4>& view, const Tiling& tiling)
-      : view_(tiling.folded(view)),
+      : view_(folded(view, tiling.fold)),
         stage_(view_, tiling.workers, view.data ? 1 : 0, tiling.tile_pixels),
         bypasses_cache_(kIsWide && stage_.in_place() &&
                         view.numel() * sizeof(T) >= kUncachedBytes &&
