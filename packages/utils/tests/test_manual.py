@@ -53,3 +53,17 @@ def test_a_refused_file_changes_nothing(options, reason, tmp_path):
     with pytest.raises(results.Refused, match=reason):
         results.publish(files, tmp_path / "results")
     assert published(tmp_path / "results") == {"a": 2.0}
+
+
+def test_a_sweep_from_another_processor_replaces_the_whole_of_its_own(tmp_path):
+    def sweep(folder, speedups, processor):
+        path = written(tmp_path / folder, speedups, processor=processor)
+        return path.rename(path.with_name("sweep-avx2.json"))
+
+    first = [written(tmp_path / "1", {"a": 2.0}), sweep("2", {"a": 1.0, "b": 1.0}, "Zen")]
+    results.publish(first, tmp_path / "results")
+    later = [sweep("3", {"b": 5.0}, "Xeon"), written(tmp_path / "4", {"a": 3.0})]
+    results.publish(later, tmp_path / "results")
+    run = results.load(tmp_path / "results")["sweep-avx2"]
+    assert (run.setup["processor"], [each["speedup"] for each in run.entries]) == ("Xeon", [5.0])
+    assert published(tmp_path / "results") == {"a": 3.0}

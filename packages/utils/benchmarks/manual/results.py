@@ -1,7 +1,7 @@
 """The published results: a JSON file for each kind of run, whose entries a later run replaces."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,15 @@ def load(folder: Path) -> dict[str, Run]:
     return {file.stem: Run(**json.loads(file.read_bytes())) for file in files}
 
 
+def is_sweep(name: str) -> bool:
+    """Each instruction set's sweep names its own processor, since no other figure refers to it."""
+    return name.startswith("sweep")
+
+
+def on_one_processor(runs: Mapping[str, Run]) -> list[Run]:
+    return [run for name, run in runs.items() if not is_sweep(name)]
+
+
 def publish(sources: list[Path], folder: Path) -> None:
     """Adds the files that benchmarks wrote. If one is refused, none is added."""
     runs = load(folder)
@@ -30,7 +39,9 @@ def publish(sources: list[Path], folder: Path) -> None:
         name, run = _read(source)
         if not run.entries:
             raise Refused(f"{source} has no whole group that met all its peers")
-        for other in runs.values():
+        if is_sweep(name) and name in runs and runs[name].setup != run.setup:
+            del runs[name]
+        for other in () if is_sweep(name) else on_one_processor(runs):
             if other.setup["processor"] != run.setup["processor"]:
                 raise Refused(
                     f"{source} is from {run.setup['processor']}, and other results are from "

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from .results import Entry, Run
+from .results import Entry, Run, is_sweep, on_one_processor
 
 PACKAGES = "nhwc-conv", "convgrad", "aggregation", "cudnn-rnn", "prodgrad"
 
@@ -40,7 +40,7 @@ def regions(runs: Mapping[str, Run]) -> dict[str, str]:
         "headline": _headline(models),
         "models": _models(models),
         "calls": calls(runs["calls"].entries),
-        "sweep": _sweep([runs[name] for name in runs if name.startswith("sweep")]),
+        "sweep": _sweep([runs[name] for name in runs if is_sweep(name)]),
         **{package: _groups(runs[package].entries) for package in PACKAGES},
     }
 
@@ -76,7 +76,7 @@ def ratio(value: float) -> str:
 
 
 def _machine(runs: Mapping[str, Run]) -> str:
-    (processor,) = {run.setup["processor"] for run in runs.values()}
+    (processor,) = {run.setup["processor"] for run in on_one_processor(runs)}
     releases = sorted({run.setup["torch"].partition("+")[0] for run in runs.values()})
     return f"**{processor}**, under torch {' or '.join(releases)}."
 
@@ -148,7 +148,9 @@ def _sweep(runs: Sequence[Run]) -> str:
         for each in run.entries
         if each["name"] == name
     ]
-    return _table(["drop-in", "kernels", "speed-up", "below 0.9×", "the worst"], rows)
+    table = _table(["drop-in", "kernels", "speed-up", "below 0.9×", "the worst"], rows)
+    places = [f"{run.setup['isa'].upper()} on {run.setup['processor']}" for run in reversed(runs)]
+    return f"{table}\n\nThe sweep ran with {', and '.join(places)}."
 
 
 def _span(ascending: Iterable[str]) -> str:
