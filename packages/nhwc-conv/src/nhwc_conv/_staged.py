@@ -111,6 +111,7 @@ class Staged:
             unscaled = resize_groups(own, self._outputs, self._groups, dim=0)
             if needs_weight:
                 grad_weight = scaled_weight(unscaled, late, grad)
+                # A contiguous weight's gradient may already have that weight's format.
                 if not as_nchw(grad_weight).is_contiguous():
                     grad_weight = grad_weight.contiguous()
             if needs_scale and weight is not None:

@@ -238,6 +238,7 @@ def _float32(result: Result, problem: Problem, algorithm: Algorithm) -> Route:
         return _DENSE
     if algorithm == "streamed" and (pixels <= 128 or (problem.is_strided and problem.taps > 1)):
         return _STREAMED
+    # On few pixels, oneDNN overtakes ours at a smaller weight if the layer is 1x1.
     is_matrix = problem.channels_last and problem.taps == 1 and pixels <= 256
     if result == "grad_input" and problem.is_strided and weights <= 2 ** (18 if is_matrix else 20):
         return _STRIDED
