@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import nhwc_conv
 from gradops_utils._torch_internals import onednn_takes_bfloat16
+from gradops_utils.conv import cpu_routes
 from gradops_utils.conv.cuda_routes import tensor_core_multiple
 from nhwc_conv import _kernels, _native
 from support.routes import listening, on_fake_gpu
@@ -46,6 +47,18 @@ def test_cpu_routes(weight, groups, dtype, suits_onednn, monkeypatch):
     assert (tensor_core_multiple(problem) == 1) == (groups > 1 or dtype != BF16)
     with pytest.raises(ValueError, match="needs a CPU or CUDA tensor"):
         chosen("mps", "native")
+
+
+@pytest.mark.parametrize(
+    ("side", "epilogue", "engine"),
+    [(128, ("bias",), "staged"), (128, ("bias", "relu"), "native"), (64, ("bias",), "native")],
+)
+def test_a_bfloat16_head_of_many_pixels_runs_on_onednn(side, epilogue, engine, monkeypatch):
+    monkeypatch.setattr(cpu_routes, "onednn_takes_bfloat16", lambda: True)
+    x = torch.empty(1, side, side, 64, dtype=BF16)
+    problem = _kernels.problem_of(x, x.shape, (16, 1, 1, 64), setup_of())
+    route = _native.router.fused_default(["output"], problem._replace(epilogue=epilogue))
+    assert route.engine == engine
 
 
 @pytest.mark.parametrize(

@@ -96,10 +96,42 @@ void dispatch_dense(DType dtype, F&& f, const View<Ranks>&... views) {
   });
 }
 
+// Takes several narrow pixels for one, so that their channels fill whole vectors. It rewrites the
+// views in place, and holds the per-channel vectors, which it repeats to match.
+template <class Acc>
+class Folding {
+ public:
+  template <class... Others>
+  Folding(Channels& channels, std::initializer_list<View<1>*> vectors, View<4>& first,
+          Others&... others)
+      : fold(channels.real == channels.padded
+                 ? pixels_to_fold({1, first.size[2], 1, first.size[3]}, {first, others...})
+                 : 1) {
+    if (fold == 1) return;
+    const int64_t narrow = first.size[3], wide = fold * narrow;
+    repeats_.resize(vectors.size() * wide);
+    Acc* row = repeats_.data();
+    for (View<1>* vector : vectors) {
+      if (!vector->data) continue;
+      for (int64_t k = 0; k < wide; ++k) row[k] = *vector->at<Acc>(k % narrow);
+      *vector = {row, vector->dtype, {wide}, {1}};
+      row += wide;
+    }
+    for (View<4>* features : {&first, &others...}) *features = folded(*features, fold);
+    channels = {1, wide, wide};
+  }
+
+  const int64_t fold;
+
+ private:
+  std::vector<Acc> repeats_;
+};
+
 template <class T, bool Dense>
-void epilogue_as(const EpilogueParams& p) {
+void epilogue_as(EpilogueParams p) {
   using Acc = Accumulator<T>;
   using V = cpu::Vec<Acc>;
+  const Folding<Acc> folding(p.channels, {&p.scale, &p.bias}, p.y, p.sums, p.residual);
   for_each_tile(p.y, [&](int64_t, auto tile_of) {
     const PixelMatrix<T, Dense> sums = tile_of(p.sums), residual = tile_of(p.residual);
     const PixelMatrix<T, Dense> y = tile_of(p.y);
@@ -117,34 +149,12 @@ void epilogue_as(const EpilogueParams& p) {
   });
 }
 
-// Runs the epilogue on wider pixels, each of which is several adjacent ones.
 template <class T, bool Dense>
-void folded_epilogue_as(EpilogueParams p) {
-  const int64_t channels = p.y.size[3];
-  const int64_t fold =
-      p.channels.real == p.channels.padded
-          ? pixels_to_fold({1, p.y.size[2], 1, channels}, {p.sums, p.residual, p.y})
-          : 1;
-  if (fold == 1) return epilogue_as<T, Dense>(p);
-
-  using Acc = Accumulator<T>;
-  std::vector<Acc> repeats(2 * fold * channels);
-  Acc* row = repeats.data();
-  for (View<1>* vector : {&p.scale, &p.bias}) {
-    if (!vector->data) continue;
-    for (int64_t k = 0; k < fold * channels; ++k) row[k] = *vector->at<Acc>(k % channels);
-    *vector = {row, vector->dtype, {fold * channels}, {1}};
-    row += fold * channels;
-  }
-  for (View<4>* features : {&p.sums, &p.residual, &p.y}) *features = folded(*features, fold);
-  p.channels = {1, fold * channels, fold * channels};
-  epilogue_as<T, Dense>(p);
-}
-
-template <class T, bool Dense>
-void epilogue_backward_as(const EpilogueBackwardParams& p) {
+void epilogue_backward_as(EpilogueBackwardParams p) {
   using Acc = Accumulator<T>;
   using V = cpu::Vec<Acc>;
+  const Folding<Acc> folding(p.channels, {&p.scale}, p.grad_output, p.y, p.grad_sums,
+                             p.grad_residual);
   const int64_t channels = p.grad_output.size[3], workers = workers_for(p.grad_output);
   const int64_t summed = p.grad_bias.data ? channels : 0;
   const cpu::ColumnSums bias_sums(workers, summed);
@@ -169,14 +179,18 @@ void epilogue_backward_as(const EpilogueBackwardParams& p) {
     for_each_vector<V>(pixels, p.channels, apply);
     bias_sums.add(worker, 0, summed, tile, pixels, channels);
   });
-  cpu::parallel_for(cpu::workers_for(2. * workers * summed), summed,
-                    [&](int64_t, int64_t k) { *p.grad_bias.at<Acc>(k) = bias_sums.total(k); });
+  const int64_t biases = summed / folding.fold;
+  cpu::parallel_for(cpu::workers_for(2. * workers * summed), biases, [&](int64_t, int64_t k) {
+    double total = 0;
+    for (int64_t column = k; column < summed; column += biases) total += bias_sums.total(column);
+    *p.grad_bias.at<Acc>(k) = total;
+  });
 }
 
 }  // namespace
 
 void epilogue(const EpilogueParams& p, Stream) {
-  const auto run = [&]<class T>(T, auto dense) { folded_epilogue_as<T, dense>(p); };
+  const auto run = [&]<class T>(T, auto dense) { epilogue_as<T, dense>(p); };
   dispatch_dense(p.y.dtype, run, p.sums, p.residual, p.scale, p.bias);
 }
 

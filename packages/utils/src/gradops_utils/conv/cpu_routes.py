@@ -76,7 +76,7 @@ def route(
     # limited by memory.
     is_narrow = min(inputs, outputs) <= (16 if problem.taps == 1 else 8)
     is_head = result == "output" and inputs >= 8 * outputs  # Its epilogue has little to pass over.
-    has_epilogue = problem.epilogue not in ((), ("bias",))
+    has_epilogue = _has_epilogue(problem)
     if has_epilogue and (not is_bfloat16 or (is_narrow and not is_head)):
         return _FUSED
     if (
@@ -144,6 +144,11 @@ def _can_use_onednn(problem: Problem) -> bool:
     takes_dtype = dtype == torch.float32 or (dtype == torch.bfloat16 and onednn_takes_bfloat16())
     is_faulty = has_onednn_fault(problem.input[2:], problem.kernel_size, problem.geometry)
     return has_onednn() and takes_dtype and not is_faulty
+
+
+def _has_epilogue(problem: Problem) -> bool:
+    """A bias alone is none, since oneDNN adds it as it goes."""
+    return problem.epilogue not in ((), ("bias",))
 
 
 def _has_disjoint_patches(problem: Problem) -> bool:
@@ -291,6 +296,9 @@ def _is_brief_in_stages(problem: Problem) -> bool:
     terms = problem.group_inputs * problem.taps
     if problem.dtype == torch.bfloat16 and problem.group_inputs == 1:  # Ours packs both ways.
         return _work(problem) <= 2**20
+    is_bare_product = problem.taps == 1 and not _has_epilogue(problem)
+    if problem.dtype == torch.bfloat16 and is_bare_product and _pixels(problem) >= 2**13:
+        return False  # The stages then add only their calls.
     return math.prod(problem.output) * max(terms, 64) <= 2**25
 
 
